@@ -1,0 +1,1 @@
+"""How the wheels are built. Nothing here is installed."""
