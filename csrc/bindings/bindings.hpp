@@ -1,0 +1,36 @@
+// Python passes addresses, sizes and stream handles as integers. Nothing here knows torch, so one build serves every
+// version of it.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <array>
+
+#include "layout/window.hpp"
+
+namespace deep_ep {
+
+namespace py = pybind11;
+
+using Address = uintptr_t;
+using SignatureWords = std::array<int32_t, Signature::kWords>;
+
+template <class T = byte>
+T* pointer(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+inline cudaStream_t as_stream(Address handle) { return reinterpret_cast<cudaStream_t>(handle); }
+
+inline Signature as_signature(const SignatureWords& words) {
+  Signature signature;
+  std::copy(words.begin(), words.end(), signature.words);
+  return signature;
+}
+
+void bind_window(py::module_& module);
+void bind_normal(py::module_& module);
+
+}  // namespace deep_ep

@@ -1,0 +1,115 @@
+#include "host/normal.hpp"
+
+#include "bindings/bindings.hpp"
+
+namespace deep_ep {
+
+using namespace pybind11::literals;
+
+static void bind_arguments(py::module_& module) {
+  py::class_<Matrix>(module, "Matrix")
+      .def(py::init<>())
+      .def(py::init([](Address data, int64_t row_stride, int64_t word_stride, int row_bytes) {
+             return Matrix{pointer(data), row_stride, word_stride, row_bytes};
+           }),
+           "data"_a, "row_stride"_a, "word_stride"_a, "row_bytes"_a);
+
+  py::class_<Payload>(module, "Payload")
+      .def(py::init<Matrix, Matrix, Matrix, Matrix>(), "rows"_a, "indices"_a, "weights"_a, "scales"_a);
+
+  py::class_<Experts>(module, "Experts").def(py::init<int, int, bool>(), "per_rank"_a, "topk"_a, "wide"_a);
+
+  py::enum_<Element>(module, "Element")
+      .value("BFLOAT16", Element::kBfloat16)
+      .value("FLOAT16", Element::kFloat16)
+      .value("FLOAT32", Element::kFloat32);
+
+  py::class_<Request>(module, "Request")
+      .def(py::init([](Address stream, const SignatureWords& signature, int num_sms) {
+             return Request{as_stream(stream), as_signature(signature), num_sms};
+           }),
+           "stream"_a, "signature"_a, "num_sms"_a);
+
+  py::class_<Route>(module, "Route")
+      .def(py::init([](int tokens, Address outbound, Address rank_prefix) {
+             return Route{tokens, 0, pointer<RouteSummary>(outbound), nullptr, pointer<int32_t>(rank_prefix), nullptr};
+           }),
+           "tokens"_a, "outbound"_a, "rank_prefix"_a)
+      .def(
+          "set_inbound",
+          [](Route& route, int capacity, Address inbound, Address source_tokens) {
+            route.capacity = capacity;
+            route.arrivals = pointer<Arrival>(inbound);
+            route.source_tokens = pointer<int32_t>(source_tokens);
+          },
+          "capacity"_a, "inbound"_a, "source_tokens"_a)
+      .def_static("outbound_bytes", &Route::outbound_bytes, "tokens"_a)
+      .def_static("inbound_bytes", &Route::inbound_bytes, "capacity"_a);
+}
+
+static void bind_geometry(py::module_& module) {
+  py::class_<Limits>(module, "Limits")
+      .def(py::init<int, int, size_t>(), "sms"_a, "shared_bytes"_a, "l2_bytes"_a)
+      .def_readonly("sms", &Limits::sms)
+      .def_readonly("shared_bytes", &Limits::shared_bytes)
+      .def_readonly("l2_bytes", &Limits::l2_bytes);
+  module.def("query_limits", &query_limits, "device"_a);
+
+  py::class_<Geometry>(module, "Geometry")
+      .def_readonly("threads", &Geometry::threads)
+      .def_property_readonly("shared_bytes", [](const Geometry& g) { return g.stages.bytes(); })
+      .def_property_readonly("stages", [](const Geometry& g) { return g.stages.count; })
+      .def_property_readonly("piece_bytes", [](const Geometry& g) { return g.packet.piece_bytes; })
+      .def_property_readonly("pieces", [](const Geometry& g) { return unsigned{g.packet.pieces}; })
+      .def_property_readonly("slots", [](const Geometry& g) { return unsigned{g.ring.slots}; })
+      .def_property_readonly("slot_bytes", [](const Geometry& g) { return g.ring.parts * g.ring.part_stride; })
+      .def_property_readonly("crew", [](const Geometry& g) {
+        return py::dict("senders"_a = g.crew.senders, "teams"_a = g.crew.teams, "summers"_a = g.crew.summers,
+                        "depth"_a = g.crew.depth);
+      });
+  module.def("dispatch_geometry", &dispatch_geometry, "payload"_a, "window_bytes"_a, "limits"_a);
+  module.def("combine_geometry", &combine_geometry, "payload"_a, "ranks"_a, "window_bytes"_a, "limits"_a);
+}
+
+static void layout(const NormalMode& mode, Address stream, int tokens, Experts experts, Address ids, Address per_rank,
+                   Address per_expert, Address membership) {
+  mode.layout(as_stream(stream), {{},
+                                  tokens,
+                                  experts,
+                                  pointer(ids),
+                                  pointer<int32_t>(per_rank),
+                                  pointer<int32_t>(per_expert),
+                                  pointer<bool>(membership)});
+}
+
+static void count(const NormalMode& mode, const Request& request, const Route& route, Experts experts,
+                  Address membership, Address per_expert, Address ids, uint64_t ticket) {
+  mode.count(request,
+             {{}, route, experts, pointer<bool>(membership), pointer<int32_t>(per_expert), pointer(ids), ticket});
+}
+
+// The number of rows, and the tokens of each local expert; or None.
+static std::optional<std::pair<int, std::vector<int>>> await_counts(const NormalMode& mode, uint64_t ticket,
+                                                                    int local_experts, double seconds) {
+  const Counts* counts = mode.await_counts(ticket, std::chrono::duration<double>(seconds));
+  if (!counts) return std::nullopt;
+  return std::pair(counts->rows, std::vector<int>(counts->per_expert, counts->per_expert + local_experts));
+}
+
+void bind_normal(py::module_& module) {
+  bind_arguments(module);
+  bind_geometry(module);
+  // A launch blocks when the GPU's queue is full, which a late peer can cause. Other threads must run meanwhile.
+  const py::call_guard<py::gil_scoped_release> unlocked;
+  module.def("load_kernels", &load_kernels, "device"_a, unlocked);
+  py::class_<NormalMode>(module, "NormalMode")
+      .def(py::init<std::shared_ptr<Window>, Limits>(), "window"_a, "limits"_a)
+      .def("layout", &layout, unlocked)
+      .def("count", &count, unlocked)
+      .def("await_counts", &await_counts, unlocked)
+      .def("place", &NormalMode::place, unlocked)
+      .def("dispatch", &NormalMode::dispatch, unlocked)
+      .def("combine", &NormalMode::combine, unlocked);
+}
+
+}  // namespace deep_ep

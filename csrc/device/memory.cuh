@@ -1,0 +1,92 @@
+// Single loads, stores and fences, each by one thread. Whatever crosses ranks has system scope, because a peer may be
+// another GPU.
+#pragma once
+
+#include "layout/basics.hpp"
+
+#if __CUDA_ARCH__ >= 900 && !defined(DISABLE_SM90_FEATURES)
+#define DEEP_EP_SM90 1
+#else
+#define DEEP_EP_SM90 0
+#endif
+
+namespace deep_ep {
+
+__device__ inline uint64_t load_acquire(const uint64_t* from) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ inline uint32_t load_relaxed(const uint32_t* from) {
+  uint32_t value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ inline void store_relaxed(uint64_t* to, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+__device__ inline void store_relaxed(uint32_t* to, uint32_t value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+
+// Whoever sees a later store of this thread also sees its earlier ones, and those of the threads that it has met at a
+// barrier.
+__device__ inline void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Returns the counter and adds one, without waiting for the answer until it is used. The odd limit keeps ptxas from
+// turning this into a warp-wide `add`, which would wait at once.
+__device__ inline uint32_t take_number(uint32_t* counter) {
+  uint32_t number;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xfffffffe;" : "=r"(number) : "l"(counter));
+  return number;
+}
+
+__device__ inline uint64_t now_ns() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// What the L2 cache should do with data. The callers' tensors stream through once; marking them so is what keeps the
+// rings, which are written and read again within microseconds, out of DRAM.
+struct Cache {
+  uint64_t policy;
+
+  __device__ static Cache stream() {
+    Cache cache;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(cache.policy));
+    return cache;
+  }
+
+  __device__ static Cache keep() {
+    Cache cache;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(cache.policy));
+    return cache;
+  }
+};
+
+__device__ inline void store_vector(void* to, uint4 value, Cache cache) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(value.x), "r"(value.y),
+               "r"(value.z), "r"(value.w), "l"(cache.policy)
+               : "memory");
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Between warps of one block, on a word in shared memory.
+__device__ inline uint64_t load_acquire_block(const uint64_t* from) {
+  uint64_t value;
+  asm volatile("ld.acquire.cta.shared.u64 %0, [%1];" : "=l"(value) : "r"(shared_address(from)) : "memory");
+  return value;
+}
+
+__device__ inline void store_release_block(uint64_t* to, uint64_t value) {
+  asm volatile("st.release.cta.shared.u64 [%0], %1;" ::"r"(shared_address(to)), "l"(value) : "memory");
+}
+
+}  // namespace deep_ep

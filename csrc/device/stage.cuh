@@ -1,0 +1,60 @@
+// A stage is the shared memory that one packet passes through. A block has as many loads in flight as it has stages.
+#pragma once
+
+#include "device/copy.cuh"
+#include "layout/ring.hpp"
+
+namespace deep_ep {
+
+__device__ inline byte* shared_memory() {
+  extern __shared__ __align__(kLineBytes) byte memory[];
+  return memory;
+}
+
+// A stage that one warp both fills and empties.
+class Stage {
+ public:
+  __device__ Stage(const StageLayout& layout, int index)
+      : data_(shared_memory() + layout.data_at(index)),
+        landed_(*reinterpret_cast<Barrier*>(shared_memory() + layout.header_at(index))) {
+    if (lane() == 0) landed_.init(1);
+    __syncwarp();
+  }
+
+  // Starts to assemble a packet from one row of the caller's tensors.
+  __device__ void load_row(const Packet& packet, const Payload& from, int row, int piece) {
+    await_reads();
+    if (packet.has_trailer(piece)) {
+      copy_words_in(data_ + packet.indices_at, from.indices, row, landed_);
+      copy_words_in(data_ + packet.weights_at, from.weights, row, landed_);
+      copy_words_in(data_ + packet.scales_at, from.scales, row, landed_);
+    }
+    copy_in(data_, from.rows.row(row) + packet.offset_in_row(piece), packet.bytes_of_row(piece), Cache::stream(),
+            landed_);
+  }
+
+  // Starts to load a finished packet from a ring.
+  __device__ void load_packet(const Packet& packet, const byte* from, int piece) {
+    await_reads();
+    copy_in(data_, from, packet.bytes_on_wire(piece), Cache::keep(), landed_);
+  }
+
+  // Exactly once for each load, even when giving up: a block must not exit under a copy.
+  __device__ void await_load() {
+    landed_.wait(parity_);
+    parity_ ^= 1;
+  }
+
+  __device__ void store_packet(const Packet& packet, byte* to, int piece) const {
+    copy_out(to, data_, packet.bytes_on_wire(piece), Cache::keep());
+  }
+
+  __device__ const byte* data() const { return data_; }
+
+ private:
+  byte* data_;
+  Barrier& landed_;
+  unsigned parity_ = 0;
+};
+
+}  // namespace deep_ep

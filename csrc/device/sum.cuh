@@ -1,0 +1,61 @@
+// An fp32 accumulator for one 16-byte vector of a row. Each thread has its own.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "layout/basics.hpp"
+
+namespace deep_ep {
+
+// The elements in one 32-bit word, widened, and rounded back to nearest-even.
+template <class T>
+struct Word;
+
+template <>
+struct Word<__nv_bfloat16> {
+  __device__ static float2 widen(uint32_t word) {
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  }
+  __device__ static uint32_t narrow(float2 values) {
+    const __nv_bfloat162 pair = __float22bfloat162_rn(values);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+};
+
+template <>
+struct Word<__half> {
+  __device__ static float2 widen(uint32_t word) { return __half22float2(reinterpret_cast<const __half2&>(word)); }
+  __device__ static uint32_t narrow(float2 values) {
+    const __half2 pair = __float22half2_rn(values);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+};
+
+template <>
+struct Word<float> {
+  __device__ static float2 widen(uint32_t word) { return {__uint_as_float(word), 0}; }
+  __device__ static uint32_t narrow(float2 values) { return __float_as_uint(values.x); }
+};
+
+template <class T>
+class VectorSum {
+ public:
+  __device__ void add(uint4 vector) {
+    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 values = Word<T>::widen(words[i]);
+      sums_[i].x += values.x, sums_[i].y += values.y;
+    }
+  }
+
+  __device__ uint4 rounded() const {
+    return {Word<T>::narrow(sums_[0]), Word<T>::narrow(sums_[1]), Word<T>::narrow(sums_[2]), Word<T>::narrow(sums_[3])};
+  }
+
+ private:
+  float2 sums_[4] = {};
+};
+
+}  // namespace deep_ep

@@ -1,0 +1,46 @@
+// The kernels, as host code sees them. Each native module defines them in its file under modules/.
+#pragma once
+
+#include "host/cuda.hpp"
+#include "kernels/params.hpp"
+
+namespace deep_ep {
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+template <class Params>
+struct Kernel {
+  const void* function;
+
+  // Loads the code now: on first launch that could wait for the whole GPU, or fail for want of an architecture.
+  void load(int shared_bytes = 0) const {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, function), "load the kernels");
+    if (shared_bytes == 0) return;
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_bytes - int(attributes.sharedSizeBytes)),
+          "reserve shared memory");
+  }
+
+  void launch(const Grid& grid, cudaStream_t stream, const Params& params) const {
+    void* arguments[] = {const_cast<Params*>(&params)};
+    check(cudaLaunchKernel(function, grid.blocks, dim3(grid.threads), arguments, grid.shared_bytes, stream),
+          "launch a kernel");
+  }
+};
+
+struct NormalKernels {
+  Kernel<LayoutParams> layout;
+  Kernel<CountParams> count;
+  Kernel<PlaceParams> place;
+  Kernel<DispatchParams> dispatch;
+  Kernel<CombineParams> combine[3];  // By Element.
+};
+
+extern const NormalKernels kNormalKernels;
+
+}  // namespace deep_ep

@@ -1,0 +1,92 @@
+#include "host/normal.hpp"
+
+#include <thread>
+
+namespace deep_ep {
+
+Limits query_limits(int device) {
+  const auto attribute = [device](cudaDeviceAttr which) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, device), "query the GPU");
+    return value;
+  };
+  return {attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          size_t(attribute(cudaDevAttrL2CacheSize))};
+}
+
+void load_kernels(int device) {
+  const DeviceGuard guard(device);
+  const int shared_bytes = query_limits(device).shared_bytes;
+  kNormalKernels.layout.load();
+  kNormalKernels.count.load();
+  kNormalKernels.place.load();
+  kNormalKernels.dispatch.load(shared_bytes);
+  for (const auto& kernel : kNormalKernels.combine) kernel.load(shared_bytes);
+}
+
+void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
+  const DeviceGuard guard(window_->device());
+  const int experts = window_->ranks() * params.experts.per_rank;
+  check(cudaMemsetAsync(params.per_rank, 0, sizeof(int32_t) * window_->ranks(), stream), "clear the counts");
+  check(cudaMemsetAsync(params.per_expert, 0, sizeof(int32_t) * experts, stream), "clear the counts");
+  if (params.tokens == 0) return;
+  params.context = window_->context({});
+  const dim3 blocks(ceil_div<int64_t>(params.tokens, LayoutParams::kThreads),
+                    ceil_div(experts, LayoutParams::kExpertsPerBlock));
+  kNormalKernels.layout.launch({blocks, LayoutParams::kThreads}, stream, params);
+}
+
+void NormalMode::count(const Request& request, CountParams params) const {
+  const DeviceGuard guard(window_->device());
+  params.context = window_->context(request.signature);
+  kNormalKernels.count.launch({1, kRoutingThreads}, request.stream, params);
+}
+
+const Counts* NormalMode::await_counts(uint64_t ticket, std::chrono::duration<double> patience) const {
+  // The GPU idles from the moment the counts arrive until the next launch, so a short wait never sleeps.
+  constexpr auto kSpinFor = std::chrono::milliseconds(20);
+  constexpr auto kNap = std::chrono::microseconds(20);
+  const auto start = std::chrono::steady_clock::now();
+  while (!window_->failure()) {
+    if (const Counts* counts = window_->counts(ticket)) return counts;
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > patience) break;
+    if (waited > kSpinFor) std::this_thread::sleep_for(kNap);
+  }
+  return nullptr;
+}
+
+void NormalMode::place(const Request& request, const Route& route) const {
+  const DeviceGuard guard(window_->device());
+  kNormalKernels.place.launch({1, kRoutingThreads}, request.stream, {window_->context(request.signature), route});
+}
+
+void NormalMode::dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,
+                          Experts experts) const {
+  const DeviceGuard guard(window_->device());
+  const Geometry geometry = dispatch_geometry(in, window_->layout().ring_bytes, limits_);
+  kNormalKernels.dispatch.launch(grid(request, geometry), request.stream,
+                                 {transfer(request, route, in, out, geometry), experts});
+}
+
+void NormalMode::combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
+                         const std::vector<Matrix>& biases, Element element) const {
+  const DeviceGuard guard(window_->device());
+  const Geometry geometry = combine_geometry(in, window_->ranks(), window_->layout().ring_bytes, limits_);
+  CombineParams params{transfer(request, route, in, out, geometry), geometry.crew, int(biases.size())};
+  std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
+  kNormalKernels.combine[int(element)].launch(grid(request, geometry), request.stream, params);
+}
+
+Transfer NormalMode::transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
+                              const Geometry& geometry) const {
+  Ring ring = geometry.ring;
+  ring.base = window_->ring();
+  return {window_->context(request.signature), route, in, out, geometry.packet, ring, geometry.stages};
+}
+
+Grid NormalMode::grid(const Request& request, const Geometry& geometry) const {
+  return {dim3(count_blocks(request.num_sms, limits_)), geometry.threads, geometry.stages.bytes()};
+}
+
+}  // namespace deep_ep

@@ -1,0 +1,52 @@
+// Launches the normal-mode kernels on one window. The caller has checked the arguments, and orders the calls.
+#pragma once
+
+#include <chrono>
+#include <vector>
+
+#include "host/geometry.hpp"
+#include "host/kernels.hpp"
+#include "host/window.hpp"
+
+namespace deep_ep {
+
+// What every launch needs to know.
+struct Request {
+  cudaStream_t stream;
+  Signature signature;
+  int num_sms;
+};
+
+class NormalMode {
+ public:
+  NormalMode(std::shared_ptr<Window> window, Limits limits) : window_(std::move(window)), limits_(limits) {}
+
+  // These take their parameters with the context still empty.
+  void layout(cudaStream_t stream, LayoutParams params) const;
+  void count(const Request& request, CountParams params) const;
+
+  // Spins until the counts with this ticket are there. Null if the buffer fails or `patience` runs out first.
+  const Counts* await_counts(uint64_t ticket, std::chrono::duration<double> patience) const;
+
+  void place(const Request& request, const Route& route) const;
+  void dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,
+                Experts experts) const;
+  void combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
+               const std::vector<Matrix>& biases, Element element) const;
+
+ private:
+  Transfer transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
+                    const Geometry& geometry) const;
+  Grid grid(const Request& request, const Geometry& geometry) const;
+
+  std::shared_ptr<Window> window_;
+  Limits limits_;
+};
+
+// The whole GPU's.
+Limits query_limits(int device);
+
+// Before the first launch on a device.
+void load_kernels(int device);
+
+}  // namespace deep_ep

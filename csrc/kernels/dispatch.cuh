@@ -1,0 +1,121 @@
+// Dispatch: stage once, pull into place.
+//
+//   x --stager--> the source's ring --puller on each destination--> recv_x
+//
+// A source copies each token into its own ring once, however many ranks want it, and sets `filled` on those ranks. Each
+// of them pulls the row straight into its output and sets `vacated` on the source. Stagers and pullers are separate
+// warps in every block, since a warp that did both could wait for a slot that only its own pulling would free.
+#pragma once
+
+#include "device/claim.cuh"
+#include "device/stage.cuh"
+#include "kernels/herald.cuh"
+
+namespace deep_ep {
+
+namespace detail {
+
+// Writes the staged packet to `row` of the outputs. Other ranks' experts become -1, with weight 0.
+__device__ inline void deliver(const DispatchParams& p, const Stage& stage, int row, int piece) {
+  const Packet& packet = p.packet;
+  copy_out(p.out.rows.row(row) + packet.offset_in_row(piece), stage.data(), packet.bytes_of_row(piece),
+           Cache::stream());
+  if (!packet.has_trailer(piece)) return;
+
+  if (const int column = lane(); column < p.experts.topk) {
+    const int64_t id = p.experts.read(stage.data() + packet.indices_at, column);
+    const uint64_t local_id = uint64_t(id) - p.context.peers.rank * p.experts.per_rank;
+    const bool ours = local_id < p.experts.per_rank;
+    const float weight = reinterpret_cast<const float*>(stage.data() + packet.weights_at)[column];
+    p.experts.write(p.out.indices.row(row), column, ours ? int(local_id) : -1);
+    p.out.weights.row<float>(row)[column] = ours ? weight : 0;
+  }
+#pragma unroll 1
+  for (int word = lane(); word < p.out.scales.words(); word += kWarpSize) {
+    p.out.scales.row<uint32_t>(row)[word] = reinterpret_cast<const uint32_t*>(stage.data() + packet.scales_at)[word];
+  }
+}
+
+__device__ inline void stage_tokens(const DispatchParams& p, const Call& call, Noticeboard& board) {
+  const Peers& peers = p.context.peers;
+  Control& control = peers.control();
+  const Divisor& pieces = p.packet.pieces;
+  const unsigned units = p.route.tokens * pieces, lap = min(unsigned{p.ring.slots}, units);
+  Stage stage(p.stages, warp());
+  Outbox outbox(board);
+
+  // One lap more than there are units: it only waits, so that nobody still reads our ring when the kernel ends.
+  for_each_claim(&control.progress.producer_claims, units + lap, [&](unsigned unit) {
+    const unsigned token = unit / pieces, piece = unit % pieces, slot = unit < lap ? unit : p.ring.slot_of(unit - lap);
+    const Departure departure = unit < units ? p.route.departures()[token] : Departure{};
+    const RankSet ranks = departure.ranks, readers = ranks.without(peers.rank);
+    // We count as a reader of every unit of ours. That keeps a slot's units in order even if one has no other reader.
+    const RankSet last_readers =
+        unit < lap ? RankSet{} : p.route.departures()[(unit - lap) / pieces].ranks.with(peers.rank);
+
+    if (ranks.any()) stage.load_row(p.packet, p.in, token, piece);
+    outbox.flush();
+    const bool ok = wait(p.context, control.vacated[slot], last_readers, call.stamp(unit - lap));
+    if (ranks.any()) stage.await_load();
+    if (!ok) return false;
+    if (unit < units) signal(peers, control.vacated[slot], RankSet::only(peers.rank), call.stamp(unit));
+
+    if (readers.any()) stage.store_packet(p.packet, p.ring.part(slot), piece);
+    if (ranks.has(peers.rank)) deliver(p, stage, departure.own_row, piece);
+    outbox.add(unit, readers);
+    return true;
+  });
+}
+
+__device__ inline void pull_rows(const DispatchParams& p, const Call& call, unsigned arrivals) {
+  const Peers& peers = p.context.peers;
+  Control& control = peers.control();
+  const Divisor& pieces = p.packet.pieces;
+  Stage stage(p.stages, warp());
+
+  for_each_claim(&control.progress.consumer_claims, arrivals * pieces, [&](unsigned index) {
+    const Arrival arrival = p.route.arrivals[index / pieces];
+    const unsigned piece = index % pieces, unit = arrival.token * pieces + piece, slot = p.ring.slot_of(unit);
+    const RankSet source = RankSet::only(arrival.source);
+    if (!wait(p.context, control.filled[slot], source, call.stamp(unit))) return false;
+    stage.load_packet(p.packet, peers.at(arrival.source, p.ring.part(slot)), piece);
+    stage.await_load();
+    signal(peers, control.vacated[slot], source, call.stamp(unit));
+    deliver(p, stage, arrival.row, piece);
+    return true;
+  });
+}
+
+// Splits a block's stages in proportion to the work. Staging a token takes longer than pulling one: it comes from DRAM,
+// and has to be seen complete.
+__device__ inline int count_stagers(const DispatchParams& p, int arrivals) {
+  constexpr float kStagingCost = 1.5f;
+  const int tokens = p.route.tokens;
+  const float share = kStagingCost * tokens / fmaxf(kStagingCost * tokens + arrivals, 1);
+  return max(1, min(__float2int_rn(share * p.stages.count), p.stages.count - 1));
+}
+
+}  // namespace detail
+
+__global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
+    dispatch_kernel(const __grid_constant__ DispatchParams p) {
+  __shared__ Noticeboard board;
+  board.clear();
+  const RouteSummary summary = *p.route.summary;
+  const Call call = open_call(p.context, p.route.tokens, summary.id, p.ring.slots);
+  if (call.ok) {
+    if (blockIdx.x == 0) fill_with_ones(p.out.indices, summary.rows, p.route.capacity);
+    const int stagers = detail::count_stagers(p, summary.arrivals);
+    if (warp() < stagers) {
+      detail::stage_tokens(p, call, board);
+    } else if (warp() < p.stages.count) {
+      detail::pull_rows(p, call, summary.arrivals);
+    } else {
+      board.announce(p, call, stagers);
+    }
+    await_writes();
+  }
+  if (close_call(p.context, call, call.most_tokens * p.packet.pieces)) poison(p.out, p.route.capacity);
+}
+
+}  // namespace deep_ep

@@ -1,0 +1,74 @@
+// How a kernel fails without trapping: it leaves a record for the host, tells its peers, and spoils its outputs.
+#pragma once
+
+#include "kernels/params.hpp"
+#include "transport/signal.cuh"
+
+namespace deep_ep {
+
+// A failure squeezed into the one word that peers get.
+struct Notice {
+  Cause cause;
+  RankSet ranks;
+
+  __device__ static Notice unpack(uint64_t word) { return {Cause(word >> 32), {uint32_t(word)}}; }
+  __device__ uint64_t pack() const { return uint64_t(cause) << 32 | ranks.bits; }
+};
+
+__device__ inline bool has_failed(const Peers& peers) { return load_relaxed(&peers.control().progress.failed); }
+
+// Marks the buffer as failed. Only the first failure is recorded; `add_details` fills in what is particular to it.
+template <class AddDetails>
+__device__ void fail(const Context& context, Notice notice, int reporter, AddDetails add_details) {
+  const Peers& peers = context.peers;
+  if (!lanes_where(lane() == 0 && atomicExch(&peers.control().progress.failed, 1) == 0)) return;
+  if (lane() == 0) {
+    Failure& failure = context.report->failure;
+    failure.reporter = reporter;
+    failure.ranks = notice.ranks;
+    failure.ours.signature = context.signature;
+    add_details(failure);
+    fence_release();  // The host reads the record once it sees the cause.
+    store_relaxed(reinterpret_cast<uint32_t*>(&failure.cause), uint32_t(notice.cause));
+  }
+  // Peers need not sit out their own time-out. Each of them finds a mismatch for itself, with both calls to show.
+  if (reporter == peers.rank && notice.cause != Cause::kMismatch) {
+    signal(peers, peers.control().gave_up, peers.everyone().without(peers.rank), notice.pack());
+  }
+}
+
+__device__ inline void fail(const Context& context, Notice notice, int reporter) {
+  fail(context, notice, reporter, [](Failure&) {});
+}
+
+// By any thread. Records are numbered, and only one thread can take the number after the last that the host has read:
+// so there is one writer at a time, without an atomic on host memory.
+__device__ __noinline__ inline void report_bad_expert(const Context& context, int64_t id, int token, int experts) {
+  BadExpert& record = context.report->bad_expert;
+  const uint32_t read = load_relaxed(&record.read);
+  if (atomicCAS(&context.peers.control().progress.bad_experts, read, read + 1) != read) return;
+  record.id = id, record.token = token, record.experts = experts;
+  fence_release();  // The host reads the record once it sees its number.
+  store_relaxed(&record.written, read + 1);
+}
+
+// By a block. Sets every bit of rows [begin, end) of a contiguous matrix: NaN in any float, -1 in any integer.
+__device__ inline void fill_with_ones(const Matrix& matrix, int begin, int end) {
+  const int64_t words = int64_t{end - begin} * matrix.words();
+#pragma unroll 1
+  for (int64_t word = threadIdx.x; word < words; word += blockDim.x) matrix.row<uint32_t>(begin)[word] = ~0u;
+}
+
+__device__ inline Matrix as_column(int32_t* values) {
+  return {reinterpret_cast<byte*>(values), kWordBytes, kWordBytes, kWordBytes};
+}
+
+// By a block.
+__device__ inline void poison(const Payload& out, int rows) {
+  fill_with_ones(out.rows, 0, rows);
+  fill_with_ones(out.indices, 0, rows);
+  fill_with_ones(out.weights, 0, rows);
+  fill_with_ones(out.scales, 0, rows);
+}
+
+}  // namespace deep_ep

@@ -1,0 +1,90 @@
+// Tells peers which slots have been filled, without holding up the warps that fill them.
+//
+// A flag may be set only behind a system-wide fence, of which an SM completes about two per microsecond, and a
+// producer's stage would sit idle while it queued for one. So producers leave a note for their block's herald: a warp
+// that collects all notes, makes one fence for the lot, and sets the flags.
+#pragma once
+
+#include "device/copy.cuh"
+#include "kernels/handshake.cuh"
+
+namespace deep_ep {
+
+// In shared memory: one word for each producer, which is warp 0, 1, 2, ... of the block.
+class Noticeboard {
+ public:
+  // By the block, before a __syncthreads.
+  __device__ void clear() {
+    if (threadIdx.x < kWarpSize) notes_[threadIdx.x] = kEmpty;
+  }
+
+  // The warp's stores must have completed: they are released to the herald, whose fence then covers them.
+  __device__ void post(unsigned unit, RankSet to) { post(uint64_t{unit} << 32 | to.bits); }
+  __device__ void sign_off() { post(kSignedOff); }
+
+  // The herald's whole job. Lane i serves producer i.
+  __device__ void announce(const Transfer& p, const Call& call, int producers) {
+    const Peers& peers = p.context.peers;
+    for (bool serving = lane() < producers; lanes_where(serving);) {
+      const uint64_t note = serving ? load_acquire_block(&notes_[lane()]) : kEmpty;
+      if (note != kEmpty) store_release_block(&notes_[lane()], kEmpty);
+      serving &= note != kSignedOff;
+
+      RankSet to{uint32_t(note)};
+      if (!lanes_where(to.any())) {
+        __nanosleep(kNapNs);
+        continue;
+      }
+      fence_release();  // Covers the producers' stores, which their notes released to us.
+      const unsigned unit = note >> 32;
+      for (; to.any(); to = to.without(lowest_bit(to.bits))) {
+        signal_rank(peers, peers.control().filled[p.ring.slot_of(unit)], lowest_bit(to.bits), call.stamp(unit));
+      }
+    }
+  }
+
+ private:
+  // Real notes have ranks in their low half.
+  static constexpr uint64_t kEmpty = 0, kSignedOff = uint64_t{1} << 32;
+  static constexpr unsigned kNapNs = 100;
+
+  __device__ void post(uint64_t note) {
+    uint64_t* ours = &notes_[warp()];
+    if (lane() == 0) {
+      while (load_acquire_block(ours) != kEmpty) {  // Bounded: the herald never waits for anything.
+      }
+      store_release_block(ours, note);
+    }
+    __syncwarp();
+  }
+
+  uint64_t notes_[kWarpSize];
+};
+
+// A producer's side. Its note for one packet is put off until the next packet's load has started, which hides the
+// store's latency behind the load's. But it must go out before any wait for a peer, who may be waiting for it.
+class Outbox {
+ public:
+  __device__ explicit Outbox(Noticeboard& board) : board_(board) {}
+
+  __device__ ~Outbox() {
+    flush();
+    board_.sign_off();
+  }
+
+  __device__ void add(unsigned unit, RankSet to) { unit_ = unit, to_ = to; }
+
+  __device__ void flush() {
+    if (!to_.any()) return;
+    await_writes();
+    board_.post(unit_, to_);
+    to_ = {};
+  }
+
+ private:
+  Noticeboard& board_;
+  unsigned unit_ = 0;
+  RankSet to_;
+};
+
+}  // namespace deep_ep

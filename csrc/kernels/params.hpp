@@ -1,0 +1,89 @@
+// Each kernel's one parameter.
+#pragma once
+
+#include "layout/report.hpp"
+#include "layout/ring.hpp"
+#include "layout/route.hpp"
+#include "transport/mapped.hpp"
+
+namespace deep_ep {
+
+// What it takes to talk to peers, and to give up on them.
+struct Context {
+  Peers peers;
+  Report* report;
+  uint64_t timeout_ns;
+  Signature signature;
+};
+
+struct LayoutParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kExpertsPerBlock = 4096;
+
+  Context context;
+  int tokens;
+  Experts experts;
+  const byte* ids;      // [tokens][topk]
+  int32_t* per_rank;    // [ranks], zeroed
+  int32_t* per_expert;  // [ranks x experts.per_rank], zeroed
+  bool* membership;     // [tokens][ranks]
+};
+
+constexpr int kRoutingThreads = kMaxRanks * kWarpSize;  // One block, with a warp for each rank.
+
+struct CountParams {
+  Context context;
+  Route route;
+  Experts experts;
+  const bool* membership;     // [tokens][ranks]
+  const int32_t* per_expert;  // [ranks x experts.per_rank]
+  const byte* ids;            // [tokens][topk]; only checked
+  uint64_t ticket;            // Nonzero if the host waits for the counts.
+};
+
+struct PlaceParams {
+  Context context;
+  Route route;
+};
+
+// What dispatch and combine have in common.
+struct Transfer {
+  Context context;
+  Route route;
+  Payload in, out;
+  Packet packet;
+  Ring ring;
+  StageLayout stages;
+};
+
+// A dispatch block's warps: | stagers | pullers | herald |. All but the herald have one stage each.
+struct DispatchParams : Transfer {
+  static constexpr int kMaxWarps = 32;
+
+  Experts experts;
+};
+
+// A combine block's warps: | senders | herald | team | team | ..., where a team is | gatherer | summers |.
+struct Crew {
+  static constexpr int kMaxWarps = 28;         // Leaves a summer the registers for
+  static constexpr int kVectorsPerSummer = 4;  // this many vectors in each lane.
+
+  int senders;  // One stage each.
+  int teams;
+  int summers;  // In each team.
+  int depth;    // Stages of each team.
+
+  __host__ __device__ int team_size() const { return 1 + summers; }
+  __host__ __device__ int warps() const { return senders + 1 + teams * team_size(); }
+  __host__ __device__ int stages() const { return senders + teams * depth; }
+};
+
+enum class Element { kBfloat16, kFloat16, kFloat32 };
+
+struct CombineParams : Transfer {
+  Crew crew;
+  int biases;
+  Matrix bias[2];
+};
+
+}  // namespace deep_ep

@@ -1,0 +1,98 @@
+// Limits and small value types that host and device code share.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace deep_ep {
+
+using std::byte;
+
+constexpr int kWarpSize = 32;
+constexpr int kMaxRanks = kWarpSize;  // Lane r of a warp speaks to rank r.
+constexpr int kMaxLocalExperts = 1024;
+constexpr int kVectorBytes = 16;  // Rows are moved in aligned vectors,
+constexpr int kWordBytes = 4;     // and what travels beside them in words.
+constexpr int kLineBytes = 128;
+
+template <class T>
+__host__ __device__ constexpr T ceil_div(T value, T unit) {
+  return (value + unit - 1) / unit;
+}
+
+template <class T>
+__host__ __device__ constexpr T round_up(T value, T unit) {
+  return ceil_div(value, unit) * unit;
+}
+
+// Divides by a number that the host knows, in three instructions and not twenty.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(unsigned value) : reciprocal_((uint64_t{1} << 63) / value + 1), value_(value) {}
+
+  __host__ __device__ operator unsigned() const { return value_; }
+
+  __host__ __device__ friend unsigned operator/(unsigned dividend, const Divisor& divisor) {
+    const uint64_t low = (divisor.reciprocal_ & 0xffffffff) * dividend, high = (divisor.reciprocal_ >> 32) * dividend;
+    return (high + (low >> 32)) >> 31;
+  }
+  __host__ __device__ friend unsigned operator%(unsigned dividend, const Divisor& divisor) {
+    return dividend - dividend / divisor * divisor.value_;
+  }
+
+ private:
+  uint64_t reciprocal_;
+  unsigned value_;
+};
+
+struct RankSet {
+  uint32_t bits = 0;
+
+  __host__ __device__ static RankSet only(int rank) { return {1u << rank}; }
+  __host__ __device__ static RankSet first(int ranks) { return {~0u >> (kMaxRanks - ranks)}; }
+
+  __host__ __device__ bool any() const { return bits != 0; }
+  __host__ __device__ bool has(int rank) const { return bits >> rank & 1; }
+  __host__ __device__ RankSet with(int rank) const { return {bits | 1u << rank}; }
+  __host__ __device__ RankSet without(int rank) const { return {bits & ~(1u << rank)}; }
+};
+
+// A two-dimensional tensor of the caller's. All sizes are in bytes; an absent tensor has no `row_bytes`.
+struct Matrix {
+  byte* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t word_stride = kWordBytes;  // Differs from this only in scales, which may be column-major.
+  int row_bytes = 0;
+
+  __host__ __device__ bool present() const { return row_bytes != 0; }
+  __host__ __device__ int words() const { return row_bytes / kWordBytes; }
+
+  template <class T = byte>
+  __host__ __device__ T* row(int64_t index) const {
+    return reinterpret_cast<T*>(data + index * row_stride);
+  }
+};
+
+// How expert ids are stored, and which rank owns each: expert e lives on rank e / per_rank.
+struct Experts {
+  int per_rank = 0;
+  int topk = 0;
+  bool wide = true;  // int64, or else int32
+
+  __host__ __device__ int64_t read(const byte* ids, int64_t at) const {
+    return wide ? reinterpret_cast<const int64_t*>(ids)[at] : reinterpret_cast<const int32_t*>(ids)[at];
+  }
+
+  __host__ __device__ void write(byte* ids, int64_t at, int id) const {
+    if (wide) {
+      reinterpret_cast<int64_t*>(ids)[at] = id;
+    } else {
+      reinterpret_cast<int32_t*>(ids)[at] = id;
+    }
+  }
+};
+
+}  // namespace deep_ep
