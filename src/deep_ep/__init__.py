@@ -1,0 +1,34 @@
+"""Mixture-of-Experts dispatch and combine for PyTorch, with DeepEP's interface.
+
+Importing this package makes no CUDA call and starts no thread, so it is safe to fork afterwards.
+"""
+
+import torch
+
+from deep_ep.buffer import Buffer
+from deep_ep.config import Config
+from deep_ep.errors import (
+    DeepEPError,
+    ExpertIdError,
+    MismatchError,
+    NvshmemUnavailableError,
+    PeerTimeoutError,
+)
+from deep_ep.events import EventHandle, EventOverlap
+from deep_ep.version import __version__
+
+topk_idx_t = torch.int64
+
+__all__ = [
+    "Buffer",
+    "Config",
+    "DeepEPError",
+    "EventHandle",
+    "EventOverlap",
+    "ExpertIdError",
+    "MismatchError",
+    "NvshmemUnavailableError",
+    "PeerTimeoutError",
+    "__version__",
+    "topk_idx_t",
+]

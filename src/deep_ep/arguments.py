@@ -1,0 +1,127 @@
+"""Turns the arguments of normal-mode calls into what backends take, checking them on the way."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from deep_ep import checks, limits
+from deep_ep.backends.base import Layout, Payload, Route
+from deep_ep.backends.signature import Operation, Signature, dtype_code
+
+SUMMABLE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Handle(NamedTuple):
+    """What `dispatch` returns for `combine`, and for later dispatches along the same route.
+
+    Items 0, 3 and 4 have DeepEP's meaning, and item -4 that of its multi-node handle.
+    """
+
+    rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
+    route: Route
+    received_prefix: torch.Tensor  # This rank's column of `rank_prefix`.
+    source_tokens: torch.Tensor  # int32 [rows]: each row's token index on the rank that sent it.
+    is_token_in_rank: torch.Tensor
+    buffer_id: object
+
+
+def route_in(handle: object, buffer_id: object, device: torch.device) -> Route:
+    if not isinstance(handle, tuple | list) or len(handle) != len(Handle._fields) or not isinstance(handle[1], Route):
+        raise TypeError(f"handle is a {type(handle).__name__} that dispatch did not return")
+    fields = Handle(*handle)
+    if fields.buffer_id is not buffer_id:
+        raise ValueError("handle comes from another buffer; it must be from a dispatch on this one")
+    if fields.route.rank_prefix.device != device:
+        raise ValueError(f"x is on {device}; it must be on {fields.route.rank_prefix.device}, like the handle")
+    return fields.route
+
+
+def dispatch_payload(x: object, topk_idx: object, topk_weights: object) -> Payload:
+    has_scales = isinstance(x, tuple | list)
+    if isinstance(x, tuple | list) and len(x) != 2:
+        raise ValueError(f"x has {len(x)} items; it must be a tensor, or a pair of FP8 values and their scales")
+    values, scales = x if isinstance(x, tuple | list) else (x, None)
+
+    rows = checks.tensor("x", values, ("tokens", "hidden"))
+    checks.hidden_size("x", rows.size(1), rows.element_size())
+    payload = Payload(rows)
+    if has_scales:
+        if rows.element_size() != 1:
+            raise TypeError(
+                f"x[0] has dtype {rows.dtype}; with scales it must be a one-byte type, such as float8_e4m3fn"
+            )
+        name = "x[1], the scales,"
+        checked = checks.tensor(name, scales, (len(rows), "groups"), (torch.float32, torch.int32), rows.device)
+        payload = payload._replace(scales=checks.columns(name, checked, limits.MAX_SCALE_COLUMNS))
+
+    if (topk_idx is None) != (topk_weights is None):
+        missing = "topk_idx" if topk_idx is None else "topk_weights"
+        raise ValueError(f"{missing} is None; give both topk_idx and topk_weights, or neither")
+    if topk_idx is not None:
+        indices = checks.topk_idx(topk_idx, len(rows), rows.device)
+        weights = checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), rows.device)
+        payload = payload._replace(indices=indices, weights=weights)
+    return payload
+
+
+def dispatch_layout(rows: torch.Tensor, ranks: int, per_rank: object, per_expert: object, membership: object) -> Layout:
+    checks.token_count("x", len(rows), ranks)
+    layout = Layout(
+        checks.tensor("num_tokens_per_rank", per_rank, (ranks,), (torch.int32,), rows.device),
+        checks.tensor("num_tokens_per_expert", per_expert, ("experts",), (torch.int32,), rows.device),
+        checks.tensor("is_token_in_rank", membership, (len(rows), ranks), (torch.bool,), rows.device),
+    )
+    checks.expert_count("the length of num_tokens_per_expert", len(layout.per_expert), ranks)
+    return layout
+
+
+def combine_payload(rows: torch.Tensor, route: Route, topk_weights: object) -> Payload:
+    if len(rows) != route.rows:
+        raise ValueError(f"x has {len(rows)} rows; it must have {route.rows}, as the handle's dispatch returned")
+    checks.hidden_size("x", rows.size(1), rows.element_size())
+    if topk_weights is None:
+        return Payload(rows)
+    weights = checks.tensor("topk_weights", topk_weights, (route.rows, "top-k"), (torch.float32,), rows.device)
+    return Payload(rows, weights=checks.columns("topk_weights", weights, limits.MAX_TOPK))
+
+
+def biases(bias: object, rows: torch.Tensor, tokens: int) -> list[torch.Tensor]:
+    terms = bias if isinstance(bias, tuple | list) else (bias,)
+    if len(terms) > 2:
+        raise ValueError(f"bias has {len(terms)} items; it must be a tensor or a pair")
+    shape = (tokens, rows.size(1))
+    return [checks.tensor("bias", term, shape, (rows.dtype,), rows.device) for term in terms if term is not None]
+
+
+def signature(operation: Operation, payload: Payload, experts: int = 0) -> Signature:
+    rows, indices, weights, scales = payload
+    return Signature(
+        operation,
+        hidden=rows.size(1),
+        dtype=dtype_code(rows.dtype),
+        num_experts=experts,
+        topk=0 if weights is None else weights.size(1),
+        index_dtype=0 if indices is None else dtype_code(indices.dtype),
+        scale_columns=0 if scales is None else scales.size(1),
+        scale_dtype=0 if scales is None else dtype_code(scales.dtype),
+    )
+
+
+def aligned_rows(rows: torch.Tensor) -> torch.Tensor:
+    """`rows` itself if each row is dense and aligned, as in a slice of a wider matrix; otherwise a copy."""
+    misalignment = (rows.data_ptr() | rows.stride(0) * rows.element_size()) % limits.ROW_ALIGNMENT
+    if rows.stride(1) == 1 and not misalignment:
+        return rows
+    return rows.new_empty(rows.shape).copy_(rows.detach())
+
+
+def aligned_payload(payload: Payload) -> Payload:
+    rows, indices, weights, scales = payload
+    return Payload(
+        aligned_rows(rows),
+        None if indices is None else indices.contiguous(),
+        None if weights is None else weights.contiguous(),
+        scales,
+    )

@@ -1,0 +1,1 @@
+"""The ways of moving tokens. `base` has the interface that they share."""

@@ -1,0 +1,69 @@
+"""One buffer's calls on the mailbox: each has its own tag, and opens with a handshake."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from deep_ep import errors
+from deep_ep.backends.signature import Signature, mismatch
+from deep_ep.mailbox import Mailbox, Messages, make_tag
+
+
+class Hello(NamedTuple):
+    """What a rank tells a peer besides the signature. It has a fixed size, and gives the sizes of what follows."""
+
+    route: int = 0  # The call that made the route in use; must agree.
+    tokens: int = 0
+    rows: int = 0  # For this peer.
+    capacity: int = 0
+
+
+def find_bad_expert(indices: torch.Tensor, experts: int) -> errors.ExpertIdError | None:
+    if not indices.numel():
+        return None
+    low, high = indices.aminmax()
+    if low >= -1 and high < experts:
+        return None
+    token, column = ((indices < -1) | (indices >= experts)).nonzero()[0].tolist()
+    return errors.bad_expert(int(indices[token, column]), token, experts)
+
+
+class Channel:
+    def __init__(self, mailbox: Mailbox, number: int) -> None:
+        self.rank, self.size, self.peers = mailbox.rank, mailbox.size, mailbox.peers
+        self.calls = 0
+        self._mailbox = mailbox
+        self._number = number
+        self._operation = ""
+        self._bad_expert: errors.ExpertIdError | None = None
+
+    def open_call(self, signature: Signature, hellos: Sequence[Hello]) -> list[Hello]:
+        """Sends each rank its hello, and returns the one from each."""
+        self.calls += 1
+        self._operation = signature.name
+        ours = torch.tensor([(*signature, *hello) for hello in hellos], dtype=torch.int64, device="cpu")
+        theirs = ours.clone()
+        self.exchange({peer: [ours[peer]] for peer in self.peers}, {peer: [theirs[peer]] for peer in self.peers})
+
+        answers = []
+        for peer, words in enumerate(theirs.tolist()):
+            their_signature, hello = Signature(*words[: len(signature)]), Hello(*words[len(signature) :])
+            if their_signature != signature or hello.route != hellos[peer].route:
+                raise mismatch(self.rank, signature, peer, their_signature)
+            answers.append(hello)
+        return answers
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        """One step of the open call."""
+        self._mailbox.exchange(self._operation, make_tag(self._number, self.calls), sends, receives)
+
+    def note_bad_expert(self, indices: torch.Tensor, experts: int) -> None:
+        self._bad_expert = find_bad_expert(indices, experts)
+
+    def raise_bad_expert(self) -> None:
+        error, self._bad_expert = self._bad_expert, None
+        if error is not None:
+            raise error

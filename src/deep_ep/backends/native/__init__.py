@@ -1,0 +1,40 @@
+"""The `cuda` backend: our own kernels, on windows that the ranks of one node map into each other."""
+
+from __future__ import annotations
+
+import torch
+
+from deep_ep.backends.base import Backend
+from deep_ep.backends.native.normal import NativeNormalMode
+from deep_ep.backends.native.window import Window
+from deep_ep.errors import DeepEPError
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def __init__(self, window: Window) -> None:
+        super().__init__()
+        self.window = window
+        self.normal = NativeNormalMode(window)
+
+    @property
+    def device(self) -> torch.device:
+        return self.window.device
+
+    def accept(self, name: str, device: torch.device) -> None:
+        if device != self.window.device:
+            hint = '; for CPU tensors make the buffer with backend="collective"' if device.type == "cpu" else ""
+            raise ValueError(f"{name} is on {device}; it must be on the buffer's GPU, {self.device}{hint}")
+
+    def memory(self, rdma: bool) -> torch.Tensor:
+        return self.window.memory(rdma)
+
+    def raise_bad_expert(self) -> None:
+        self.window.raise_bad_expert()
+
+    def poll_failure(self) -> DeepEPError | None:
+        return self.window.failure()
+
+    def abandon(self) -> None:
+        self.window.native.abandon()

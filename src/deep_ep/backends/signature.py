@@ -1,0 +1,64 @@
+"""What ranks compare at the start of every call, so that different calls give an error and never wrong data."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from deep_ep.errors import MismatchError
+
+
+class Operation(enum.IntEnum):
+    DISPATCH = 1
+    CACHED_DISPATCH = 2
+    COMBINE = 3
+
+    def __str__(self) -> str:
+        return "cached dispatch" if self is Operation.CACHED_DISPATCH else self.name.lower()
+
+
+@functools.cache
+def dtype_code(dtype: torch.dtype) -> int:
+    return zlib.crc32(str(dtype).encode()) >> 1
+
+
+def _dtype_name(code: int) -> str:
+    dtypes = (value for value in vars(torch).values() if isinstance(value, torch.dtype))
+    return next((str(dtype) for dtype in dtypes if dtype_code(dtype) == code), "none")
+
+
+class Signature(NamedTuple):
+    """Eight 32-bit words; 0 stands for an absent tensor."""
+
+    operation: int
+    hidden: int = 0
+    dtype: int = 0
+    num_experts: int = 0
+    topk: int = 0
+    index_dtype: int = 0
+    scale_columns: int = 0
+    scale_dtype: int = 0
+
+    @property
+    def name(self) -> str:
+        return str(Operation(self.operation))
+
+
+def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -> MismatchError:
+    """The error for two ranks whose hellos differ. If their signatures are equal, it was their routes."""
+    a, b = Signature(*ours), Signature(*theirs)
+    if a.operation != b.operation:
+        return MismatchError(f"rank {rank} called {a.name} while rank {peer} called {b.name}")
+    differences = [
+        f"{field} is {show(x)} on rank {rank} and {show(y)} on rank {peer}"
+        for field, x, y in zip(Signature._fields, a, b, strict=True)
+        if x != y
+        for show in [_dtype_name if field.endswith("dtype") else str]
+    ]
+    detail = "; ".join(differences) or f"the handles of ranks {rank} and {peer} come from different dispatches"
+    return MismatchError(f"ranks disagree in {a.name}: {detail}")

@@ -1,0 +1,52 @@
+"""The errors that are not about one call's arguments. Those are plain `ValueError` and `TypeError`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class DeepEPError(RuntimeError):
+    """The base of this package's errors."""
+
+
+class PeerTimeoutError(DeepEPError):
+    """Some ranks did not answer in time, or have gone. `ranks` lists them, numbered within the buffer's group."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class MismatchError(DeepEPError):
+    """Ranks made different calls, or passed different values where they must agree."""
+
+
+class ExpertIdError(DeepEPError, ValueError):
+    """An expert id was out of range. It was treated as -1, and the buffer still works."""
+
+
+class NvshmemUnavailableError(DeepEPError):
+    """What was asked for needs NVSHMEM, which this installation cannot provide."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in ranks]
+    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
+
+
+def timed_out(operation: str, ranks: list[int], seconds: float) -> PeerTimeoutError:
+    return PeerTimeoutError(
+        f"{operation} gave up on {name_ranks(ranks)} after {seconds:g} s. Every rank must make the same calls in the "
+        "same order; if it is only slow, raise timeout= or DEEP_EP_TIMEOUT",
+        ranks,
+    )
+
+
+def overflowed(rank: int, rows: int, capacity: int) -> DeepEPError:
+    return DeepEPError(f"dispatch brings {rows} rows to rank {rank}, whose num_worst_tokens is only {capacity}")
+
+
+def bad_expert(expert: int, token: int, experts: int) -> ExpertIdError:
+    return ExpertIdError(
+        f"topk_idx has expert id {expert} for token {token}; allowed are 0 to {experts - 1}, and -1 for no expert"
+    )

@@ -1,0 +1,50 @@
+"""Events that let callers overlap communication with their own work. Without CUDA they do nothing."""
+
+from __future__ import annotations
+
+import torch
+
+from deep_ep.errors import DeepEPError
+
+
+class EventHandle:
+    """The point that the current stream had reached when this was made."""
+
+    def __init__(self) -> None:
+        self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
+
+    @classmethod
+    def recorded_on(cls, stream: torch.cuda.Stream | None) -> EventHandle:
+        """The point that `stream` has reached; with None, one that has already passed."""
+        handle = cls.__new__(cls)
+        handle._event = None if stream is None else stream.record_event()
+        return handle
+
+    def current_stream_wait(self) -> None:
+        """Make the current stream wait for this point. The host does not wait."""
+        if self._event is not None:
+            torch.cuda.current_stream().wait_event(self._event)
+
+
+class EventOverlap:
+    """What a call returns to say when it is done. `event` is set exactly when the call was asynchronous.
+
+    As a context manager it waits on exit, so that the body overlaps with the call. `extra_tensors` are kept alive for
+    as long as this object is.
+    """
+
+    def __init__(self, event: EventHandle | None = None, extra_tensors: tuple[object, ...] | None = None) -> None:
+        self.event = event
+        self.extra_tensors = extra_tensors
+
+    def current_stream_wait(self) -> None:
+        if self.event is None:
+            raise DeepEPError("there is no event to wait for: only a call with async_finish=True returns one")
+        self.event.current_stream_wait()
+
+    def __enter__(self) -> EventOverlap:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.event is not None:
+            self.event.current_stream_wait()

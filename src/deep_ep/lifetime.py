@@ -1,0 +1,50 @@
+"""When a buffer's memory is freed.
+
+No rank has to wait for its peers first. Once a call has ended on one rank, no peer reads that rank's window for it any
+more, and the driver keeps shared memory alive until its last mapping is closed.
+"""
+
+from __future__ import annotations
+
+import warnings
+
+from deep_ep.backends.base import Backend
+from deep_ep.streams import Scheduler
+
+# Dropped while their kernels were still running. Freeing GPU memory waits for those, and they may be waiting for peers.
+_lingering: set[Lease] = set()
+
+
+class Lease:
+    """Holds the one reference to a backend, whose memory goes when the reference does."""
+
+    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+        self.backend: Backend | None = backend
+        self._scheduler = scheduler
+        _free_idle()
+
+    def end(self) -> None:
+        """Waits for this rank's kernels, which their time-outs bound."""
+        with self._scheduler.lock:
+            if self.backend is not None:
+                self._scheduler.synchronize()
+                self.backend = None
+
+    def drop(self, expected_end: bool) -> None:
+        """For the garbage collector, which can strike anywhere and so must not wait."""
+        if self.backend is None:
+            return
+        _lingering.add(self)
+        _free_idle()
+        if expected_end:
+            warnings.warn("a Buffer made with explicitly_destroy=True was dropped without destroy()", stacklevel=1)
+
+    def is_idle(self) -> bool:
+        return self._scheduler.is_idle()
+
+
+def _free_idle() -> None:
+    for lease in list(_lingering):
+        if lease.is_idle():
+            _lingering.discard(lease)
+            lease.backend = None

@@ -1,0 +1,21 @@
+"""The sizes that a call may have. They are the same on every backend, so what runs on a laptop runs on a cluster."""
+
+MAX_HIDDEN = 65536
+MAX_TOPK = 32
+MAX_LOCAL_EXPERTS = 1024
+MAX_SCALE_COLUMNS = 2048
+MAX_ROWS = 2**31 - 1  # Tokens x ranks.
+MAX_BUFFER_BYTES = 2**40
+ROW_ALIGNMENT = 16  # Bytes.
+
+_MAX_PIECE_BYTES = 16 << 10
+_MAX_ROUTING_BYTES = MAX_TOPK * (8 + 4)
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def min_nvl_bytes(row_bytes: int, scale_columns: int, ranks: int) -> int:
+    """The smallest buffer that carries such rows there and back: one piece of a row, with its fields, per rank."""
+    return ranks * round_up(min(row_bytes, _MAX_PIECE_BYTES) + _MAX_ROUTING_BYTES + 4 * scale_columns, 128)

@@ -1,0 +1,36 @@
+"""Settings that come from a keyword argument, or else from the environment."""
+
+from __future__ import annotations
+
+import os
+
+BACKENDS = ("auto", "cuda", "nvshmem", "collective")
+DEFAULT_TIMEOUT = 300.0
+MAX_TIMEOUT = 1e7
+
+
+def _choose(keyword: str, argument: object, variable: str, default: object) -> tuple[str, object]:
+    """Where the setting comes from, and its value. An empty variable counts as unset."""
+    if argument is not None:
+        return keyword, argument
+    return variable, os.environ.get(variable, "").strip() or default
+
+
+def backend(argument: str | None) -> str:
+    source, value = _choose("backend", argument, "DEEP_EP_BACKEND", "auto")
+    name = str(value).strip().lower()
+    if name not in BACKENDS:
+        raise ValueError(f"{source} is {value!r}; allowed are {', '.join(BACKENDS)}")
+    return name
+
+
+def timeout(argument: float | None) -> float:
+    source, value = _choose("timeout", argument, "DEEP_EP_TIMEOUT", DEFAULT_TIMEOUT)
+    complaint = f"{source} is {value!r}; it must be a number of seconds, above 0 and at most {MAX_TIMEOUT:.0f}"
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        raise ValueError(complaint) from None
+    if not 0 < seconds <= MAX_TIMEOUT:
+        raise ValueError(complaint)
+    return seconds
