@@ -1,0 +1,95 @@
+"""Events, streams and threads."""
+
+import concurrent.futures
+import itertools
+
+import pytest
+import torch
+
+from deep_ep import Buffer, DeepEPError, EventHandle, EventOverlap
+from tests.cases import Case, Combination, Inputs, combine, dispatch, round_trip
+from tests.oracle import assert_identical
+from tests.pool import on_ranks
+
+
+def arriving_late(tensor):
+    """A copy that the current stream finishes only after a while: a call that does not wait for it reads zeros."""
+    late = torch.zeros_like(tensor)
+    if tensor.is_cuda:
+        torch.cuda._sleep(10_000_000)
+    return late.copy_(tensor)
+
+
+@on_ranks(2)
+def test_every_combination_of_stream_arguments(rank):
+    buffer = rank.buffer()
+    for seed, (captured, asynchronous, on_comm) in enumerate(itertools.product([False, True], repeat=3)):
+
+        def call(method, late, captured=captured, asynchronous=asynchronous, on_comm=on_comm, **arguments):
+            arguments[late] = arriving_late(arguments[late])
+            previous = Buffer.capture() if captured else EventOverlap()
+            result = method(
+                **arguments, previous_event=previous, async_finish=asynchronous, allocate_on_comm_stream=on_comm
+            )
+            event = result[-1]
+            assert isinstance(event, EventOverlap) and (event.event is not None) == asynchronous
+            with event:
+                return result
+
+        inputs = Inputs(rank, Case(seed=seed))
+        combination = Combination(inputs)
+        layout = call(buffer.get_dispatch_layout, "topk_idx", topk_idx=inputs.indices[0], num_experts=inputs.experts)
+        assert_identical(layout[3], inputs.memberships[0])
+        result = call(buffer.dispatch, "x", **inputs.dispatch_arguments())
+        inputs.check_dispatched(result)
+        inputs.check_rows(call(buffer.dispatch, "x", x=inputs.x, handle=result[4])[0])
+        combination.check(call(buffer.combine, "x", **combination.arguments, handle=result[4]))
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+@on_ranks(2)
+def test_deterministic_mode_does_not_overwrite_the_results(rank, asynchronous):
+    buffer, inputs = rank.buffer(), Inputs(rank, Case(tokens=300))
+    arguments, combination = inputs.dispatch_arguments(), Combination(inputs)
+
+    def options():
+        previous = EventOverlap(EventHandle()) if asynchronous else None
+        arriving_late(inputs.x)  # Would hold back a fill on the current stream until after the call.
+        return {"previous_event": previous, "async_finish": asynchronous}
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        dispatched = buffer.dispatch(**arguments, **options())
+        combined = buffer.combine(**combination.arguments, handle=dispatched[4], **options())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    with combined[-1]:
+        pass
+    inputs.check_dispatched(dispatched)
+    combination.check(combined)
+
+
+@on_ranks(2)
+def test_calls_from_other_threads(rank):
+    def in_thread(function, *arguments):
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(function, *arguments).result()
+
+    buffer, batches = rank.buffer(), [Inputs(rank, Case(seed=seed)) for seed in range(2)]
+    handles = [in_thread(dispatch, buffer, inputs) for inputs in batches]
+    for inputs, handle in zip(batches, handles, strict=True):
+        in_thread(combine, buffer, inputs, handle)
+
+
+@on_ranks(2)
+def test_the_communication_stream_may_be_current(rank):
+    buffer = rank.buffer()
+    stream = buffer.get_comm_stream()
+    assert (stream is not None) == torch.cuda.is_available()
+    with torch.cuda.stream(stream):
+        round_trip(rank, buffer)
+
+
+def test_waiting_needs_an_event():
+    with pytest.raises(DeepEPError, match="async_finish=True"):
+        EventOverlap().current_stream_wait()

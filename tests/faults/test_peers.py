@@ -1,0 +1,139 @@
+"""Peers that are late, absent or gone."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+from deep_ep import DeepEPError, PeerTimeoutError
+from tests.cases import Case, Combination, Inputs, dispatch, round_trip
+from tests.pool import Pool, on_ranks
+
+LIMIT = 1.0
+SLACK = 2.0
+
+
+@on_ranks(2)
+def test_a_late_peer_does_not_freeze_other_threads(rank):
+    buffer, inputs = rank.buffer(), Inputs(rank, Case())
+    round_trip(rank, buffer)
+    ticks, done = [], threading.Event()
+
+    def tick():
+        while not done.wait(0.01):
+            ticks.append(None)
+
+    threading.Thread(target=tick).start()
+    if rank.index == 1:
+        time.sleep(2)
+    dispatch(buffer, inputs)
+    done.set()
+    assert len(ticks) > 60
+
+
+@pytest.mark.parametrize("operation", ["dispatch", "combine"])
+@on_ranks(4)
+def test_absent_peers_are_named(rank, operation):
+    inputs = Inputs(rank, Case())
+    arguments, combination = inputs.dispatch_arguments(), Combination(inputs)
+    round_trip(rank, rank.buffer())  # So that nobody is slow for other reasons.
+    buffer = rank.buffer(timeout=LIMIT)
+    handle = buffer.dispatch(**arguments)[4]
+    rank.barrier()
+
+    if rank.index in (0, 2):
+        start = time.monotonic()
+        with pytest.raises(PeerTimeoutError, match=rf"{operation} .*gave up on ranks 1, 3 .*1 s") as caught:
+            buffer.dispatch(**arguments) if operation == "dispatch" else buffer.combine(
+                **combination.arguments, handle=handle
+            )
+            buffer.check()
+        assert caught.value.ranks == (1, 3)
+        with pytest.raises(PeerTimeoutError):
+            buffer.dispatch(**arguments)
+        buffer.destroy()
+        assert LIMIT / 2 < time.monotonic() - start < LIMIT + SLACK
+    rank.barrier()
+    round_trip(rank, rank.buffer())
+
+
+def construct_alone(rank):
+    if rank.index == 0:
+        with pytest.raises(PeerTimeoutError, match=r"Buffer\(\) gave up on rank 1"):
+            rank.buffer(timeout=LIMIT)
+    rank.barrier()
+
+
+def test_a_peer_that_never_constructs_is_named(platform):
+    with Pool(2) as pool:
+        pool.run(construct_alone, 2, platform)
+
+
+def exit_after_one_call(rank):
+    inputs = Inputs(rank, Case())
+    round_trip(rank, rank.buffer())
+    buffer = rank.buffer(timeout=LIMIT)
+    dispatch(buffer, inputs)
+    if rank.index == 1:
+        os._exit(0)
+    start = time.monotonic()
+    with pytest.raises(PeerTimeoutError, match="rank 1") as caught:
+        dispatch(buffer, inputs)
+    del buffer
+    assert caught.value.ranks == (1,) and time.monotonic() - start < LIMIT + SLACK
+    assert torch.ones(3, device=rank.device).sum() == 3
+
+
+def test_a_peer_that_exits_is_named(platform):
+    with Pool(3) as pool:
+        pool.run(exit_after_one_call, 3, platform, may_exit=[1])
+
+
+@on_ranks(2)
+def test_ctrl_c_ends_a_wait(rank):
+    buffer, arguments = rank.buffer(), Inputs(rank, Case()).dispatch_arguments()
+    if rank.index == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        start = time.monotonic()
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            buffer.dispatch(**arguments)
+        with pytest.raises(DeepEPError, match="broken off by KeyboardInterrupt"):
+            buffer.check()
+        assert time.monotonic() - start < SLACK
+    rank.barrier()
+    round_trip(rank, rank.buffer())
+
+
+def test_ranks_end_cleanly_when_one_raises(platform, tmp_path):
+    program = """
+import sys, time, torch, torch.distributed as dist, deep_ep
+store, rank, backend, device = sys.argv[1], int(sys.argv[2]), *sys.argv[3:]
+dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+indices = torch.zeros(4, 1, dtype=torch.int64, device=device)
+x = torch.ones(4, 8, device=device)
+dist.barrier()
+buffer = deep_ep.Buffer(dist.group.WORLD, 1 << 20, backend=backend, timeout=2)
+per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(indices, 2)
+if rank == 1:
+    time.sleep(2.4)  # So that it goes while rank 0 is shutting down.
+    raise KeyError("the caller's own")
+buffer.dispatch(x, None, per_rank, None, in_rank, per_expert)
+"""
+    command = [sys.executable, "-c", program, tmp_path / "store"]
+    ranks = [
+        subprocess.Popen([*command, str(r), platform.backend, platform.device], stderr=subprocess.PIPE, text=True)
+        for r in range(2)
+    ]
+    try:
+        complaints = [process.communicate(timeout=90)[1] for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert [process.returncode for process in ranks] == [1, 1], complaints
+    assert "PeerTimeoutError" in complaints[0] and "KeyError" in complaints[1]
