@@ -66,6 +66,8 @@ class Inputs:
             indices[:, -1] = indices[:, 0]
         elif case.routing == "one_rank":
             indices = self.experts - 1 - indices % case.local_experts
+        elif case.routing == "expert_zero":
+            indices[:] = 0
         elif case.routing == "nowhere":
             indices[:] = -1
         elif case.routing == "everywhere":

@@ -1,5 +1,7 @@
 """What each call must return, worked out in one process from all ranks' inputs. It shares no code with the package."""
 
+import itertools
+
 import torch
 
 
@@ -31,6 +33,40 @@ def combined(per_rank, membership, biases=()):
     for rank, rows in enumerate(per_rank):
         total[membership[:, rank]] += rows.float()
     return total.to(per_rank[0].dtype)
+
+
+def to_e4m3(values):
+    """The nearest of the format's values, found in a table; ties go to the even code."""
+    table = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
+    midpoints = torch.tensor([(a + b) / 2 for a, b in itertools.pairwise(table)], device=values.device)
+    low, high = (torch.bucketize(values.abs(), midpoints, right=right) for right in (False, True))
+    codes = torch.where(low % 2 == 0, low, high) + 128 * values.signbit()
+    return torch.where(values.isnan(), 127, codes).to(torch.uint8).view(torch.float8_e4m3fn)
+
+
+def quantized(x, round_scale=False, use_ue8m0=False):
+    """Each step is exact in fp64, or close enough to round to the same fp32."""
+    groups = x.double().view(len(x), x.size(1) // 128, 128)
+    largest = torch.where(groups.isnan(), 0, groups.abs()).amax(2).clamp_min(1e-4).float().double()
+    scales = (largest * torch.tensor(1 / 448, dtype=torch.float32).item()).float()
+    factors = (torch.full_like(largest, 448) / largest).float()
+    if round_scale:
+        mantissas, exponents = torch.frexp(scales)
+        powers = exponents.long() - (mantissas == 0.5).long()
+        table = torch.tensor([2.0**power for power in range(-126, 127)], device=x.device)
+        scales, factors = table[126 + powers], table[126 - powers]
+        if use_ue8m0:
+            scales = sum((powers[:, byte::4] + 127) << 8 * byte for byte in range(4)).int()
+    return to_e4m3((groups * factors.double()[..., None]).float().view(x.shape)), scales
+
+
+def weighted_sum(term_of, indices, weights):
+    """`term_of(experts)` gives each token's row from the expert named for it."""
+    total = 0
+    for experts, weight in zip(indices.t(), weights.t(), strict=True):
+        term = term_of(experts)
+        total = total + torch.where(experts[:, None] >= 0, term.float() * weight[:, None], 0)
+    return total.to(term.dtype)
 
 
 def as_integers(tensor):

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import deep_ep
 
 MIB = 1 << 20
-PEER_TIMEOUT = 30
+PEER_TIMEOUT = float(os.environ.get("DEEP_EP_TIMEOUT", 30))
 TEST_TIMEOUT = 120
 
 # Forking from a server that has torch loaded starts a rank in no time, and relies on the import being fork-safe.

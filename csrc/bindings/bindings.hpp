@@ -30,7 +30,11 @@ inline Signature as_signature(const SignatureWords& words) {
   return signature;
 }
 
+// A launch blocks when the GPU's queue is full, which a late peer can cause. Other threads must run meanwhile.
+inline const py::call_guard<py::gil_scoped_release> kUnlocked{};
+
 void bind_window(py::module_& module);
 void bind_normal(py::module_& module);
+void bind_low_latency(py::module_& module);
 
 }  // namespace deep_ep

@@ -8,4 +8,5 @@ PYBIND11_MODULE(_core, module) {
   pybind11::register_local_exception<deep_ep::CudaError>(module, "CudaError", PyExc_RuntimeError);
   deep_ep::bind_window(module);
   deep_ep::bind_normal(module);
+  deep_ep::bind_low_latency(module);
 }

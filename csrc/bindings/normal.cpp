@@ -17,13 +17,6 @@ static void bind_arguments(py::module_& module) {
   py::class_<Payload>(module, "Payload")
       .def(py::init<Matrix, Matrix, Matrix, Matrix>(), "rows"_a, "indices"_a, "weights"_a, "scales"_a);
 
-  py::class_<Experts>(module, "Experts").def(py::init<int, int, bool>(), "per_rank"_a, "topk"_a, "wide"_a);
-
-  py::enum_<Element>(module, "Element")
-      .value("BFLOAT16", Element::kBfloat16)
-      .value("FLOAT16", Element::kFloat16)
-      .value("FLOAT32", Element::kFloat32);
-
   py::class_<Request>(module, "Request")
       .def(py::init([](Address stream, const SignatureWords& signature, int num_sms) {
              return Request{as_stream(stream), as_signature(signature), num_sms};
@@ -48,13 +41,6 @@ static void bind_arguments(py::module_& module) {
 }
 
 static void bind_geometry(py::module_& module) {
-  py::class_<Limits>(module, "Limits")
-      .def(py::init<int, int, size_t>(), "sms"_a, "shared_bytes"_a, "l2_bytes"_a)
-      .def_readonly("sms", &Limits::sms)
-      .def_readonly("shared_bytes", &Limits::shared_bytes)
-      .def_readonly("l2_bytes", &Limits::l2_bytes);
-  module.def("query_limits", &query_limits, "device"_a);
-
   py::class_<Geometry>(module, "Geometry")
       .def_readonly("threads", &Geometry::threads)
       .def_property_readonly("shared_bytes", [](const Geometry& g) { return g.stages.bytes(); })
@@ -99,17 +85,14 @@ static std::optional<std::pair<int, std::vector<int>>> await_counts(const Normal
 void bind_normal(py::module_& module) {
   bind_arguments(module);
   bind_geometry(module);
-  // A launch blocks when the GPU's queue is full, which a late peer can cause. Other threads must run meanwhile.
-  const py::call_guard<py::gil_scoped_release> unlocked;
-  module.def("load_kernels", &load_kernels, "device"_a, unlocked);
   py::class_<NormalMode>(module, "NormalMode")
       .def(py::init<std::shared_ptr<Window>, Limits>(), "window"_a, "limits"_a)
-      .def("layout", &layout, unlocked)
-      .def("count", &count, unlocked)
-      .def("await_counts", &await_counts, unlocked)
-      .def("place", &NormalMode::place, unlocked)
-      .def("dispatch", &NormalMode::dispatch, unlocked)
-      .def("combine", &NormalMode::combine, unlocked);
+      .def("layout", &layout, kUnlocked)
+      .def("count", &count, kUnlocked)
+      .def("await_counts", &await_counts, kUnlocked)
+      .def("place", &NormalMode::place, kUnlocked)
+      .def("dispatch", &NormalMode::dispatch, kUnlocked)
+      .def("combine", &NormalMode::combine, kUnlocked);
 }
 
 }  // namespace deep_ep

@@ -1,11 +1,21 @@
-// A hardware barrier in shared memory (mbarrier). It only ever waits for this block's own copies and warps, so it needs
-// no deadline.
+// Barriers within a block. They only ever wait for its own copies and warps, so they need no deadline.
 #pragma once
 
 #include "device/memory.cuh"
 
 namespace deep_ep {
 
+// The block's numbered barriers, for warps that are in different code. Each completes when `threads` have arrived or
+// are waiting, and then the waiters see what all of them wrote.
+__device__ inline void arrive_at(int barrier, int threads) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void wait_at(int barrier, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// An mbarrier, in shared memory.
 class Barrier {
  public:
   // One thread, before a __syncthreads.

@@ -24,6 +24,12 @@ __device__ inline uint32_t load_relaxed(const uint32_t* from) {
   return value;
 }
 
+__device__ inline uint64_t load_relaxed(const uint64_t* from) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
 __device__ inline void store_relaxed(uint64_t* to, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
@@ -42,6 +48,16 @@ __device__ inline uint32_t take_number(uint32_t* counter) {
   uint32_t number;
   asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xfffffffe;" : "=r"(number) : "l"(counter));
   return number;
+}
+
+// Between blocks of one GPU. Both return the old value.
+__device__ inline uint64_t fetch_add(uint64_t* to, uint64_t value) {
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(to) : "memory");
+  return value;
+}
+
+__device__ inline uint64_t compare_and_swap(uint64_t* at, uint64_t expected, uint64_t value) {
+  return atomicCAS(reinterpret_cast<unsigned long long*>(at), expected, value);
 }
 
 __device__ inline uint64_t now_ns() {
@@ -72,6 +88,29 @@ __device__ inline void store_vector(void* to, uint4 value, Cache cache) {
   asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(value.x), "r"(value.y),
                "r"(value.z), "r"(value.w), "l"(cache.policy)
                : "memory");
+}
+
+__device__ inline void store_vector(void* to, uint4 value) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w)
+               : "memory");
+}
+
+// Past L1, for data that is read once.
+__device__ inline uint4 load_vector(const void* from) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from)
+               : "memory");
+  return value;
+}
+
+__device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+__device__ inline byte* shared_memory() {
+  extern __shared__ __align__(kLineBytes) byte memory[];
+  return memory;
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {

@@ -6,11 +6,6 @@
 
 namespace deep_ep {
 
-__device__ inline byte* shared_memory() {
-  extern __shared__ __align__(kLineBytes) byte memory[];
-  return memory;
-}
-
 // A stage that one warp both fills and empties.
 class Stage {
  public:

@@ -41,13 +41,13 @@ struct Word<float> {
 template <class T>
 class VectorSum {
  public:
+  // The product is rounded before it is added, as it is on a CPU, so that every backend gives the same bits.
+  __device__ void add(uint4 vector, float weight) {
+    add_mapped(vector, [weight](float value) { return __fmul_rn(value, weight); });
+  }
+
   __device__ void add(uint4 vector) {
-    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 values = Word<T>::widen(words[i]);
-      sums_[i].x += values.x, sums_[i].y += values.y;
-    }
+    add_mapped(vector, [](float value) { return value; });
   }
 
   __device__ uint4 rounded() const {
@@ -55,6 +55,16 @@ class VectorSum {
   }
 
  private:
+  template <class Map>
+  __device__ void add_mapped(uint4 vector, Map map) {
+    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 values = Word<T>::widen(words[i]);
+      sums_[i].x += map(values.x), sums_[i].y += map(values.y);
+    }
+  }
+
   float2 sums_[4] = {};
 };
 

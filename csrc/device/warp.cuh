@@ -9,7 +9,7 @@ constexpr unsigned kAllLanes = ~0u;
 
 __device__ inline int lane() { return threadIdx.x % kWarpSize; }
 
-// Goes through a shuffle so that the compiler knows that it is uniform.
+// Goes through a shuffle so that the compiler knows that it is uniform. So even this needs the whole warp.
 __device__ inline int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 __device__ inline int warps() { return blockDim.x / kWarpSize; }
@@ -19,9 +19,18 @@ __device__ T from_lane(int source, T value) {
   return __shfl_sync(kAllLanes, value, source);
 }
 
+__device__ inline RankSet from_lane(int source, RankSet ranks) { return {from_lane(source, ranks.bits)}; }
+
 __device__ inline unsigned lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
 
 __device__ inline int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
+
+// By one thread. Removes the lowest rank from a set, and returns it.
+__device__ inline int pop(RankSet& ranks) {
+  const int rank = lowest_bit(ranks.bits);
+  ranks.bits &= ranks.bits - 1;
+  return rank;
+}
 
 __device__ inline int bits_below(unsigned bits, int position) { return __popc(bits & ((1u << position) - 1)); }
 

@@ -6,16 +6,10 @@
 #include <stdexcept>
 #include <string>
 
-#include "kernels/params.hpp"
+#include "host/device.hpp"
+#include "kernels/normal/params.hpp"
 
 namespace deep_ep {
-
-// One rank's share of a GPU. All ranks use the smallest of each.
-struct Limits {
-  int sms;
-  int shared_bytes;  // For one block.
-  size_t l2_bytes;
-};
 
 struct Geometry {
   Packet packet;
@@ -79,8 +73,5 @@ inline Geometry combine_geometry(const Payload& payload, int ranks, size_t windo
   geometry.threads = crew.warps() * kWarpSize;
   return geometry;
 }
-
-// Ranks that share a GPU must leave each other room: a rank with no block resident would stall the rest.
-inline int count_blocks(int num_sms, const Limits& limits) { return std::clamp(num_sms, 1, std::max(limits.sms, 1)); }
 
 }  // namespace deep_ep

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "host/cuda.hpp"
-#include "kernels/params.hpp"
+#include "kernels/low_latency/params.hpp"
+#include "kernels/normal/params.hpp"
 
 namespace deep_ep {
 
@@ -41,6 +42,17 @@ struct NormalKernels {
   Kernel<CombineParams> combine[3];  // By Element.
 };
 
+struct LowLatencyKernels {
+  Kernel<LowLatencyDispatchParams> dispatch_send;
+  Kernel<LowLatencyDispatchParams> dispatch_send_fp8[2];  // By Element.
+  Kernel<LowLatencyDispatchParams> dispatch_receive;
+  Kernel<LowLatencyCombineParams> combine_send;
+  Kernel<LowLatencyCombineParams> combine_receive[2];  // By Element.
+  Kernel<CleanParams> clean;
+  Kernel<MaskParams> mask;
+};
+
 extern const NormalKernels kNormalKernels;
+extern const LowLatencyKernels kLowLatencyKernels;
 
 }  // namespace deep_ep

@@ -4,26 +4,6 @@
 
 namespace deep_ep {
 
-Limits query_limits(int device) {
-  const auto attribute = [device](cudaDeviceAttr which) {
-    int value;
-    check(cudaDeviceGetAttribute(&value, which, device), "query the GPU");
-    return value;
-  };
-  return {attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          size_t(attribute(cudaDevAttrL2CacheSize))};
-}
-
-void load_kernels(int device) {
-  const DeviceGuard guard(device);
-  const int shared_bytes = query_limits(device).shared_bytes;
-  kNormalKernels.layout.load();
-  kNormalKernels.count.load();
-  kNormalKernels.place.load();
-  kNormalKernels.dispatch.load(shared_bytes);
-  for (const auto& kernel : kNormalKernels.combine) kernel.load(shared_bytes);
-}
-
 void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
   const DeviceGuard guard(window_->device());
   const int experts = window_->ranks() * params.experts.per_rank;
@@ -86,7 +66,7 @@ Transfer NormalMode::transfer(const Request& request, const Route& route, const 
 }
 
 Grid NormalMode::grid(const Request& request, const Geometry& geometry) const {
-  return {dim3(count_blocks(request.num_sms, limits_)), geometry.threads, geometry.stages.bytes()};
+  return {dim3(std::clamp(request.num_sms, 1, limits_.sms)), geometry.threads, geometry.stages.bytes()};
 }
 
 }  // namespace deep_ep

@@ -43,10 +43,4 @@ class NormalMode {
   Limits limits_;
 };
 
-// The whole GPU's.
-Limits query_limits(int device);
-
-// Before the first launch on a device.
-void load_kernels(int device);
-
 }  // namespace deep_ep

@@ -1,5 +1,7 @@
 #include "host/window.hpp"
 
+#include <utility>
+
 #include "host/cuda.hpp"
 
 namespace deep_ep {
@@ -69,9 +71,23 @@ void Window::connect(const std::vector<std::string>& handles) {
   }
 }
 
+Context Window::context(const Signature& signature) const {
+  return {peers_, &peers_.control().health, &report_->normal, report_.get(), timeout_ns_, false, signature};
+}
+
+bool Window::has_news() const {
+  return load_acquire(report_->low_latency.cause) != Cause::kNone ||
+         load_acquire(report_->bad_expert.written) != report_->bad_expert.read;
+}
+
 std::optional<Failure> Window::failure() const {
-  if (load_acquire(report_->failure.cause) == Cause::kNone) return std::nullopt;
-  return report_->failure;
+  if (load_acquire(report_->normal.cause) == Cause::kNone) return std::nullopt;
+  return report_->normal;
+}
+
+std::optional<Failure> Window::take_low_latency_failure() {
+  if (load_acquire(report_->low_latency.cause) == Cause::kNone) return std::nullopt;
+  return std::exchange(report_->low_latency, {});
 }
 
 std::optional<BadExpert> Window::take_bad_expert() {
@@ -86,6 +102,6 @@ const Counts* Window::counts(uint64_t ticket) const {
   return load_acquire(report_->counts.ticket) == ticket ? &report_->counts : nullptr;
 }
 
-void Window::abandon() { __atomic_store_n(&report_->abandon, 1, __ATOMIC_RELAXED); }
+void Window::abandon() { __atomic_store_n(&report_->normal.abandon, 1, __ATOMIC_RELAXED); }
 
 }  // namespace deep_ep

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/params.hpp"
+#include "kernels/context.hpp"
 
 namespace deep_ep {
 
@@ -23,13 +23,15 @@ class Window {
   const WindowLayout& layout() const { return layout_; }
   byte* ring() const { return peers_.windows[peers_.rank] + layout_.ring_offset(); }
   byte* region() const { return peers_.windows[peers_.rank] + layout_.region_offset(); }
-  Context context(const Signature& signature) const { return {peers_, report_.get(), timeout_ns_, signature}; }
+  Context context(const Signature& signature) const;  // For normal mode.
 
   // None of these waits for the GPU.
-  std::optional<Failure> failure() const;
+  bool has_news() const;                   // Anything to take.
+  std::optional<Failure> failure() const;  // Of normal mode, where it is final.
+  std::optional<Failure> take_low_latency_failure();
   std::optional<BadExpert> take_bad_expert();
   const Counts* counts(uint64_t ticket) const;
-  void abandon();
+  void abandon();  // Stops normal mode's waiting kernels.
 
  private:
   // Gives memory back to the CUDA runtime in the way that it was obtained.

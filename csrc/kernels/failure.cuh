@@ -1,7 +1,8 @@
 // How a kernel fails without trapping: it leaves a record for the host, tells its peers, and spoils its outputs.
 #pragma once
 
-#include "kernels/params.hpp"
+#include "kernels/context.hpp"
+#include "layout/ring.hpp"
 #include "transport/signal.cuh"
 
 namespace deep_ep {
@@ -15,30 +16,42 @@ struct Notice {
   __device__ uint64_t pack() const { return uint64_t(cause) << 32 | ranks.bits; }
 };
 
-__device__ inline bool has_failed(const Peers& peers) { return load_relaxed(&peers.control().progress.failed); }
+__device__ inline bool has_failed(const Context& context) { return load_relaxed(&context.health->failed); }
 
-// Marks the buffer as failed. Only the first failure is recorded; `add_details` fills in what is particular to it.
+// Marks the mode as failed. Only the first failure is recorded; `add_details` fills in what is particular to it.
 template <class AddDetails>
-__device__ void fail(const Context& context, Notice notice, int reporter, AddDetails add_details) {
-  const Peers& peers = context.peers;
-  if (!lanes_where(lane() == 0 && atomicExch(&peers.control().progress.failed, 1) == 0)) return;
+__device__ bool fail(const Context& context, Notice notice, int reporter, AddDetails add_details) {
+  if (!lanes_where(lane() == 0 && atomicExch(&context.health->failed, Health::kFailed) != Health::kFailed))
+    return false;
   if (lane() == 0) {
-    Failure& failure = context.report->failure;
+    Failure& failure = *context.failure;
     failure.reporter = reporter;
     failure.ranks = notice.ranks;
-    failure.ours.signature = context.signature;
+    failure.ours = context.signature;
     add_details(failure);
     fence_release();  // The host reads the record once it sees the cause.
     store_relaxed(reinterpret_cast<uint32_t*>(&failure.cause), uint32_t(notice.cause));
   }
-  // Peers need not sit out their own time-out. Each of them finds a mismatch for itself, with both calls to show.
-  if (reporter == peers.rank && notice.cause != Cause::kMismatch) {
-    signal(peers, peers.control().gave_up, peers.everyone().without(peers.rank), notice.pack());
+  return true;
+}
+
+__device__ __noinline__ inline void fail(const Context& context, Notice notice, int reporter) {
+  fail(context, notice, reporter, [](Failure&) {});
+}
+
+// For a failure that peers cannot see for themselves, so that they need not sit out their own time-out.
+__device__ __noinline__ inline void fail_and_tell(const Context& context, Notice notice, int rows = 0,
+                                                  int capacity = 0) {
+  const Peers& peers = context.peers;
+  if (fail(context, notice, peers.rank, [&](Failure& failure) { failure.rows = rows, failure.capacity = capacity; })) {
+    signal(peers, context.health->gave_up, peers.everyone().without(peers.rank), notice.pack());
   }
 }
 
-__device__ inline void fail(const Context& context, Notice notice, int reporter) {
-  fail(context, notice, reporter, [](Failure&) {});
+// If any two ranks differ then each differs from someone, so all of them get here, each with both calls to show.
+__device__ __noinline__ inline void fail_by_mismatch(const Context& context, RankSet others, const Hello* hellos) {
+  fail(context, {Cause::kMismatch, others}, context.peers.rank,
+       [&](Failure& failure) { failure.theirs = hellos[lowest_bit(others.bits)].signature; });
 }
 
 // By any thread. Records are numbered, and only one thread can take the number after the last that the host has read:

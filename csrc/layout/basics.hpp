@@ -49,7 +49,7 @@ class Divisor {
 };
 
 struct RankSet {
-  uint32_t bits = 0;
+  uint32_t bits;
 
   __host__ __device__ static RankSet only(int rank) { return {1u << rank}; }
   __host__ __device__ static RankSet first(int ranks) { return {~0u >> (kMaxRanks - ranks)}; }
@@ -58,6 +58,8 @@ struct RankSet {
   __host__ __device__ bool has(int rank) const { return bits >> rank & 1; }
   __host__ __device__ RankSet with(int rank) const { return {bits | 1u << rank}; }
   __host__ __device__ RankSet without(int rank) const { return {bits & ~(1u << rank)}; }
+  __host__ __device__ RankSet operator&(RankSet other) const { return {bits & other.bits}; }
+  __host__ __device__ RankSet operator-(RankSet other) const { return {bits & ~other.bits}; }
 };
 
 // A two-dimensional tensor of the caller's. All sizes are in bytes; an absent tensor has no `row_bytes`.
@@ -76,11 +78,15 @@ struct Matrix {
   }
 };
 
+enum class Element { kBfloat16, kFloat16, kFloat32 };
+
 // How expert ids are stored, and which rank owns each: expert e lives on rank e / per_rank.
 struct Experts {
   int per_rank = 0;
   int topk = 0;
   bool wide = true;  // int64, or else int32
+
+  __host__ __device__ int id_bytes() const { return wide ? 8 : 4; }
 
   __host__ __device__ int64_t read(const byte* ids, int64_t at) const {
     return wide ? reinterpret_cast<const int64_t*>(ids)[at] : reinterpret_cast<const int32_t*>(ids)[at];

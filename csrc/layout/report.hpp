@@ -8,19 +8,21 @@ namespace deep_ep {
 
 enum class Cause : uint32_t {
   kNone,
-  kTimeout,    // `ranks` did not answer.
-  kMismatch,   // `ranks` made another call than we did.
-  kOverflow,   // `rows` arrived, and the outputs have room for `capacity`.
-  kAbandoned,  // The host gave up the call.
+  kTimeout,      // `ranks` did not answer.
+  kMismatch,     // `ranks` made another call than we did.
+  kOverflow,     // `rows` arrived, and the outputs have room for `capacity`.
+  kAbandoned,    // The host gave up the call.
+  kOverwritten,  // The caller has used the low-latency region, and not cleaned it.
 };
 
-// The first failure. The buffer is unusable from then on.
+// The first failure of a mode, after which its kernels only spoil their outputs.
 struct Failure {
   Cause cause;   // Stored last.
-  int reporter;  // The rank that noticed. If it is not us, only `cause`, `ranks` and `ours.signature` are known.
+  int reporter;  // The rank that noticed. If it is not us, only `cause`, `ranks` and `ours` are known.
   RankSet ranks;
   int rows, capacity;
-  Hello ours, theirs;
+  uint32_t abandon;  // Goes the other way: the host tells waiting kernels to stop.
+  Signature ours, theirs;
 };
 
 // An expert id out of range. It was treated as -1 and the call went on.
@@ -39,8 +41,7 @@ struct Counts {
 };
 
 struct Report {
-  uint32_t abandon;  // Set by the host, to tell waiting kernels to stop.
-  Failure failure;
+  Failure normal, low_latency;
   BadExpert bad_expert;
   Counts counts;
 };

@@ -17,15 +17,22 @@ struct alignas(kLineBytes) Flags {
 
 // The operation and its sizes, on which all ranks must agree. The kernels only compare it; Python gives it its meaning.
 struct Signature {
-  static constexpr int kWords = 8;
+  static constexpr int kWords = 10;
   int32_t words[kWords];
+
+  __host__ __device__ bool operator==(const Signature& other) const {
+    int32_t differences = 0;
+    for (int i = 0; i < kWords; ++i) differences |= words[i] ^ other.words[i];
+    return differences == 0;
+  }
 };
 
-// What a rank tells every peer at the start of each kernel.
-struct Hello {
+// What a rank tells every peer at the start of each call.
+struct alignas(kVectorBytes) Hello {
   Signature signature;
+  uint64_t call;
   uint64_t route;  // The call that made the route in use, or 0.
-  int32_t slots;   // In the ring.
+  int32_t slots;   // In the ring, if any.
   int32_t tokens;  // The sender's own; the one field that may differ between ranks.
 };
 
@@ -40,16 +47,33 @@ struct Tally {
 struct Progress {
   uint64_t calls;   // Kernels that have finished.
   uint64_t stamps;  // Flag values that they have used up.
-  uint32_t failed;  // Never cleared.
   uint32_t blocks_done;
   uint32_t bad_experts;  // Records begun.
   alignas(kLineBytes) uint32_t producer_claims;
   alignas(kLineBytes) uint32_t consumer_claims;
 };
 
+// Whether one of the two modes has failed.
+struct Health {
+  static constexpr uint32_t kFailed = 0xfa11ed;
+
+  uint32_t failed;  // 0 or kFailed. Anything else has been put there by the caller.
+  Flags gave_up;    // A peer's notice that it has failed.
+};
+
+// The low-latency state that outlasts a reset, and so lies outside the region.
+struct Membership {
+  uint32_t masked;  // A RankSet.
+  uint64_t finished_blocks;
+  // Unlike other flags these are 0 or 1.
+  Flags evicted;           // "I have masked you."
+  Flags cleaning, zeroed;  // The two barriers of a clean; their waiter clears them.
+};
+
 struct Control {
   Progress progress;
-  Flags gave_up;  // A peer's notice that it has failed.
+  Health health;  // Of normal mode.
+  Membership membership;
 
   // A rank can be one call (or one round of bitmaps) ahead of a peer that is still reading, but never two: hence the
   // pairs, indexed by parity.

@@ -1,9 +1,12 @@
 // The kernels of the core module, whose peers are reached through mapped memory.
 #include "host/kernels.hpp"
-#include "kernels/combine.cuh"
-#include "kernels/dispatch.cuh"
-#include "kernels/layout.cuh"
-#include "kernels/route.cuh"
+#include "kernels/low_latency/combine.cuh"
+#include "kernels/low_latency/dispatch_receive.cuh"
+#include "kernels/low_latency/dispatch_send.cuh"
+#include "kernels/normal/combine.cuh"
+#include "kernels/normal/dispatch.cuh"
+#include "kernels/normal/layout.cuh"
+#include "kernels/normal/route.cuh"
 
 namespace deep_ep {
 
@@ -18,6 +21,16 @@ const NormalKernels kNormalKernels = {
     kernel(place_kernel),
     kernel(dispatch_kernel),
     {kernel(combine_kernel<__nv_bfloat16>), kernel(combine_kernel<__half>), kernel(combine_kernel<float>)},
+};
+
+const LowLatencyKernels kLowLatencyKernels = {
+    kernel(dispatch_send_kernel<void>),
+    {kernel(dispatch_send_kernel<__nv_bfloat16>), kernel(dispatch_send_kernel<__half>)},
+    kernel(dispatch_receive_kernel),
+    kernel(combine_send_kernel),
+    {kernel(combine_receive_kernel<__nv_bfloat16>), kernel(combine_receive_kernel<__half>)},
+    kernel(clean_kernel),
+    kernel(mask_kernel),
 };
 
 }  // namespace deep_ep

@@ -14,7 +14,7 @@ INDEX_TYPES = (torch.int64, torch.int32)
 
 
 def integer(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if type(value) is not int and (isinstance(value, bool) or not hasattr(value, "__index__")):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     number = operator.index(value)
     if number < low or (high is not None and number > high):
@@ -40,13 +40,18 @@ def tensor(
     if dtypes is not None and value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
     sizes = value.shape
-    if len(sizes) != len(shape) or any(
-        type(want) is int and want != size for want, size in zip(shape, sizes, strict=True)
-    ):
+    if sizes != shape and not _fits(sizes, shape):
         raise ValueError(f"{name} has shape {_show(sizes)}; it must be {_show(shape)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; it must be on {device}, like the call's other tensors")
     return value
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    for size, wanted in zip(sizes, shape, strict=False):
+        if size != wanted and not isinstance(wanted, str):
+            return False
+    return len(sizes) == len(shape)
 
 
 def _show(shape: Sequence[int | str]) -> str:
@@ -64,7 +69,7 @@ def hidden_size(name: str, hidden: int, element_bytes: int) -> None:
 
 
 def columns(name: str, value: torch.Tensor, most: int) -> torch.Tensor:
-    if not 0 < value.size(1) <= most:
+    if not 0 < value.shape[1] <= most:
         raise ValueError(f"{name} has {value.size(1)} columns; it must have 1 to {most}")
     return value
 

@@ -42,6 +42,10 @@ def timed_out(operation: str, ranks: list[int], seconds: float) -> PeerTimeoutEr
     )
 
 
+def destroyed() -> DeepEPError:
+    return DeepEPError("this buffer has been destroyed")
+
+
 def overflowed(rank: int, rows: int, capacity: int) -> DeepEPError:
     return DeepEPError(f"dispatch brings {rows} rows to rank {rank}, whose num_worst_tokens is only {capacity}")
 

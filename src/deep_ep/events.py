@@ -5,25 +5,32 @@ from __future__ import annotations
 import torch
 
 from deep_ep.errors import DeepEPError
+from deep_ep.shortcuts import Event, StreamHandle, current_stream, handle_of
 
 
 class EventHandle:
     """The point that the current stream had reached when this was made."""
 
     def __init__(self) -> None:
-        self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
+        self._record(handle_of(torch.cuda.current_stream()) if torch.cuda.is_available() else None)
 
     @classmethod
-    def recorded_on(cls, stream: torch.cuda.Stream | None) -> EventHandle:
+    def recorded_on(cls, stream: StreamHandle | None) -> EventHandle:
         """The point that `stream` has reached; with None, one that has already passed."""
         handle = cls.__new__(cls)
-        handle._event = None if stream is None else stream.record_event()
+        handle._record(stream)
         return handle
+
+    def _record(self, stream: StreamHandle | None) -> None:
+        self._event = None
+        if stream is not None:
+            self._event = Event()
+            self._event.record(stream.stream)
 
     def current_stream_wait(self) -> None:
         """Make the current stream wait for this point. The host does not wait."""
         if self._event is not None:
-            torch.cuda.current_stream().wait_event(self._event)
+            self._event.wait(current_stream().stream)
 
 
 class EventOverlap:

@@ -5,9 +5,13 @@ MAX_TOPK = 32
 MAX_LOCAL_EXPERTS = 1024
 MAX_SCALE_COLUMNS = 2048
 MAX_ROWS = 2**31 - 1  # Tokens x ranks.
+MAX_CAPACITY = 65536  # Tokens on one rank in low-latency mode.
 MAX_BUFFER_BYTES = 2**40
 ROW_ALIGNMENT = 16  # Bytes.
 
+_LINE_BYTES = 128
+_LEDGER_BYTES = 8192
+_PHASES = 3
 _MAX_PIECE_BYTES = 16 << 10
 _MAX_ROUTING_BYTES = MAX_TOPK * (8 + 4)
 
@@ -18,4 +22,12 @@ def round_up(value: int, unit: int) -> int:
 
 def min_nvl_bytes(row_bytes: int, scale_columns: int, ranks: int) -> int:
     """The smallest buffer that carries such rows there and back: one piece of a row, with its fields, per rank."""
-    return ranks * round_up(min(row_bytes, _MAX_PIECE_BYTES) + _MAX_ROUTING_BYTES + 4 * scale_columns, 128)
+    return ranks * round_up(min(row_bytes, _MAX_PIECE_BYTES) + _MAX_ROUTING_BYTES + 4 * scale_columns, _LINE_BYTES)
+
+
+def min_rdma_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> int:
+    """The low-latency region, as csrc/layout/region.hpp lays it out, for any top-k."""
+    counts, records, row = 4 * (experts // ranks + 1), 8 * capacity * MAX_TOPK, 2 * hidden
+    dispatch = ranks * (round_up(counts, _LINE_BYTES) + records + capacity * round_up(row, _LINE_BYTES))
+    combine = capacity * MAX_TOPK * row
+    return _LEDGER_BYTES + _PHASES * round_up(max(dispatch, combine), ranks * _LINE_BYTES)

@@ -1,95 +1,43 @@
 """Point-to-point messages on the caller's process group, with a deadline that leaves the group usable.
 
-Collectives would not do: they cannot say which rank is absent, and they could pair up with the caller's own.
+Collectives would not do: they cannot skip a rank or say which is absent, and they could pair up with the caller's own.
 """
 
 from __future__ import annotations
 
-import atexit
-import collections
+import concurrent.futures
 import contextlib
 import datetime
 import json
-import threading
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from deep_ep import errors
+from deep_ep import background, errors
 
+T = TypeVar("T")
 Messages = Mapping[int, Sequence[torch.Tensor]]  # By peer, in order.
 
 _FOREVER = datetime.timedelta(days=365)
-_GRACE_SECONDS = 0.25
 _FRAME_BYTES = 4096
 
-# Tags are 31 bits: | 1 | channel | call |. The top bit keeps clear of the small numbers that callers use.
-_CHANNEL_BITS, _CALL_BITS = 16, 14
-CHANNELS = 1 << _CHANNEL_BITS
+# Tags are 31 bits: | 1 | channel | number |. The top bit keeps clear of the small numbers that callers use.
+_CHANNELS, _NUMBER_BITS = 1 << 16, 14
 
 
-def make_tag(channel: int, call: int) -> int:
-    return (CHANNELS | channel % CHANNELS) << _CALL_BITS | call % (1 << _CALL_BITS)
+def make_tag(channel: int, number: int) -> int:
+    return (_CHANNELS | channel % _CHANNELS) << _NUMBER_BITS | number % (1 << _NUMBER_BITS)
 
 
-class _Waiters:
-    """Waits for gloo transfers in helper threads.
+class Letter(NamedTuple):
+    """A message whose size the receiver does not know. It learns that from the header, whose length it does know."""
 
-    A gloo wait ignores Ctrl-C, and if it times out it closes the links to healthy peers too. So the helpers wait
-    without a limit, and the caller keeps the deadline.
-    """
-
-    def __init__(self, transfers: Mapping[int, Sequence[dist.Work]]) -> None:
-        self.pending = set(transfers)
-        self.lost: list[int] = []
-        self.threads: list[threading.Thread] = []
-        self._queue = collections.deque(transfers.items())
-        self._settled = threading.Event()
-
-    def wait(self, seconds: float) -> None:
-        self._start_helper()
-        if not self._settled.wait(seconds):
-            # That helper is stuck on one peer. One more for each of the rest tells which of those are absent too.
-            for _ in range(len(self._queue)):
-                self._start_helper()
-            self._settled.wait(_GRACE_SECONDS)
-
-    def _start_helper(self) -> None:
-        self.threads.append(threading.Thread(target=self._help, name="deep_ep mailbox", daemon=True))
-        self.threads[-1].start()
-
-    def _help(self) -> None:
-        while True:
-            try:
-                peer, works = self._queue.popleft()
-            except IndexError:
-                return
-            try:
-                for work in works:
-                    work.wait(_FOREVER)
-            except RuntimeError:
-                self.lost.append(peer)
-            self.pending.discard(peer)
-            if self.lost or not self.pending:
-                self._settled.set()
-
-
-# Transfers that were given up on. They are kept, because gloo may yet complete them.
-_abandoned: list[tuple[dist.ProcessGroup, _Waiters]] = []
-
-
-@atexit.register
-def _end_helpers() -> None:
-    """A helper that woke up while Python shuts down would abort the process, so now is the time to close the links."""
-    for group, waiters in _abandoned:
-        for peer in list(waiters.pending):
-            with contextlib.suppress(RuntimeError):
-                group.recv([torch.empty(1)], peer, make_tag(0, -1)).wait(datetime.timedelta(milliseconds=1))
-        for thread in waiters.threads:
-            thread.join(1)
+    header: Sequence[int]
+    body: torch.Tensor  # uint8
 
 
 class Mailbox:
@@ -112,11 +60,13 @@ class Mailbox:
             for peer, tensors in targets.items()
         }
         peers = [peer for peer in self.peers if outgoing.get(peer) or incoming.get(peer)]
-        if not peers:
-            return
         if self.has_tags:
-            self._exchange_tagged(operation, tag, peers, outgoing, incoming)
-        else:
+            transfers = {
+                peer: [self._start(peer, tag, outgoing.get(peer, ()), incoming.get(peer, ()))] for peer in peers
+            }
+            if error := self.wait(operation, transfers, stop_at_loss=True):
+                raise error
+        elif peers:
             self._exchange_in_order(operation, peers, outgoing, incoming)
         for peer, tensors in targets.items():
             for target, received in zip(tensors, incoming[peer], strict=True):
@@ -137,28 +87,80 @@ class Mailbox:
             dist.all_gather(list(frames), ours.to(self.device), group=self.group)
         return [json.loads(frame.tobytes()) for frame in frames.cpu().numpy()]
 
-    def _exchange_tagged(self, operation: str, tag: int, peers: list[int], sends: Messages, receives: Messages) -> None:
-        transfers: dict[int, list[dist.Work]] = {}
-        lost = []
-        for peer in peers:
-            try:
-                transfers[peer] = [self.group.recv([t], peer, tag) for t in receives.get(peer, ())]
-                transfers[peer] += [self.group.send([t], peer, tag) for t in sends.get(peer, ())]
-            except RuntimeError:
-                lost.append(peer)
+    def send_letter(self, peer: int, tag: int, letter: Letter) -> Future[None]:
+        """Needs tags. Done once the peer has taken it."""
+        parts = [self._envelope(letter), letter.body.to(self.device)]
+        return self._start(peer, tag, [part for part in parts if part.numel()], ())
 
-        waiters = _Waiters(transfers)
+    def receive_letter(self, peer: int, tag: int, header_words: int) -> Future[Letter]:
+        """Needs tags. It goes on in the background, so the sender is never held up by what this rank does next."""
+
+        def receive() -> Letter:
+            envelope = torch.empty(header_words + 1, dtype=torch.int64, device=self.device)
+            self.group.recv([envelope], peer, tag).wait(_FOREVER)
+            letter = self._open(envelope)
+            if letter.body.numel():
+                self.group.recv([letter.body], peer, tag).wait(_FOREVER)
+            return letter
+
+        return self._in_background(peer, receive)
+
+    def swap_letters(self, operation: str, tag: int, letters: Mapping[int, Letter]) -> dict[int, Letter]:
+        """Waits for a letter from each peer that we have one for."""
+        ours = {peer: [self._envelope(letter)] for peer, letter in letters.items()}
+        theirs = {peer: [torch.empty_like(envelope)] for peer, (envelope,) in ours.items()}
+        self.exchange(operation, tag, ours, theirs)
+        answers = {peer: self._open(envelope) for peer, (envelope,) in theirs.items()}
+        self.exchange(operation, tag, *({peer: [each[peer].body] for peer in each} for each in (letters, answers)))
+        return answers
+
+    def wait(
+        self, operation: str, transfers: Mapping[int, Sequence[Future[Any]]], stop_at_loss: bool
+    ) -> errors.PeerTimeoutError | None:
+        """Waits up to the time-out. Returns an error that names the peers whose transfers failed or did not end."""
+        until = concurrent.futures.FIRST_EXCEPTION if stop_at_loss else concurrent.futures.ALL_COMPLETED
+        done, pending = concurrent.futures.wait(
+            [f for futures in transfers.values() for f in futures], self.timeout, until
+        )
+        lost = [peer for peer, futures in transfers.items() if any(f in done and f.exception() for f in futures)]
+        absent = [peer for peer, futures in transfers.items() if peer in lost or not pending.isdisjoint(futures)]
+        if lost and stop_at_loss:
+            return errors.PeerTimeoutError(f"{operation} lost the connection to {errors.name_ranks(lost)}", lost)
+        return errors.timed_out(operation, absent, self.timeout) if absent else None
+
+    def _envelope(self, letter: Letter) -> torch.Tensor:
+        return torch.tensor([*letter.header, letter.body.numel()], dtype=torch.int64, device=self.device)
+
+    def _open(self, envelope: torch.Tensor) -> Letter:
+        *header, size = envelope.tolist()
+        return Letter(header, torch.empty(size, dtype=torch.uint8, device=self.device))
+
+    def _start(
+        self, peer: int, tag: int, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
+    ) -> Future[None]:
+        """Posts from this thread, so that messages with one tag keep their order."""
         try:
-            if not lost:
-                waiters.wait(self.timeout)
-        finally:
-            absent = sorted(waiters.pending)
-            if absent:
-                _abandoned.append((self.group, waiters))
-        if lost := sorted(lost + waiters.lost):
-            raise errors.PeerTimeoutError(f"{operation} lost the connection to {errors.name_ranks(lost)}", lost)
-        if absent:
-            raise errors.timed_out(operation, absent, self.timeout)
+            works = [self.group.recv([t], peer, tag) for t in receives] + [
+                self.group.send([t], peer, tag) for t in sends
+            ]
+        except RuntimeError as error:
+            lost: Future[None] = Future()
+            lost.set_exception(error.with_traceback(None))
+            return lost
+
+        def wait() -> None:
+            for work in works:
+                work.wait(_FOREVER)
+
+        return self._in_background(peer, wait)
+
+    def _in_background(self, peer: int, job: Callable[[], T]) -> Future[T]:
+        def close_links() -> None:
+            with contextlib.suppress(RuntimeError):  # A wait that times out is the only way to make gloo do so.
+                unsent = self.group.recv([torch.empty(1, device=self.device)], peer, make_tag(0, -1))
+                unsent.wait(datetime.timedelta(milliseconds=1))
+
+        return background.submit(job, close_links)
 
     def _exchange_in_order(self, operation: str, peers: list[int], sends: Messages, receives: Messages) -> None:
         batch = [

@@ -1,4 +1,4 @@
-"""Which stream a call runs on. Backends know nothing of this: they allocate and launch on the current stream."""
+"""Which stream a call runs on. Backends are told, or find it current."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from deep_ep.events import EventHandle, EventOverlap
+from deep_ep.shortcuts import Event, StreamHandle, current_stream, handle_of
 
 _HIGH_PRIORITY = -1
 
@@ -27,6 +28,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def _captures(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def _event_in(previous_event: object) -> EventHandle | None:
     event = previous_event.event if isinstance(previous_event, EventOverlap) else previous_event
     if event is not None and not isinstance(event, EventHandle):
@@ -39,28 +45,52 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._events: dict[int, torch.cuda.Event] = collections.defaultdict(torch.cuda.Event)
+        self.closed = False
+        self.last: StreamHandle | None = None  # Of the latest low-latency launch.
+        self._comm_streams: dict[int, StreamHandle] = {}
+        self._events: dict[int, Event] = collections.defaultdict(Event)
 
-    def comm_stream(self, device: torch.device) -> torch.cuda.Stream:
+    def comm_stream(self, gpu: int) -> StreamHandle:
         with self.lock:
-            if device not in self._streams:
-                self._streams[device] = torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
-            return self._streams[device]
+            if gpu not in self._comm_streams:
+                self._comm_streams[gpu] = handle_of(torch.cuda.Stream(gpu, priority=_HIGH_PRIORITY))
+            return self._comm_streams[gpu]
 
     def is_idle(self) -> bool:
         """Whether memory can be freed now without waiting for one of our kernels, or breaking a graph capture."""
-        return not any(is_capturing(device) or not stream.query() for device, stream in self._streams.items())
+        return not any(is_capturing(stream.device) or not stream.query() for stream in self._used())
 
     def synchronize(self) -> None:
-        for stream in self._streams.values():
+        for stream in self._used():
             stream.synchronize()
+            torch.cuda.current_stream(stream.device).synchronize()  # Where a graph of our calls may be replaying.
 
-    def _order(self, first: torch.cuda.Stream, then: torch.cuda.Stream) -> None:
+    def continue_on(self, stream: StreamHandle | None) -> None:
+        """Puts the next low-latency launch, which will be on `stream`, after the last."""
+        if stream is None or stream is self.last:
+            return
+        # No event can lead into a graph capture or out of one; whoever replays the graph orders it.
+        if self.last is not None and _captures(self.last.stream) == _captures(stream.stream):
+            self.order(self.last, stream)
+        self.last = stream
+
+    def continue_on_comm_stream(self, caller: StreamHandle) -> StreamHandle:
+        """Likewise, and after what the caller's stream has been given so far."""
+        comm = self.comm_stream(caller.gpu)
+        if self.last is not comm:
+            self.continue_on(caller)
+        self.order(caller, comm)
+        self.last = comm
+        return comm
+
+    def _used(self) -> list[torch.cuda.Stream]:
+        return [handle.stream for handle in (*self._comm_streams.values(), self.last) if handle is not None]
+
+    def order(self, first: StreamHandle, then: StreamHandle) -> None:
         """`then.wait_stream(first)`, without making a new event each time."""
-        event = self._events[first.device_index]
-        event.record(first)
-        event.wait(then)
+        event = self._events[first.gpu]
+        event.record(first.stream)
+        event.wait(then.stream)
 
     @contextlib.contextmanager
     def turn(self, device: torch.device, previous_event: object, async_finish: bool) -> Iterator[Turn]:
@@ -77,31 +107,31 @@ class Scheduler:
                 turn.event.event = EventHandle.recorded_on(None) if async_finish else None
                 return
 
-            caller, comm = torch.cuda.current_stream(device), self.comm_stream(device)
+            caller, comm = current_stream(device.index), self.comm_stream(device.index)
             if after is None:
-                self._order(caller, comm)
+                self.order(caller, comm)
             if after is None and not async_finish:
                 # Nothing is to overlap, so stay on the caller's stream, where freed memory can be reused at once.
-                self._order(comm, caller)
+                self.order(comm, caller)
                 try:
                     yield turn
                 finally:
-                    self._order(caller, comm)
+                    self.order(caller, comm)
                 return
 
             try:
-                with torch.cuda.stream(comm):
+                with torch.cuda.stream(comm.stream):
                     if after is not None:
                         after.current_stream_wait()
                     yield turn
             except BaseException:
-                self._order(comm, caller)  # The caller gets no event, and may free the inputs.
+                self.order(comm, caller)  # The caller gets no event, and may free the inputs.
                 raise
             for tensor in turn.tensors:
                 if tensor is not None:
-                    tensor.record_stream(comm)
-                    tensor.record_stream(caller)
+                    tensor.record_stream(comm.stream)
+                    tensor.record_stream(caller.stream)
             if async_finish:
                 turn.event.event = EventHandle.recorded_on(comm)
             else:
-                self._order(comm, caller)
+                self.order(comm, caller)

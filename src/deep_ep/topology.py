@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from deep_ep.backends.base import Backend, BufferSizes
+from deep_ep.backends.base import Backend, Options
 from deep_ep.backends.collective import CollectiveBackend
 from deep_ep.backends.native import CudaBackend, loader
 from deep_ep.backends.native.window import Window
@@ -23,16 +23,16 @@ from deep_ep.version import __version__
 _OPERATION = "Buffer()"
 _FIRST_CONTACT = make_tag(0, 0)
 
-_channel_lock = threading.Lock()
-_last_channel = 0
+_number_lock = threading.Lock()
+_last_number = 0
 
 
-def _next_channel(at_least: int = 0) -> int:
+def _next_number(at_least: int = 0) -> int:
     """A number that none of this process's buffers has had."""
-    global _last_channel
-    with _channel_lock:
-        _last_channel = max(_last_channel + 1, at_least)
-        return _last_channel
+    global _last_number
+    with _number_lock:
+        _last_number = max(_last_number + 1, at_least)
+        return _last_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Member:
     agreed: dict[str, Any]  # Must be equal on all ranks.
     host: str
     gpu: str | None  # The UUID: ordinals mean nothing outside the process.
-    channel: int
+    number: int  # For the buffer; the highest is taken.
 
 
 def _host_identity() -> str:
@@ -59,16 +59,17 @@ def _current_gpu() -> str | None:
 class _Meeting:
     """The ranks of a group, from first contact until they have a backend. What fails on one of them fails on all."""
 
-    def __init__(self, mailbox: Mailbox, requested: str, sizes: BufferSizes) -> None:
-        agreed = {"the deep_ep version": __version__, "backend": requested, **dataclasses.asdict(sizes)}
+    def __init__(self, mailbox: Mailbox, requested: str, options: Options) -> None:
+        agreed = {"the deep_ep version": __version__, "backend": requested, **dataclasses.asdict(options)}
         gpu = None if requested == "collective" else _current_gpu()
-        ours = Member(agreed, _host_identity() if gpu else "", gpu, _next_channel())
+        ours = Member(agreed, _host_identity() if gpu else "", gpu, _next_number())
         self.mailbox = mailbox
         self.members = [Member(**fields) for fields in mailbox.gather(_OPERATION, _FIRST_CONTACT, vars(ours))]
-        # Two channels: one for the rest of this meeting, and the next for the buffer's calls.
-        self._channel = 2 * max(member.channel for member in self.members)
-        self.call_channel = self._channel + 1
-        _next_channel(at_least=self._channel // 2)
+        number = max(member.number for member in self.members)
+        _next_number(at_least=number)
+        # One channel is for the rest of this meeting, and the others are the backend's.
+        self._channel = number * (1 + CollectiveBackend.CHANNELS)
+        self.first_free_channel = self._channel + 1
         self._steps = 0
 
         for name, first in self.members[0].agreed.items():
@@ -99,13 +100,13 @@ class _NoPeerAccessError(DeepEPError):
     pass
 
 
-def _connect_gpus(meeting: _Meeting, sizes: BufferSizes) -> CudaBackend:
+def _connect_gpus(meeting: _Meeting, options: Options) -> CudaBackend:
     mailbox, members = meeting.mailbox, meeting.members
     sharers = sum(member.gpu == members[mailbox.rank].gpu for member in members)
     windows: list[Window] = []
 
     def allocate() -> dict[str, Any]:
-        windows.append(Window(mailbox.rank, mailbox.size, sizes, mailbox.timeout))
+        windows.append(Window(mailbox.rank, mailbox.size, options, mailbox.timeout))
         return windows[0].describe(sharers)
 
     descriptions = meeting.all_do(allocate)
@@ -124,8 +125,8 @@ def _needs_nvshmem(reason: str) -> NvshmemUnavailableError:
     )
 
 
-def open_backend(mailbox: Mailbox, requested: str, sizes: BufferSizes) -> Backend:
-    meeting = _Meeting(mailbox, requested, sizes)
+def open_backend(mailbox: Mailbox, requested: str, options: Options) -> Backend:
+    meeting = _Meeting(mailbox, requested, options)
     if requested == "nvshmem":
         raise _needs_nvshmem("the nvshmem backend was asked for")
 
@@ -140,7 +141,7 @@ def open_backend(mailbox: Mailbox, requested: str, sizes: BufferSizes) -> Backen
         obstacle = f"it takes up to {loader.MAX_RANKS} ranks, and the group has {mailbox.size}"
     else:
         try:
-            return _connect_gpus(meeting, sizes)
+            return _connect_gpus(meeting, options)
         except _NoPeerAccessError as error:
             obstacle = str(error)
 
@@ -148,4 +149,4 @@ def open_backend(mailbox: Mailbox, requested: str, sizes: BufferSizes) -> Backen
         raise DeepEPError(f'the cuda backend cannot be used: {obstacle}. backend="collective" works anywhere')
     if len(without_gpu) < mailbox.size:
         warnings.warn(f"deep_ep is using its slower collective backend, and not cuda: {obstacle}", stacklevel=1)
-    return CollectiveBackend(mailbox, meeting.call_channel, sizes)
+    return CollectiveBackend(mailbox, meeting.first_free_channel, options)

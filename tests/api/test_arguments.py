@@ -9,13 +9,7 @@ import deep_ep
 from deep_ep import Config
 from tests.cases import Case, Combination, Inputs, dispatch, round_trip
 from tests.pool import on_ranks
-
-
-def refuses(function, good, mistakes):
-    for changes, error, text in mistakes:
-        with pytest.raises(error, match=".*".join(map(re.escape, text.split("...")))):
-            function(**good | changes)
-
+from tests.refusals import refuses
 
 # In these tests only rank 0 makes the mistakes. Had it sent anything, the round trip afterwards would be out of step.
 

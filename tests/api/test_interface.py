@@ -27,6 +27,17 @@ SIGNATURES = {
     "combine": f"self, {COMBINE}",
     "internode_combine": f"self, {COMBINE}",
     "get_local_buffer_tensor": "self, dtype, size=None, offset=0, use_rdma_buffer=False",
+    "low_latency_dispatch": "self, x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, "
+    "cumulative_local_expert_recv_stats=None, dispatch_wait_recv_cost_stats=None, use_fp8=True, round_scale=False, "
+    "use_ue8m0=False, async_finish=False, return_recv_hook=False",
+    "low_latency_combine": "self, x, topk_idx, topk_weights, handle, use_logfmt=False, zero_copy=False, "
+    "async_finish=False, return_recv_hook=False, out=None, combine_wait_recv_cost_stats=None",
+    "clean_low_latency_buffer": "self, num_max_dispatch_tokens_per_rank, hidden, num_experts",
+    "get_next_low_latency_combine_buffer": "self, handle",
+    "low_latency_update_mask_buffer": "self, rank_to_mask, mask=False",
+    "low_latency_query_mask_buffer": "self, mask_status",
+    "low_latency_clean_mask_buffer": "self",
+    "get_low_latency_rdma_size_hint": "num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts",
     "get_dispatch_config": "num_ranks",
     "get_combine_config": "num_ranks",
     "set_num_sms": "new_num_sms",
@@ -65,6 +76,11 @@ def test_size_hints():
     assert 8 << 20 <= config.get_nvl_buffer_size_hint(14336, 8) <= 64 << 20
     assert config.get_nvl_buffer_size_hint(131072, 4096) >= 4096 * 16384
     assert [config.get_rdma_buffer_size_hint(14336, ranks) > 0 for ranks in (1, 8, 16)] == [False, False, True]
+
+
+def test_the_low_latency_hint_grows_with_tokens_and_not_with_experts():
+    hint = Buffer.get_low_latency_rdma_size_hint
+    assert hint(128, 7168, 8, 256) == hint(128, 7168, 8, 2048) <= 190e6 < hint(256, 7168, 8, 256)
 
 
 def test_import_touches_no_gpu_and_starts_no_thread():

@@ -9,6 +9,7 @@ from deep_ep import Config
 from tests.cases import ROUTINGS, Case, Combination, Inputs, combine, dispatch, round_trip
 from tests.oracle import assert_identical
 from tests.pool import MIB, on_ranks
+from tests.strides import column_major, misaligned, slice_of_wider
 
 FP8 = torch.float8_e4m3fn
 
@@ -138,18 +139,6 @@ def test_a_handle_outlives_changes_to_its_inputs(rank):
     handle = dispatch(buffer, inputs)
     inputs.memberships[rank.index].logical_not_()
     combine(buffer, Inputs(rank, Case()), handle)
-
-
-def column_major(tensor):
-    return tensor.new_empty(tensor.size(1), len(tensor) + 3)[:, : len(tensor)].t().copy_(tensor)
-
-
-def slice_of_wider(tensor):
-    return tensor.new_empty(len(tensor), tensor.size(1) + 32)[:, 16:-16].copy_(tensor)
-
-
-def misaligned(tensor):
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
 @pytest.mark.parametrize("rearrange", [column_major, slice_of_wider, misaligned])

@@ -1,11 +1,14 @@
 """Shapes and routings that nobody thought of."""
 
+from dataclasses import replace
+
 import hypothesis
 import torch
 from hypothesis import strategies as st
 
 from deep_ep import Config
 from tests.cases import ROUTINGS, Case, round_trip
+from tests.low_latency_cases import FORMATS, Step, make_buffer
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -47,3 +50,29 @@ def run_case(rank, case, kib_per_rank, sms, **options):
 )
 def test_random_round_trips(pool, platform, ranks, case, options):
     pool.run(run_case, ranks, platform, case=case, **options)
+
+
+def run_step(rank, case, spare, form):
+    step = Step(rank, case, max(1, *case.tokens) + spare, form)
+    step.run(make_buffer(rank, step.capacity, case.hidden, case.local_experts))
+
+
+@hypothesis.seed(21)
+@hypothesis.settings(max_examples=30, deadline=None, database=None, phases=[hypothesis.Phase.generate])
+@hypothesis.given(
+    ranks=st.sampled_from([2, 3, 1, 4, 5, 8]),
+    case=cases(),
+    spare=st.integers(0, 9),
+    form=st.sampled_from(list(FORMATS)),
+)
+def test_random_low_latency_steps(pool, platform, ranks, case, spare, form):
+    unit = {"plain": 8, "ue8m0": 512}.get(form, 128)
+    dtype = torch.float16 if case.dtype == torch.float16 else torch.bfloat16
+    case = replace(
+        case,
+        hidden=(case.hidden // 2 // unit + 1) * unit,
+        dtype=dtype,
+        scale_columns=0,
+        local_experts=case.local_experts % 8 + 1,
+    )
+    pool.run(run_step, ranks, platform, case=case, spare=spare, form=form)

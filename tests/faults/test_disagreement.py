@@ -11,10 +11,7 @@ import deep_ep
 from deep_ep import DeepEPError, ExpertIdError, MismatchError, NvshmemUnavailableError
 from tests.cases import Case, Inputs, combine, dispatch, round_trip
 from tests.pool import MIB, on_ranks
-
-
-def both(first, second):
-    return f"{first} on rank.*{second} on rank|{second} on rank.*{first} on rank"
+from tests.refusals import both
 
 
 @pytest.mark.parametrize(

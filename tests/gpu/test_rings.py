@@ -15,7 +15,7 @@ def buffer_with_limits(rank, **changes):
     """A buffer that takes the GPU for a smaller one. With no L2 cache, rings have one slot."""
     buffer = rank.buffer()
     window = buffer._backend.window
-    limits = {name: getattr(window.limits, name) for name in ("sms", "shared_bytes", "l2_bytes")}
+    limits = {name: getattr(window.limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
     window.limits = window.core.Limits(**limits | changes)
     buffer._backend.normal = NativeNormalMode(window)
     return buffer

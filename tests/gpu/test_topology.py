@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from deep_ep import DeepEPError
 from tests.cases import round_trip
+from tests.low_latency_cases import Step, make_buffer
 from tests.pool import Platform, Pool, Rank, on_ranks
 
 
@@ -18,6 +19,9 @@ def on_nccl(rank):
         buffer = member.buffer()
         assert buffer.backend == backend.replace("auto", "cuda")
         round_trip(member, buffer)
+        Step(member).run(make_buffer(member))
+    with pytest.raises(ValueError, match=r"enable_shrink.*gloo"):
+        make_buffer(member, enable_shrink=True)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -5,11 +5,14 @@ import re
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
 
 BACKEND = "cuda" if torch.cuda.is_available() else "collective"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def run(folder, *command, **environment):
@@ -27,10 +30,18 @@ def test_the_command_runs_three_ranks(tmp_path):
     assert_passed(run(tmp_path, os.path.join(sysconfig.get_path("scripts"), "deep-ep"), "demo", "--ranks", "3"), 3)
 
 
+def test_low_latency_mode(tmp_path):
+    assert_passed(run(tmp_path, sys.executable, "-m", "deep_ep", "demo", "--mode", "low-latency", "--ranks", "3"), 3)
+
+
+def test_the_decode_example(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "decode.py"
+    result = run(tmp_path, *TORCHRUN, example, GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0 and result.stdout.count("matches") == 2, result.stderr
+
+
 def test_under_torchrun_it_joins_the_job(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    assert_passed(run(tmp_path, *torchrun, *local, "-m", "deep_ep", "demo", GLOO_SOCKET_IFNAME="lo"), 2)
+    assert_passed(run(tmp_path, *TORCHRUN, "-m", "deep_ep", "demo", GLOO_SOCKET_IFNAME="lo"), 2)
 
 
 def test_a_mismatch_fails(tmp_path):

@@ -26,7 +26,7 @@ def payload(*row_bytes):
 )
 def test_launches_fit_even_the_smallest_buffer(gpu, vectors, topk, scales, ranks):
     core, row_bytes = loader.core(), 16 * vectors
-    device = core.Limits(*GPUS[gpu])
+    device = core.Limits(*GPUS[gpu], blocks=1)
     for_dispatch, for_combine = (
         limits.min_nvl_bytes(row_bytes, scales, ranks),
         limits.min_nvl_bytes(row_bytes, 0, ranks),
@@ -41,3 +41,16 @@ def test_launches_fit_even_the_smallest_buffer(gpu, vectors, topk, scales, ranks
         assert geometry.piece_bytes <= 16 << 10
     assert dispatch.stages >= 2  # A stager and a puller.
     assert min(combine.crew.values()) >= 1 and combine.crew["summers"] * 2048 >= combine.piece_bytes
+
+
+@hypothesis.seed(2)
+@hypothesis.settings(max_examples=300, deadline=None, database=None)
+@hypothesis.given(
+    ranks=st.integers(1, loader.MAX_RANKS),
+    capacity=st.integers(1, limits.MAX_CAPACITY),
+    hidden=st.integers(1, limits.MAX_HIDDEN // 8).map(lambda vectors: 8 * vectors),
+    local_experts=st.integers(1, limits.MAX_LOCAL_EXPERTS),
+)
+def test_the_size_hint_is_what_the_kernels_need(ranks, capacity, hidden, local_experts):
+    needed = loader.core().region_bytes_needed(ranks, capacity, hidden, local_experts)
+    assert limits.min_rdma_bytes(capacity, hidden, ranks, ranks * local_experts) == needed

@@ -11,14 +11,18 @@ from typing import NamedTuple
 
 import torch
 
+from deep_ep.backends.low_latency import LowLatencyMode
 from deep_ep.backends.signature import Signature
 from deep_ep.errors import DeepEPError
 
 
 @dataclass(frozen=True)
-class BufferSizes:
+class Options:
+    """The constructor's arguments that backends need."""
+
     num_nvl_bytes: int
     num_rdma_bytes: int
+    enable_shrink: bool
 
 
 class Call(NamedTuple):
@@ -86,6 +90,7 @@ class NormalMode(abc.ABC):
 class Backend(abc.ABC):
     name: str
     normal: NormalMode
+    low_latency: LowLatencyMode
 
     def __init__(self) -> None:
         self._failure: DeepEPError | None = None
@@ -115,7 +120,7 @@ class Backend(abc.ABC):
         """Stops whatever is still waiting for peers."""
 
     def raise_failure(self) -> None:
-        """A failure is final: once a call has broken off, ranks no longer agree on where they are."""
+        """A failure of normal mode is final: once a call has broken off, ranks no longer agree on where they are."""
         self._failure = self._failure or self.poll_failure()
         if self._failure is not None:
             raise copy.copy(self._failure)

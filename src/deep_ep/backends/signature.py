@@ -11,12 +11,16 @@ from typing import NamedTuple
 import torch
 
 from deep_ep.errors import MismatchError
+from deep_ep.fp8 import Cast
 
 
 class Operation(enum.IntEnum):
     DISPATCH = 1
     CACHED_DISPATCH = 2
     COMBINE = 3
+    LOW_LATENCY_DISPATCH = 4
+    LOW_LATENCY_COMBINE = 5
+    CLEAN_LOW_LATENCY_BUFFER = 6
 
     def __str__(self) -> str:
         return "cached dispatch" if self is Operation.CACHED_DISPATCH else self.name.lower()
@@ -33,7 +37,7 @@ def _dtype_name(code: int) -> str:
 
 
 class Signature(NamedTuple):
-    """Eight 32-bit words; 0 stands for an absent tensor."""
+    """Ten 32-bit words; 0 stands for an absent tensor."""
 
     operation: int
     hidden: int = 0
@@ -43,10 +47,21 @@ class Signature(NamedTuple):
     index_dtype: int = 0
     scale_columns: int = 0
     scale_dtype: int = 0
+    capacity: int = 0
+    cast: int = 0
 
     @property
     def name(self) -> str:
         return str(Operation(self.operation))
+
+
+_ARGUMENTS = {"capacity": "num_max_dispatch_tokens_per_rank", "cast": "(use_fp8, round_scale, use_ue8m0)"}
+
+
+def _show(field: str, value: int) -> object:
+    if field == "cast":
+        return tuple(value >= cast for cast in (Cast.FP8, Cast.FP8_POWER_OF_TWO, Cast.FP8_UE8M0))
+    return _dtype_name(value) if field.endswith("dtype") else value
 
 
 def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -> MismatchError:
@@ -55,10 +70,9 @@ def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -
     if a.operation != b.operation:
         return MismatchError(f"rank {rank} called {a.name} while rank {peer} called {b.name}")
     differences = [
-        f"{field} is {show(x)} on rank {rank} and {show(y)} on rank {peer}"
+        f"{_ARGUMENTS.get(field, field)} is {_show(field, x)} on rank {rank} and {_show(field, y)} on rank {peer}"
         for field, x, y in zip(Signature._fields, a, b, strict=True)
         if x != y
-        for show in [_dtype_name if field.endswith("dtype") else str]
     ]
     detail = "; ".join(differences) or f"the handles of ranks {rank} and {peer} come from different dispatches"
     return MismatchError(f"ranks disagree in {a.name}: {detail}")

@@ -37,18 +37,21 @@ class Layer:
         scores, indices = (x.float() @ self._router).topk(TOPK)
         return indices, scores.softmax(-1)
 
+    def expert(self, number: int, x: torch.Tensor) -> torch.Tensor:
+        if number not in self._experts:
+            self._experts[number] = (
+                self._weights(2 * number + 1, HIDDEN, INNER),
+                self._weights(2 * number + 2, INNER, HIDDEN),
+            )
+        up, down = self._experts[number]
+        return torch.nn.functional.silu(x.float() @ up) @ down
+
     def apply(self, x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, experts: range) -> torch.Tensor:
         """The weighted sum of the experts' outputs. Index i stands for `experts[i]`."""
         y = torch.zeros_like(x, dtype=torch.float32)
         for index, expert in enumerate(experts):
-            if expert not in self._experts:
-                self._experts[expert] = (
-                    self._weights(2 * expert + 1, HIDDEN, INNER),
-                    self._weights(2 * expert + 2, INNER, HIDDEN),
-                )
-            up, down = self._experts[expert]
             tokens, columns = (indices == index).nonzero(as_tuple=True)
-            y[tokens] += weights[tokens, columns, None] * (torch.nn.functional.silu(x[tokens].float() @ up) @ down)
+            y[tokens] += weights[tokens, columns, None] * self.expert(expert, x[tokens])
         return y
 
 
@@ -56,7 +59,11 @@ def in_one_process(layer: Layer, x: torch.Tensor) -> torch.Tensor:
     return layer.apply(x, *layer.route(x), range(layer.experts))
 
 
-def expert_parallel(layer: Layer, x: torch.Tensor, buffer: Buffer) -> torch.Tensor:
+def experts_of(rank: int) -> range:
+    return range(rank * LOCAL_EXPERTS, (rank + 1) * LOCAL_EXPERTS)
+
+
+def in_normal_mode(layer: Layer, x: torch.Tensor, buffer: Buffer) -> torch.Tensor:
     indices, weights = layer.route(x)
     per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(indices, layer.experts)
     received: Any = buffer.dispatch(
@@ -68,19 +75,34 @@ def expert_parallel(layer: Layer, x: torch.Tensor, buffer: Buffer) -> torch.Tens
         topk_weights=weights,
     )
     rows, local_indices, local_weights, _, handle, _ = received
-    ours = range(buffer.rank * LOCAL_EXPERTS, (buffer.rank + 1) * LOCAL_EXPERTS)
-    return buffer.combine(layer.apply(rows, local_indices, local_weights, ours).bfloat16(), handle)[0]
+    y = layer.apply(rows, local_indices, local_weights, experts_of(buffer.rank))
+    return buffer.combine(y.bfloat16(), handle)[0]
 
 
-def _open_buffer() -> Buffer:
+def in_low_latency_mode(layer: Layer, x: torch.Tensor, buffer: Buffer) -> torch.Tensor:
+    indices, weights = layer.route(x)
+    received: Any = buffer.low_latency_dispatch(x, indices, TOKENS, layer.experts, use_fp8=False)
+    rows, counts, handle, _, _ = received
+    for expert, room, count in zip(experts_of(buffer.rank), rows, counts.tolist(), strict=True):
+        room[:count] = layer.expert(expert, room[:count])
+    return buffer.low_latency_combine(rows, indices, weights, handle)[0]
+
+
+MODES = {"normal": in_normal_mode, "low-latency": in_low_latency_mode}
+
+
+def _open_buffer(mode: str, experts: int) -> Buffer:
     group: Any = dist.group.WORLD
-    size = Config().get_nvl_buffer_size_hint(2 * HIDDEN, group.size())
+    if mode == "normal":
+        sizes = Config().get_nvl_buffer_size_hint(2 * HIDDEN, group.size()), 0
+    else:
+        sizes = 0, Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, group.size(), experts)
     try:
-        return Buffer(group, size)
-    except NvshmemUnavailableError:
+        return Buffer(group, *sizes, low_latency_mode=mode != "normal")
+    except NvshmemUnavailableError:  # GPUs on several hosts.
         if settings.backend(None) != "auto":
             raise
-        return Buffer(group, size, backend="collective")  # GPUs on several hosts.
+        return Buffer(group, *sizes, low_latency_mode=mode != "normal", backend="collective")
 
 
 def _worst_of_all_ranks(value: float) -> float:
@@ -92,8 +114,8 @@ def _worst_of_all_ranks(value: float) -> float:
 def run_rank(options: argparse.Namespace) -> int:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    buffer = _open_buffer()
     layer = Layer(ranks * LOCAL_EXPERTS, device)
+    buffer = _open_buffer(options.mode, layer.experts)
     x = torch.randn(TOKENS, HIDDEN, generator=torch.Generator().manual_seed(2**32 - 1 - rank)).bfloat16().to(device)
     expected = in_one_process(layer, x)
 
@@ -101,7 +123,7 @@ def run_rank(options: argparse.Namespace) -> int:
     for _ in range(1 + REPEATS):
         dist.barrier()
         start = time.perf_counter()
-        y = expert_parallel(layer, x, buffer)
+        y = MODES[options.mode](layer, x, buffer)
         buffer.check()
         seconds.append(_worst_of_all_ranks(time.perf_counter() - start))
         errors.append(_worst_of_all_ranks(((y - expected).abs().amax(1) / expected.abs().amax(1)).max().item()))
@@ -111,6 +133,7 @@ def run_rank(options: argparse.Namespace) -> int:
     if rank == 0:
         print(
             f"layer    {layer.experts} experts, top-{TOPK}, hidden {HIDDEN}, {TOKENS} bf16 tokens per rank",
+            f"mode     {options.mode}",
             f"ranks    {ranks}, on {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}",
             f"backend  {buffer.backend}",
             f"error    {max(errors):.2e} relative to one process (limit {TOLERANCE:.2e})",
@@ -130,4 +153,11 @@ def add_to(commands: Any) -> None:
         "It uses the GPUs that it finds, or else the CPU. Under torchrun it joins that job.",
     )
     add_ranks_option(parser)
+    parser.add_argument(
+        "--mode",
+        type=lambda text: text.lower().replace("_", "-"),
+        choices=MODES,
+        default="normal",
+        help="default: normal",
+    )
     parser.set_defaults(command=run_rank)

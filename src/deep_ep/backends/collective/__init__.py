@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import torch
 
-from deep_ep.backends.base import Backend, BufferSizes
-from deep_ep.backends.collective.channel import Channel
+from deep_ep.backends.base import Backend, Options
+from deep_ep.backends.collective.channel import Channel, refuse_capture
+from deep_ep.backends.collective.courier import Courier
+from deep_ep.backends.collective.low_latency import CollectiveLowLatencyMode
 from deep_ep.backends.collective.normal import CollectiveNormalMode
-from deep_ep.backends.collective.workspace import Workspace
-from deep_ep.errors import DeepEPError
+from deep_ep.backends.collective.workspace import Region, Workspace
 from deep_ep.mailbox import Mailbox
-from deep_ep.streams import is_capturing
 
 
 class CollectiveBackend(Backend):
     name = "collective"
+    CHANNELS = 3  # Normal mode, low-latency mode, and its resets.
 
-    def __init__(self, mailbox: Mailbox, channel: int, sizes: BufferSizes) -> None:
+    def __init__(self, mailbox: Mailbox, channel: int, options: Options) -> None:
         super().__init__()
+        if options.enable_shrink and not mailbox.has_tags:
+            raise ValueError(
+                "enable_shrink is True, which on the collective backend needs a gloo group: NCCL pairs messages by "
+                "their order, so it cannot skip a rank"
+            )
         self._channel = Channel(mailbox, channel)
-        self._workspace = Workspace(sizes.num_nvl_bytes)
-        self._region = Workspace(sizes.num_rdma_bytes)
+        self._workspace = Workspace(options.num_nvl_bytes)
+        self._region = Region(options.num_rdma_bytes)
         self.normal = CollectiveNormalMode(self._channel, self._workspace)
+        self.low_latency = CollectiveLowLatencyMode(Courier(mailbox, channel + 1, options.enable_shrink), self._region)
 
     @property
     def device(self) -> torch.device:
@@ -30,8 +37,7 @@ class CollectiveBackend(Backend):
     def accept(self, name: str, device: torch.device) -> None:
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"{name} is on {device}; it must be on the CPU or a CUDA device")
-        if is_capturing(device):
-            raise DeepEPError("the collective backend waits on the host, so a CUDA graph cannot capture its calls")
+        refuse_capture(device)
 
     def memory(self, rdma: bool) -> torch.Tensor:
         return (self._region if rdma else self._workspace).memory(self.device)

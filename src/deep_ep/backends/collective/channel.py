@@ -10,6 +10,7 @@ import torch
 from deep_ep import errors
 from deep_ep.backends.signature import Signature, mismatch
 from deep_ep.mailbox import Mailbox, Messages, make_tag
+from deep_ep.streams import is_capturing
 
 
 class Hello(NamedTuple):
@@ -19,6 +20,11 @@ class Hello(NamedTuple):
     tokens: int = 0
     rows: int = 0  # For this peer.
     capacity: int = 0
+
+
+def refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise errors.DeepEPError("the collective backend waits on the host, so a CUDA graph cannot capture its calls")
 
 
 def find_bad_expert(indices: torch.Tensor, experts: int) -> errors.ExpertIdError | None:

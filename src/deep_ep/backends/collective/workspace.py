@@ -21,6 +21,24 @@ class Workspace:
         return self._memory[device]
 
 
+class Region(Workspace):
+    """The low-latency region. No data passes through it here; a mark in its first word tells when it is zeroed."""
+
+    _MARK_BYTES = 8
+
+    def memory(self, device: torch.device) -> torch.Tensor:
+        if device not in self._memory:
+            super().memory(device)[: self._MARK_BYTES] = 1
+        return self._memory[device]
+
+    def mark(self) -> None:
+        for memory in self._memory.values():
+            memory[: self._MARK_BYTES] = 1
+
+    def has_been_zeroed(self) -> bool:
+        return not all(memory[: self._MARK_BYTES].any() for memory in self._memory.values())
+
+
 class Carver:
     """Cuts one call's matrices out of a workspace, one after another."""
 

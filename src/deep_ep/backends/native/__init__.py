@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from deep_ep.backends.base import Backend
+from deep_ep.backends.native.low_latency import NativeLowLatencyMode
 from deep_ep.backends.native.normal import NativeNormalMode
 from deep_ep.backends.native.window import Window
 from deep_ep.errors import DeepEPError
@@ -17,6 +18,7 @@ class CudaBackend(Backend):
         super().__init__()
         self.window = window
         self.normal = NativeNormalMode(window)
+        self.low_latency = NativeLowLatencyMode(window, window.options.enable_shrink)
 
     @property
     def device(self) -> torch.device:

@@ -15,7 +15,6 @@ from deep_ep.backends.native.window import Window
 from deep_ep.errors import DeepEPError
 
 _SLICE_SECONDS = 0.05  # Python sees Ctrl-C between slices of a host wait.
-_ELEMENTS = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
 
 
 @dataclass(eq=False)
@@ -80,7 +79,7 @@ class NativeNormalMode(NormalMode):
         assert isinstance(route, NativeRoute)
         out = payload.new_empty(route.tokens)
         biases = [self._matrix(term) for term in bias]
-        element = getattr(self._core.Element, _ELEMENTS[payload.rows.dtype])
+        element = self._window.element(payload.rows.dtype)
         self._kernels.combine(
             self._request(call), route.native, self._payload(payload), self._payload(out), biases, element
         )

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from deep_ep import errors
-from deep_ep.backends.base import BufferSizes
+from deep_ep.backends.base import Options
 from deep_ep.backends.native import loader
 from deep_ep.backends.signature import Signature, mismatch
+from deep_ep.shortcuts import current_stream
+
+_ELEMENTS = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
 
 
 class _View:
@@ -22,13 +25,13 @@ class _View:
 
 
 class Window:
-    def __init__(self, rank: int, ranks: int, sizes: BufferSizes, timeout: float) -> None:
+    def __init__(self, rank: int, ranks: int, options: Options, timeout: float) -> None:
         self.core = loader.core()
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self.rank, self.ranks, self.sizes, self.timeout = rank, ranks, sizes, timeout
+        self.rank, self.ranks, self.options, self.timeout = rank, ranks, options, timeout
         self._load_kernels()
         self.native = self.core.Window(
-            self.device.index, rank, ranks, sizes.num_nvl_bytes, sizes.num_rdma_bytes, timeout
+            self.device.index, rank, ranks, options.num_nvl_bytes, options.num_rdma_bytes, timeout
         )
         self.limits: Any = None  # Known once connected.
 
@@ -43,14 +46,10 @@ class Window:
 
     def describe(self, sharers: int) -> dict[str, Any]:
         """What the other ranks need in order to connect. `sharers` ranks run on our GPU."""
-        limits = self.core.query_limits(self.device.index)
+        limits = self.core.query_limits(self.device.index, sharers)
         return {
             "handle": self.native.ipc_handle().hex() if self.ranks > 1 else "",
-            "limits": {
-                "sms": limits.sms // sharers,
-                "shared_bytes": limits.shared_bytes,
-                "l2_bytes": limits.l2_bytes // sharers,
-            },
+            "limits": {name: getattr(limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")},
         }
 
     def connect(self, descriptions: Sequence[dict[str, Any]]) -> None:
@@ -59,14 +58,16 @@ class Window:
         self.limits = self.core.Limits(**{name: min(each[name] for each in limits) for name in limits[0]})
 
     def stream(self) -> int:
-        """The current stream's handle, without the microseconds that it takes to make a `torch.cuda.Stream`."""
-        return torch._C._cuda_getCurrentRawStream(self.device.index)
+        return current_stream(self.device.index)
+
+    def element(self, dtype: torch.dtype) -> Any:
+        return getattr(self.core.Element, _ELEMENTS[dtype])
 
     def memory(self, rdma: bool) -> torch.Tensor:
         if rdma:
-            view = _View(self.native, self.native.region_address, self.sizes.num_rdma_bytes)
+            view = _View(self.native, self.native.region_address, self.options.num_rdma_bytes)
         else:
-            view = _View(self.native, self.native.ring_address, self.sizes.num_nvl_bytes)
+            view = _View(self.native, self.native.ring_address, self.options.num_nvl_bytes)
         return torch.as_tensor(view, device=self.device)
 
     def raise_bad_expert(self) -> None:
@@ -74,12 +75,18 @@ class Window:
             raise errors.bad_expert(record.id, record.token, record.experts)
 
     def failure(self) -> errors.DeepEPError | None:
-        if (record := self.native.failure()) is None:
-            return None
-        causes, operation = self.core.Cause, Signature(*record.ours.signature).name
+        """Of normal mode."""
+        return None if (record := self.native.failure()) is None else self.explain(record)
+
+    def explain(self, record: Any) -> errors.DeepEPError:
+        causes, operation = self.core.Cause, Signature(*record.ours).name
         ranks = [rank for rank in range(self.ranks) if record.rank_bits >> rank & 1]
         if record.cause == causes.MISMATCH:
-            return mismatch(self.rank, record.ours.signature, ranks[0], record.theirs.signature)
+            return mismatch(self.rank, record.ours, ranks[0], record.theirs)
+        if record.cause == causes.OVERWRITTEN:
+            return errors.DeepEPError(
+                f"{operation} found the low-latency region overwritten; call clean_low_latency_buffer on all ranks"
+            )
         if record.reporter == self.rank:
             if record.cause == causes.TIMEOUT:
                 return errors.timed_out(operation, ranks, self.timeout)

@@ -10,7 +10,7 @@
 #include "device/claim.cuh"
 #include "device/pipeline.cuh"
 #include "device/sum.cuh"
-#include "kernels/herald.cuh"
+#include "kernels/normal/herald.cuh"
 
 namespace deep_ep {
 
@@ -80,8 +80,7 @@ __device__ inline void gather_terms(const CombineParams& p, const Call& call, Pi
     }
     if (!members.any()) pipeline.push({unit, next_members, Term::kNothing, true});
     for (RankSet left = members; left.any();) {
-      const int sender = lowest_bit(left.bits);
-      left = left.without(sender);
+      const int sender = pop(left);
       pipeline.push({unit, next_members, Term::kRow, !left.any()}, [&](byte* to, Barrier& landed) {
         const bool own = sender == peers.rank;
         if (own && packet.has_trailer(piece))

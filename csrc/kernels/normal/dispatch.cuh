@@ -9,7 +9,7 @@
 
 #include "device/claim.cuh"
 #include "device/stage.cuh"
-#include "kernels/herald.cuh"
+#include "kernels/normal/herald.cuh"
 
 namespace deep_ep {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/failure.cuh"
+#include "kernels/normal/params.hpp"
 
 namespace deep_ep {
 
@@ -15,7 +16,7 @@ __global__ void __launch_bounds__(LayoutParams::kThreads) layout_kernel(const __
   __syncthreads();
 
   const int64_t token = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  RankSet members;
+  RankSet members{};
   for (int column = 0; token < p.tokens && column < p.experts.topk; ++column) {
     const int64_t id = p.experts.read(p.ids, token * p.experts.topk + column);
     if (id >= 0 && id < experts) {

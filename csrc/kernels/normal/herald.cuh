@@ -6,7 +6,7 @@
 #pragma once
 
 #include "device/copy.cuh"
-#include "kernels/handshake.cuh"
+#include "kernels/normal/handshake.cuh"
 
 namespace deep_ep {
 
@@ -37,8 +37,8 @@ class Noticeboard {
       }
       fence_release();  // Covers the producers' stores, which their notes released to us.
       const unsigned unit = note >> 32;
-      for (; to.any(); to = to.without(lowest_bit(to.bits))) {
-        signal_rank(peers, peers.control().filled[p.ring.slot_of(unit)], lowest_bit(to.bits), call.stamp(unit));
+      while (to.any()) {
+        signal_rank(peers, peers.control().filled[p.ring.slot_of(unit)], pop(to), call.stamp(unit));
       }
     }
   }
@@ -84,7 +84,7 @@ class Outbox {
  private:
   Noticeboard& board_;
   unsigned unit_ = 0;
-  RankSet to_;
+  RankSet to_{};
 };
 
 }  // namespace deep_ep

@@ -1,20 +1,11 @@
-// Each kernel's one parameter.
+// Each normal-mode kernel's one parameter.
 #pragma once
 
-#include "layout/report.hpp"
+#include "kernels/context.hpp"
 #include "layout/ring.hpp"
 #include "layout/route.hpp"
-#include "transport/mapped.hpp"
 
 namespace deep_ep {
-
-// What it takes to talk to peers, and to give up on them.
-struct Context {
-  Peers peers;
-  Report* report;
-  uint64_t timeout_ns;
-  Signature signature;
-};
 
 struct LayoutParams {
   static constexpr int kThreads = 256;
@@ -77,8 +68,6 @@ struct Crew {
   __host__ __device__ int warps() const { return senders + 1 + teams * team_size(); }
   __host__ __device__ int stages() const { return senders + teams * depth; }
 };
-
-enum class Element { kBfloat16, kFloat16, kFloat32 };
 
 struct CombineParams : Transfer {
   Crew crew;

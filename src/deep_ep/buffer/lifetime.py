@@ -28,6 +28,7 @@ class Lease:
         with self._scheduler.lock:
             if self.backend is not None:
                 self._scheduler.synchronize()
+                self._scheduler.closed = True
                 self.backend = None
 
     def drop(self, expected_end: bool) -> None:

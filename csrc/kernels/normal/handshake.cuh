@@ -2,6 +2,7 @@
 // ended, so the ring may take a new shape, and it shows that the peer is making the same call.
 #pragma once
 
+#include "kernels/normal/params.hpp"
 #include "kernels/wait.cuh"
 
 namespace deep_ep {
@@ -20,18 +21,13 @@ __device__ inline uint64_t next_call_number(const Peers& peers) { return peers.c
 
 namespace detail {
 
-__device__ inline bool same_call(const Hello& a, const Hello& b) {
-  bool same = a.route == b.route && a.slots == b.slots;
-  for (int i = 0; i < Signature::kWords; ++i) same &= a.signature.words[i] == b.signature.words[i];
-  return same;
-}
-
-__device__ inline Call shake_hands(const Context& context, const Hello& ours) {
+__device__ inline Call shake_hands(const Context& context, int tokens, uint64_t route, int slots) {
   const Peers& peers = context.peers;
   Control& control = peers.control();
   Call call{next_call_number(peers), control.progress.stamps, 0, false};
-  if (lanes_where(has_failed(peers))) return call;
+  if (lanes_where(has_failed(context))) return call;
 
+  const Hello ours{context.signature, call.number, route, slots, tokens};
   Hello* hellos = control.hello[call.number % 2];
   if (blockIdx.x == 0) {
     if (lane() < peers.size) *peers.at(lane(), &hellos[peers.rank]) = ours;
@@ -40,11 +36,9 @@ __device__ inline Call shake_hands(const Context& context, const Hello& ours) {
   if (!wait(context, control.arrived, peers.everyone(), call.number)) return call;
 
   const Hello theirs = lane() < peers.size ? hellos[lane()] : ours;
-  if (const unsigned others = lanes_where(!same_call(ours, theirs))) {
-    fail(context, {Cause::kMismatch, {others}}, peers.rank, [&](Failure& failure) {
-      failure.ours = ours;
-      failure.theirs = hellos[lowest_bit(others)];
-    });
+  const bool agrees = theirs.signature == ours.signature && theirs.route == route && theirs.slots == slots;
+  if (const unsigned others = lanes_where(!agrees)) {
+    fail_by_mismatch(context, {others}, hellos);
     return call;
   }
   call.most_tokens = __reduce_max_sync(kAllLanes, theirs.tokens);
@@ -59,7 +53,7 @@ __device__ inline Call open_call(const Context& context, int tokens, uint64_t ro
   __shared__ Call call;
   __syncthreads();
   if (warp() == 0) {
-    const Call result = detail::shake_hands(context, {context.signature, route, slots, tokens});
+    const Call result = detail::shake_hands(context, tokens, route, slots);
     if (lane() == 0) call = result;
   }
   __syncthreads();
@@ -79,7 +73,7 @@ __device__ inline Call open_call(const Context& context, int tokens, uint64_t ro
       progress.blocks_done = progress.producer_claims = progress.consumer_claims = 0;
       progress.calls = call.number;
       progress.stamps = call.last_stamp + stamps_used;
-      must_poison = has_failed(context.peers);
+      must_poison = has_failed(context);
     }
   }
   return __syncthreads_or(must_poison);

@@ -2,7 +2,7 @@
 // allocates.
 #pragma once
 
-#include "kernels/handshake.cuh"
+#include "kernels/normal/handshake.cuh"
 
 namespace deep_ep {
 
@@ -13,7 +13,7 @@ __device__ inline void list_departures(const CountParams& p, int* per_rank) {
   const int ranks = p.context.peers.size;
   int count = 0;  // For rank `lane()`.
   for (int64_t token = threadIdx.x; token - lane() < p.route.tokens; token += blockDim.x) {
-    RankSet members;
+    RankSet members{};
     if (token < p.route.tokens) {
       for (int rank = 0; rank < ranks; ++rank) members.bits |= unsigned{p.membership[token * ranks + rank]} << rank;
       p.route.departures()[token] = {members, -1};
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
   __syncthreads();
 
   Tally* tallies = peers.control().tally[next_call_number(peers) % 2];
-  if (const int peer = warp(); peer < peers.size && !has_failed(peers)) {
+  if (const int peer = warp(); peer < peers.size && !has_failed(p.context)) {
     Tally& tally = *peers.at(peer, &tallies[peers.rank]);
     tally.per_rank[lane()] = per_rank[lane()];
     for (int expert = lane(); expert < p.experts.per_rank; expert += kWarpSize) {
@@ -183,8 +183,7 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) place_kernel(const __grid_
     detail::place_rows(p, call, rounds);
     fill_with_ones(source_tokens, rows, route.capacity);
   } else if (call.ok && warp() == 0) {
-    fail(p.context, {Cause::kOverflow}, p.context.peers.rank,
-         [&](Failure& failure) { failure.rows = rows, failure.capacity = route.capacity; });
+    fail_and_tell(p.context, {Cause::kOverflow}, rows, route.capacity);
   }
   if (close_call(p.context, call, rounds)) {
     fill_with_ones(source_tokens, 0, route.capacity);

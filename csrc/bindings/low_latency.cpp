@@ -1,0 +1,97 @@
+#include "host/low_latency.hpp"
+
+#include "bindings/bindings.hpp"
+
+namespace deep_ep {
+
+using namespace pybind11::literals;
+
+namespace {
+
+// Takes addresses in turn from the tuple that backends/native/low_latency.py makes. Those past its end are null.
+class Addresses {
+ public:
+  explicit Addresses(const py::tuple& values) : values_(values) {}
+
+  template <class... T>
+  void fill(T*&... fields) {
+    ((fields = next_ < values_.size() ? pointer<T>(values_[next_++].cast<Address>()) : nullptr), ...);
+  }
+
+ private:
+  const py::tuple& values_;
+  size_t next_ = 0;
+};
+
+void fill(LowLatencyDispatchParams& p, Addresses addresses) {
+  addresses.fill(p.total_counts, p.wait_cycles, p.x, p.ids, p.returns, p.out, p.counts, p.source_tokens, p.ranges,
+                 p.scales);
+}
+
+void fill(LowLatencyCombineParams& p, Addresses addresses) {
+  addresses.fill(p.wait_cycles, p.x, p.ids, p.returns, p.out, p.weights);
+}
+
+// One crossing from Python, and no object made, for either half of a call or both.
+template <class Params>
+void launch(const Plan<Params>& plan, const py::tuple& addresses, uint64_t call, Address stream, bool send,
+            bool receive) {
+  Params params = plan.params;
+  params.ticket = call % Ledger::kTickets;
+  fill(params, Addresses(addresses));
+
+  const py::gil_scoped_release unlocked;
+  const DeviceGuard guard(plan.device);
+  if (send) plan.send.kernel.launch(plan.send.grid, as_stream(stream), params);
+  if (receive) plan.receive.kernel.launch(plan.receive.grid, as_stream(stream), params);
+}
+
+template <class Params>
+void bind_plan(py::module_& module, const char* name) {
+  py::class_<Plan<Params>>(module, name)
+      .def_property_readonly("return_list_bytes",
+                             [](const Plan<Params>& plan) { return ReturnList::bytes(plan.params.shape); })
+      .def("launch", &launch<Params>);
+}
+
+}  // namespace
+
+void bind_low_latency(py::module_& module) {
+  py::enum_<Cast>(module, "Cast")
+      .value("NONE", Cast::kNone)
+      .value("FP8", Cast::kFp8)
+      .value("FP8_POWER_OF_TWO", Cast::kFp8PowerOfTwo)
+      .value("FP8_UE8M0", Cast::kFp8Ue8m0);
+
+  py::class_<Shape>(module, "Shape")
+      .def(py::init<int, int, int, Experts, Element, Cast>(), "ranks"_a, "capacity"_a, "hidden"_a, "experts"_a,
+           "element"_a, "cast"_a);
+  module.def("region_bytes_needed", &Region::bytes_needed, "ranks"_a, "capacity"_a, "hidden"_a, "local_experts"_a);
+
+  bind_plan<LowLatencyDispatchParams>(module, "DispatchPlan");
+  bind_plan<LowLatencyCombineParams>(module, "CombinePlan");
+
+  py::class_<LowLatencyMode>(module, "LowLatencyMode")
+      .def(py::init<std::shared_ptr<Window>, Limits, bool>(), "window"_a, "limits"_a, "shrink"_a)
+      .def("plan_dispatch", [](const LowLatencyMode& mode, const Shape& shape, const SignatureWords& signature,
+                               int tokens) { return mode.plan_dispatch(shape, as_signature(signature), tokens); })
+      .def("plan_combine", [](const LowLatencyMode& mode, const Shape& shape, const SignatureWords& signature,
+                              int tokens) { return mode.plan_combine(shape, as_signature(signature), tokens); })
+      .def(
+          "clean",
+          [](const LowLatencyMode& mode, Address stream, const SignatureWords& signature) {
+            mode.clean(as_stream(stream), as_signature(signature));
+          },
+          kUnlocked)
+      .def(
+          "update_mask",
+          [](const LowLatencyMode& mode, Address stream, uint32_t mask, uint32_t unmask, Address status) {
+            mode.update_mask(as_stream(stream), {mask}, {unmask}, pointer<int32_t>(status));
+          },
+          kUnlocked)
+      .def(
+          "has_failed", [](const LowLatencyMode& mode, Address stream) { return mode.has_failed(as_stream(stream)); },
+          kUnlocked);
+}
+
+}  // namespace deep_ep

@@ -1,0 +1,44 @@
+#include "host/device.hpp"
+
+#include <algorithm>
+
+#include "host/kernels.hpp"
+
+namespace deep_ep {
+
+Limits query_limits(int device, int sharers) {
+  const auto attribute = [device](cudaDeviceAttr which) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, device), "query the GPU");
+    return value;
+  };
+  // Processes normally take turns on a GPU. Under MPS they run at once, and if the waiting blocks of some filled it,
+  // the one that they wait for could never start.
+  const int at_once = sharers > 1 && attribute(cudaDevAttrMpsEnabled) ? sharers : 1;
+  const int sms = std::max(attribute(cudaDevAttrMultiProcessorCount) / at_once, 1);
+  // Blocks spread over the SMs before they share any, and an SM that holds one may be closed to other kernels.
+  return {sms, attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), size_t(attribute(cudaDevAttrL2CacheSize) / at_once),
+          at_once > 1 ? sms : 2 * sms};
+}
+
+void load_kernels(int device) {
+  const DeviceGuard guard(device);
+  const int shared_bytes = query_limits(device).shared_bytes;
+  const NormalKernels& normal = kNormalKernels;
+  normal.layout.load();
+  normal.count.load();
+  normal.place.load();
+  normal.dispatch.load(shared_bytes);
+  for (const auto& kernel : normal.combine) kernel.load(shared_bytes);
+
+  const LowLatencyKernels& low_latency = kLowLatencyKernels;
+  low_latency.dispatch_send.load();
+  for (const auto& kernel : low_latency.dispatch_send_fp8) kernel.load();
+  low_latency.dispatch_receive.load();
+  low_latency.combine_send.load();
+  for (const auto& kernel : low_latency.combine_receive) kernel.load();
+  low_latency.clean.load();
+  low_latency.mask.load();
+}
+
+}  // namespace deep_ep

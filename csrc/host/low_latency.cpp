@@ -1,0 +1,110 @@
+#include "host/low_latency.hpp"
+
+#include <algorithm>
+
+namespace deep_ep {
+
+namespace {
+
+// Every block has a doorman besides its workers.
+Grid grid_of(int blocks, int workers, int shared_bytes = 0) {
+  return {dim3(blocks), (workers + 1) * kWarpSize, shared_bytes};
+}
+
+// Gives each item a warp if the SMs have room, and spreads few items thinly, since one SM is slow to move them.
+Grid spread(size_t items, int sms, int most_workers) {
+  constexpr int kMinWorkers = 8;
+  const int workers = std::clamp<size_t>(ceil_div<size_t>(items, sms), kMinWorkers, most_workers);
+  return grid_of(std::clamp<size_t>(ceil_div<size_t>(items, workers), 1, sms), workers);
+}
+
+}  // namespace
+
+Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape, const Signature& signature,
+                                                             int tokens) const {
+  using Params = LowLatencyDispatchParams;
+  constexpr int kMinRouterWarps = 8;
+  Params params{exchange(shape, signature, tokens)};
+  params.send_cut = Cut::of(params.region.row_bytes, Params::kMaxSendWorkers * kWarpSize);
+  params.receive_cut = Cut::of(params.region.row_bytes, kVectorsPerLane * kWarpSize);
+
+  // Both kernels have two kinds of block, and need one of each.
+  const int blocks = std::max(limits_.blocks, 2), sms = std::max(limits_.sms, 2);
+  params.routers = std::min(shape.ranks, blocks / 2);
+  const int senders = std::min<int>(tokens * params.send_cut.pieces, blocks - params.routers);
+  const Grid send = grid_of(params.routers + senders, std::max(params.send_cut.per_piece / kWarpSize, kMinRouterWarps),
+                            Params::router_shared_bytes(shape.experts.per_rank));
+
+  Grid receive =
+      spread(size_t(shape.capacity) * shape.ranks * params.receive_cut.pieces, sms - 1, Params::kMaxReceiveWorkers);
+  ++receive.blocks.x;
+
+  const LowLatencyKernels& kernels = kLowLatencyKernels;
+  const auto& sender =
+      shape.cast == Cast::kNone ? kernels.dispatch_send : kernels.dispatch_send_fp8[int(shape.element)];
+  return {window_->device(), {sender, send}, {kernels.dispatch_receive, receive}, params};
+}
+
+Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, const Signature& signature,
+                                                           int tokens) const {
+  using Params = LowLatencyCombineParams;
+  Params params{exchange(shape, signature, tokens)};
+  params.send_cut = Cut::of(params.region.row_bytes, kVectorsPerLane * kWarpSize);
+  params.receive_cut = Cut::of(params.region.row_bytes, kWarpSize);
+  params.most_entries = ReturnList::most_entries(shape);
+
+  // How many rows go back is known only on the device. If all ranks are full, it is on average this many.
+  const size_t rows = size_t(shape.capacity) * shape.experts.topk;
+  const Grid send = spread(rows * params.send_cut.pieces, limits_.sms, Params::kMaxSendWorkers);
+  const Grid receive = spread(size_t(tokens) * params.receive_cut.pieces, limits_.sms, Params::kMaxReceiveWorkers);
+
+  const LowLatencyKernels& kernels = kLowLatencyKernels;
+  return {
+      window_->device(), {kernels.combine_send, send}, {kernels.combine_receive[int(shape.element)], receive}, params};
+}
+
+void LowLatencyMode::clean(cudaStream_t stream, const Signature& signature) const {
+  const DeviceGuard guard(window_->device());
+  kLowLatencyKernels.clean.launch({1, kWarpSize}, stream, {context(signature), ledger()});
+}
+
+void LowLatencyMode::update_mask(cudaStream_t stream, RankSet mask, RankSet unmask, int32_t* status) const {
+  const DeviceGuard guard(window_->device());
+  kLowLatencyKernels.mask.launch({1, kWarpSize}, stream, {context({}), ledger(), mask, unmask, status});
+}
+
+bool LowLatencyMode::has_failed(cudaStream_t stream) const {
+  const DeviceGuard guard(window_->device());
+  uint32_t failed;
+  check(cudaMemcpyAsync(&failed, &ledger()->health.failed, sizeof(failed), cudaMemcpyDeviceToHost, stream),
+        "read the ledger");
+  check(cudaStreamSynchronize(stream), "read the ledger");
+  return failed;
+}
+
+Ledger* LowLatencyMode::ledger() const {
+  if (window_->layout().region_bytes < Ledger::kBytes) throw std::length_error("the region has no room for its ledger");
+  return reinterpret_cast<Ledger*>(window_->region());
+}
+
+Context LowLatencyMode::context(const Signature& signature) const {
+  Context context = window_->context(signature);
+  context.health = &ledger()->health;
+  context.failure = &context.report->low_latency;
+  context.shrink = shrink_;
+  return context;
+}
+
+Exchange LowLatencyMode::exchange(const Shape& shape, const Signature& signature, int tokens) const {
+  const size_t bytes = window_->layout().region_bytes;
+  if (tokens > shape.capacity ||
+      bytes < Region::bytes_needed(shape.ranks, shape.capacity, shape.hidden, shape.experts.per_rank)) {
+    throw std::length_error("the batch does not fit the region");
+  }
+  Exchange exchange{context(signature),   Region(window_->region(), bytes, shape), shape,
+                    Divisor(shape.ranks), Divisor(shape.experts.per_rank),         Divisor(shape.experts.topk)};
+  exchange.tokens = tokens;
+  return exchange;
+}
+
+}  // namespace deep_ep

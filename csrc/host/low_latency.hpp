@@ -1,0 +1,48 @@
+// Launches the low-latency kernels on one window. The caller has checked the arguments, and orders the calls.
+#pragma once
+
+#include "host/device.hpp"
+#include "host/kernels.hpp"
+#include "host/window.hpp"
+
+namespace deep_ep {
+
+// Everything about a call but its tensors and its ticket. It does not keep the window alive.
+template <class Params>
+struct Plan {
+  struct Launch {
+    Kernel<Params> kernel;
+    Grid grid;
+  };
+
+  int device;
+  Launch send, receive;
+  Params params;
+};
+
+class LowLatencyMode {
+ public:
+  LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink)
+      : window_(std::move(window)), limits_(limits), shrink_(shrink) {}
+
+  Plan<LowLatencyDispatchParams> plan_dispatch(const Shape& shape, const Signature& signature, int tokens) const;
+  Plan<LowLatencyCombineParams> plan_combine(const Shape& shape, const Signature& signature, int tokens) const;
+
+  void clean(cudaStream_t stream, const Signature& signature) const;
+  // `status` gets the mask as it was before.
+  void update_mask(cudaStream_t stream, RankSet mask, RankSet unmask, int32_t* status) const;
+
+  // Waits for the stream.
+  bool has_failed(cudaStream_t stream) const;
+
+ private:
+  Ledger* ledger() const;
+  Context context(const Signature& signature) const;
+  Exchange exchange(const Shape& shape, const Signature& signature, int tokens) const;
+
+  std::shared_ptr<Window> window_;
+  Limits limits_;
+  bool shrink_;
+};
+
+}  // namespace deep_ep

@@ -1,0 +1,19 @@
+// What every kernel needs in order to talk to peers, and to give up on them.
+#pragma once
+
+#include "layout/report.hpp"
+#include "transport/mapped.hpp"
+
+namespace deep_ep {
+
+struct Context {
+  Peers peers;
+  Health* health;    // Of this call's mode: the two modes fail separately.
+  Failure* failure;  // Likewise, in the report.
+  Report* report;
+  uint64_t timeout_ns;
+  bool shrink;  // A rank that times out is to be masked, which is no failure.
+  Signature signature;
+};
+
+}  // namespace deep_ep

@@ -1,0 +1,103 @@
+// Low-latency combine. The send pushes each expert's row to the slot of its (token, top-k column) on the token's home
+// rank. The receive weights and adds a token's slots in column order.
+#pragma once
+
+#include "device/sum.cuh"
+#include "kernels/low_latency/receive.cuh"
+#include "kernels/low_latency/send.cuh"
+#include "kernels/low_latency/work.cuh"
+
+namespace deep_ep {
+
+// A warp takes one piece of one entry of the return list at a time.
+__global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
+    combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
+  __shared__ Door door;
+  if (!is_worker()) return keep_send_door(p, door, p.returns);
+  const Cut& cut = p.send_cut;
+  // Entries are read before the count is known, so possibly past it.
+  const auto entry_of = [&](unsigned item) { return p.returns->entries()[min(item / cut.pieces, p.most_entries - 1)]; };
+  unsigned item = first_warp_item(gridDim.x);
+  ReturnList::Entry next = entry_of(item);
+  const unsigned count = p.returns->count;
+
+  const Turn turn = door.await_turn();
+#pragma unroll 1
+  while (item < count * cut.pieces) {
+    Stretch stretch(cut, item % cut.pieces);
+    const ReturnList::Entry entry = next;
+    next = entry_of(item += gridDim.x * workers());
+    if (!turn.ranks.has(entry.home)) continue;
+    stretch.load(p.x + size_t{entry.row} * p.region.row_bytes);
+    stretch.store(p.context.peers.at(entry.home, p.region.returned_row(turn.phase, entry.slot)));
+  }
+  Door::leave();
+}
+
+namespace detail {
+
+// One token's routing: lane k has column k.
+struct Columns {
+  static constexpr unsigned kNobody = ~0u;
+
+  unsigned owner = kNobody;
+  float weight = 0;
+
+  __device__ Columns(const LowLatencyCombineParams& p, unsigned token) {
+    if (token >= p.tokens) return;
+    if (lane() < p.topk) weight = p.weights[token * p.topk + lane()];
+    const int64_t id = column_id(p, token);
+    check_expert(p, id, token);
+    if (is_expert(p, id)) owner = unsigned(id) / p.local_experts;
+  }
+
+  __device__ unsigned named() const { return lanes_where(owner != kNobody); }
+  __device__ unsigned served_by(RankSet ranks) const { return lanes_where(owner != kNobody && ranks.has(owner)); }
+};
+
+}  // namespace detail
+
+// A warp takes 32 vectors of one token at a time, a vector in each lane.
+template <class T>
+__global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
+    combine_receive_kernel(const __grid_constant__ LowLatencyCombineParams p) {
+  __shared__ Door door;
+  if (!is_worker()) return keep_receive_door(p, door, p.returns);
+  const Cut& cut = p.receive_cut;
+  bool admitted = false;
+  Turn turn;
+  unsigned item = first_warp_item(gridDim.x);
+#pragma unroll 1
+  do {  // Even a warp without work has to pass the door.
+    const unsigned token = item / cut.pieces, at = item % cut.pieces * kWarpSize + lane();
+    const detail::Columns columns(p, token);
+    const unsigned named = columns.named(), wanted = at < cut.vectors ? named : 0;
+    if (!admitted) turn.phase = door.await_phase();
+
+    VectorSum<T> sum;
+    const byte* slot = p.region.returned_row(turn.phase, token * p.topk) + at * kVectorBytes;
+#pragma unroll 1
+    for (int first = 0; first < p.topk; first += kVectorsPerLane) {
+      // The slots of masked ranks are read too, since who they are is not yet known. They stay out of the sum.
+      uint4 vectors[kVectorsPerLane] = {};
+#pragma unroll
+      for (int i = 0; i < kVectorsPerLane; ++i, slot += p.region.row_bytes) {
+        if (wanted >> first >> i & 1) vectors[i] = load_vector(slot);
+      }
+      if (!admitted) turn = door.await_turn(), admitted = true;
+
+      const unsigned served = columns.served_by(turn.ranks) >> first;
+#pragma unroll
+      for (int i = 0; i < kVectorsPerLane; ++i) {
+        const float weight = from_lane(first + i, columns.weight);
+        if (served >> i & 1) sum.add(vectors[i], weight);
+      }
+    }
+    if (token < p.tokens && at < cut.vectors) {
+      const uint4 poison{~0u, ~0u, ~0u, ~0u};
+      reinterpret_cast<uint4*>(p.out)[size_t{token} * cut.vectors + at] = turn.ok ? sum.rounded() : poison;
+    }
+  } while ((item += gridDim.x * workers()) < p.tokens * cut.pieces);
+}
+
+}  // namespace deep_ep

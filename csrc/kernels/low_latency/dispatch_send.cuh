@@ -1,0 +1,189 @@
+// Low-latency dispatch, the send: a token is cast once, and pushed once to each rank that has one of its experts.
+// Meanwhile blocks of their own, the routers, tell each rank which row of which expert every token is to get.
+#pragma once
+
+#include <type_traits>
+
+#include "device/fp8.cuh"
+#include "kernels/low_latency/send.cuh"
+#include "kernels/low_latency/work.cuh"
+
+namespace deep_ep {
+
+namespace detail {
+
+// Numbers the tokens of each of one rank's experts in ascending order. A bit for each (expert, token) makes that
+// independent of timing, and counts a token once even if it names an expert twice.
+class Router {
+  static constexpr int kWords = LowLatencyDispatchParams::kBitmapWords, kTokens = kWords * kWarpSize;
+
+ public:
+  __device__ explicit Router(const LowLatencyDispatchParams& p)
+      : p_(p), bits_(reinterpret_cast<uint32_t*>(shared_memory())), counts_(bits_ + p.local_experts * kWords) {}
+
+  // By the workers. Starts fetching the first ids.
+  __device__ void prefetch() const {
+    const unsigned offset = threadIdx.x * kLineBytes;
+    if (offset < min(p_.tokens, kTokens) * p_.topk * p_.shape.experts.id_bytes()) prefetch_line(p_.ids + offset);
+  }
+
+  // By the workers, before they meet at a barrier.
+  __device__ void clear() const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < p_.local_experts * (kWords + 1) + 1; i += threads()) bits_[i] = 0;
+  }
+
+  // By the workers.
+  __device__ void write_share(int target, int phase) const {
+    const Peers& peers = p_.context.peers;
+    Record* records = peers.at(target, p_.region.records(phase, peers.rank));
+    int32_t* counts = peers.at(target, p_.region.counts(phase, peers.rank));
+    uint32_t& pairs = counts_[p_.local_experts];
+
+    for (int first = 0;; first += kTokens) {
+      const unsigned begin = first * p_.topk, end = min(first + kTokens, p_.tokens) * p_.topk;
+#pragma unroll 1
+      for (unsigned at = begin + threadIdx.x; at < end; at += threads()) {
+        const unsigned token = at / p_.topk - first;
+        if (const int expert = local_expert(at, target); expert >= 0) {
+          atomicOr(&word(expert, token / kWarpSize), 1u << token % kWarpSize);
+        }
+      }
+      Door::sync_workers();
+#pragma unroll 1
+      for (unsigned at = begin + threadIdx.x; at < end; at += threads()) {
+        const int expert = local_expert(at, target);
+        records[at] =
+            expert < 0 ? Record{-1}
+                       : Record{int16_t(expert), uint16_t(before(expert, at / p_.topk - first)), atomicAdd(&pairs, 1)};
+      }
+      Door::sync_workers();
+
+      const bool last = first + kTokens >= p_.tokens;
+#pragma unroll 1
+      for (int expert = threadIdx.x; expert < p_.local_experts; expert += threads()) {
+        uint32_t count = counts_[expert];
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) count += __popc(word(expert, i)), word(expert, i) = 0;
+        counts_[expert] = count;
+        if (last) counts[expert] = count;
+      }
+      if (last) break;
+      Door::sync_workers();
+    }
+    if (threadIdx.x == 0) counts[p_.local_experts] = pairs;
+  }
+
+ private:
+  __device__ static int threads() { return workers() * kWarpSize; }
+  __device__ uint32_t& word(int expert, int index) const { return bits_[index * p_.local_experts + expert]; }
+
+  __device__ int local_expert(unsigned at, int target) const {
+    const uint64_t expert = uint64_t(p_.shape.experts.read(p_.ids, at)) - target * p_.local_experts;
+    return expert < p_.local_experts ? int(expert) : -1;
+  }
+
+  __device__ int before(int expert, unsigned token) const {
+    int count = counts_[expert] + bits_below(word(expert, token / kWarpSize), token % kWarpSize);
+#pragma unroll 1
+    for (int i = 0; i < token / kWarpSize; ++i) count += __popc(word(expert, i));
+    return count;
+  }
+
+  const LowLatencyDispatchParams& p_;
+  uint32_t* bits_;
+  uint32_t* counts_;
+};
+
+// One vector of a token as it travels. `T` is the type to cast from, or void for none.
+template <class T>
+class Outgoing {
+ public:
+  // A unit is one piece of a token, which a block sends with a vector in each thread.
+  __device__ void load(const LowLatencyDispatchParams& p, unsigned unit) {
+    const Cut& cut = p.send_cut;
+    token_ = unit / cut.pieces;
+    at_ = unit % cut.pieces * cut.per_piece + threadIdx.x;
+    inside_ = threadIdx.x < cut.per_piece && at_ < cut.vectors;
+
+    constexpr int kReads = std::is_void_v<T> ? 1 : 2;
+    uint4 read[kReads] = {};
+#pragma unroll
+    for (int i = 0; i < kReads; ++i) {
+      if (inside_)
+        read[i] = load_vector(reinterpret_cast<const uint4*>(p.x) + (size_t{token_} * cut.vectors + at_) * kReads + i);
+    }
+    const int64_t id = column_id(p, token_);
+    if constexpr (std::is_void_v<T>) {
+      value_.vector = read[0];
+    } else {
+      value_ = quantize<T>(read[0], read[1], p.shape.cast != Cast::kFp8);
+    }
+    ranks_ = {__reduce_or_sync(kAllLanes, is_expert(p, id) ? 1u << unsigned(id) / p.local_experts : 0)};
+    check_expert(p, id, token_);
+  }
+
+  __device__ void push(const LowLatencyDispatchParams& p, const Turn& turn) const {
+    const Peers& peers = p.context.peers;
+    byte* ours = p.region.message(turn.phase, peers.rank, token_);
+#pragma unroll 1
+    for (RankSet left = inside_ ? ranks_ & turn.ranks : RankSet{}; left.any();) {
+      byte* message = peers.at(pop(left), ours);
+      store_vector(reinterpret_cast<uint4*>(message) + at_, value_.vector);
+      if (std::is_void_v<T> || at_ % Quantized::kLanesPerGroup != 0) continue;
+      byte* scales = message + p.region.row_bytes;
+      const unsigned group = at_ / Quantized::kLanesPerGroup;
+      if (p.shape.cast == Cast::kFp8Ue8m0) {
+        scales[group] = byte(__float_as_uint(value_.scale) >> 23);  // The biased exponent.
+      } else {
+        reinterpret_cast<float*>(scales)[group] = value_.scale;
+      }
+    }
+  }
+
+ private:
+  unsigned token_, at_;
+  bool inside_;
+  RankSet ranks_;
+  Quantized value_;
+};
+
+__device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Door& door) {
+  const Router router(p);
+  router.prefetch();
+  router.clear();
+  const Turn turn = door.await_turn();
+  for (int target = blockIdx.x;;) {
+    if (turn.ranks.has(target)) router.write_share(target, turn.phase);
+    if ((target += p.routers) >= p.ranks) return;
+    Door::sync_workers();
+    router.clear();
+    Door::sync_workers();
+  }
+}
+
+template <class T>
+__device__ void send_tokens(const LowLatencyDispatchParams& p, const Door& door) {
+  const unsigned first = blockIdx.x - p.routers;
+  Turn turn;
+#pragma unroll 1
+  for (unsigned unit = first; unit < p.tokens * p.send_cut.pieces; unit += gridDim.x - p.routers) {
+    Outgoing<T> outgoing;
+    outgoing.load(p, unit);
+    if (unit == first) turn = door.await_turn();  // Every block has a first.
+    outgoing.push(p, turn);
+  }
+}
+
+}  // namespace detail
+
+template <class T>
+__global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxSendWorkers + 1) * kWarpSize, 2)
+    dispatch_send_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
+  __shared__ Door door;
+  if (!is_worker()) return keep_send_door(p, door, nullptr);
+  blockIdx.x < p.routers ? detail::route_tokens(p, door) : detail::send_tokens<T>(p, door);
+  Door::leave();
+}
+
+}  // namespace deep_ep

@@ -1,0 +1,62 @@
+// In every low-latency block one warp, the doorman, deals with the other ranks while the workers' first loads are in
+// flight. With a cold cache, a round trip to memory costs a tenth of such a kernel's time, and so does fetching a few
+// hundred instructions. So the doorman asks for everything at once, and whatever is rare is a function of its own.
+#pragma once
+
+#include "device/barrier.cuh"
+#include "kernels/low_latency/membership.cuh"
+
+namespace deep_ep {
+
+__device__ inline int workers() { return warps() - 1; }
+__device__ inline bool is_worker() { return warp() < workers(); }
+
+struct Turn {
+  uint64_t number;  // Of the call, from 1.
+  int phase;
+  RankSet ranks;  // That we send to, or that have sent to us.
+  bool ok;        // A receive has not failed; a send has not given up on anyone.
+};
+
+// In shared memory. Every warp's last barrier is one that it waits at, so that none exits with an arrival pending.
+class Door {
+ public:
+  __device__ void announce_phase(int phase) {
+    if (lane() == 0) phase_ = phase;
+    arrive_at(kPhase, blockDim.x);
+  }
+  __device__ int await_phase() const {
+    wait_at(kPhase, blockDim.x);
+    return phase_;
+  }
+
+  __device__ void announce_turn(const Turn& turn) {
+    if (lane() == 0) turn_ = turn;
+    wait_at(kTurn, blockDim.x);
+  }
+  __device__ Turn await_turn() const {
+    wait_at(kTurn, blockDim.x);
+    return turn_;
+  }
+
+  // By all warps of a send.
+  __device__ static void leave() { wait_at(kLeave, blockDim.x); }
+
+  // A __syncthreads without the doorman.
+  __device__ static void sync_workers() { wait_at(kWorkers, blockDim.x - kWarpSize); }
+
+ private:
+  enum { kPhase, kTurn, kLeave, kWorkers };
+
+  int phase_;
+  Turn turn_;
+};
+
+// Returns the ranks that were given up on.
+template <class Ready>
+__device__ RankSet await_everyone(const Context& context, Ready ready) {
+  const auto give_up = [&](RankSet late, uint64_t since_ns) { return should_give_up(context, late, since_ns); };
+  return spin(context.peers.everyone(), ready, give_up);
+}
+
+}  // namespace deep_ep

@@ -1,0 +1,50 @@
+// What the low-latency kernels' warps have in common.
+#pragma once
+
+#include "kernels/failure.cuh"
+#include "kernels/low_latency/params.hpp"
+
+namespace deep_ep {
+
+// Work is dealt to warps across blocks first, so that a small batch still spreads over all SMs.
+__device__ inline unsigned first_warp_item(unsigned blocks) { return threadIdx.x / kWarpSize * blocks + blockIdx.x; }
+
+// The expert in this lane's column of a token, or -1.
+__device__ inline int64_t column_id(const Exchange& p, unsigned token) {
+  return lane() < p.topk ? p.shape.experts.read(p.ids, token * p.topk + lane()) : -1;
+}
+
+__device__ inline bool is_expert(const Exchange& p, int64_t id) { return uint64_t(id) < p.ranks * p.local_experts; }
+
+__device__ inline void check_expert(const Exchange& p, int64_t id, int token) {
+  if (!is_expert(p, id) && id != -1) report_bad_expert(p.context, id, token, p.ranks * p.local_experts);
+}
+
+// Up to kVectorsPerLane x 32 vectors of a row, in a warp's registers.
+class Stretch {
+ public:
+  __device__ Stretch(const Cut& cut, unsigned piece)
+      : first_(piece * cut.per_piece + lane()), end_(min(int(piece + 1) * cut.per_piece, cut.vectors)) {}
+
+  __device__ void load(const byte* row) {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerLane; ++i) {
+      if (at(i) < end_) vectors_[i] = load_vector(reinterpret_cast<const uint4*>(row) + at(i));
+    }
+  }
+
+  __device__ void store(byte* row) const {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerLane; ++i) {
+      if (at(i) < end_) store_vector(reinterpret_cast<uint4*>(row) + at(i), vectors_[i]);
+    }
+  }
+
+ private:
+  __device__ int at(int i) const { return first_ + i * kWarpSize; }
+
+  int first_, end_;
+  uint4 vectors_[kVectorsPerLane];
+};
+
+}  // namespace deep_ep

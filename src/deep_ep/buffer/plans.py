@@ -1,0 +1,134 @@
+"""Checks the arguments of low-latency calls, and has the backend plan for them.
+
+A decoding step makes hundreds of calls with the same few shapes, so this is done once for each.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from deep_ep import checks, limits
+from deep_ep.backends.base import Backend
+from deep_ep.backends.low_latency import Launch, Shape, StartCombine, StartDispatch
+from deep_ep.fp8 import Cast
+from deep_ep.shortcuts import Blank
+
+_TYPES = (torch.bfloat16, torch.float16)
+
+
+@dataclass(eq=False)
+class Origin:
+    """The dispatch that a handle comes from."""
+
+    buffer_id: object
+    shape: Shape
+
+    def combine_input(self) -> Blank:
+        shape = self.shape
+        return Blank.contiguous(shape.dtype, shape.local_experts, shape.rows, shape.hidden)
+
+
+class DispatchPlan(NamedTuple):
+    start: StartDispatch
+    launch: Launch
+    gpu: int | None
+    origin: Origin
+
+
+class CombinePlan(NamedTuple):
+    start: StartCombine
+    launch: Launch
+    gpu: int | None
+    device: torch.device
+    out: tuple[Blank]
+
+
+def size_hint(capacity: object, hidden: object, ranks: object, experts: object) -> int:
+    num_ranks = checks.integer("num_ranks", ranks, 1)
+    num_experts = checks.expert_count("num_experts", experts, num_ranks)
+    most_tokens = min(limits.MAX_CAPACITY, limits.MAX_ROWS // num_experts)
+    return limits.min_rdma_bytes(
+        checks.integer("num_max_dispatch_tokens_per_rank", capacity, 1, most_tokens),
+        checks.integer("hidden", hidden, 1, limits.MAX_HIDDEN),
+        num_ranks,
+        num_experts,
+    )
+
+
+def cast_of(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> Cast:
+    if not use_fp8:
+        return Cast.NONE
+    if use_ue8m0 and not round_scale:
+        raise ValueError("use_ue8m0 is True, which needs round_scale=True")
+    return Cast.FP8_UE8M0 if use_ue8m0 else Cast.FP8_POWER_OF_TWO if round_scale else Cast.FP8
+
+
+def optional_target(name: str, value: object, length: int, dtype: torch.dtype, device: torch.device) -> None:
+    """A vector that the call writes to, so that a copy would not do."""
+    if value is not None and not (vector := checks.tensor(name, value, (length,), (dtype,), device)).is_contiguous():
+        raise ValueError(f"{name} has strides {vector.stride()}; it must be contiguous")
+
+
+@dataclass
+class Planner:
+    backend: Backend
+    buffer_id: object
+    ranks: int
+    num_rdma_bytes: int
+
+    def check_room(self, capacity: object, hidden: object, experts: object) -> None:
+        needed = size_hint(capacity, hidden, self.ranks, experts)
+        if self.num_rdma_bytes < needed:
+            raise ValueError(
+                f"num_rdma_bytes is {self.num_rdma_bytes}, but this call needs at least {needed} bytes: "
+                f"Buffer.get_low_latency_rdma_size_hint({capacity}, {hidden}, {self.ranks}, {experts})"
+            )
+
+    def dispatch(self, x: object, topk_idx: object, capacity: int, experts: int, cast: Cast) -> DispatchPlan:
+        rows = checks.tensor("x", x, ("tokens", "hidden"), _TYPES)
+        (tokens, hidden), device = rows.shape, rows.device
+        self.backend.accept("x", device)
+        indices = checks.topk_idx(topk_idx, tokens, device)
+        checks.hidden_size("x", hidden, rows.element_size())
+        if cast and hidden % (unit := cast.channels_per_scale_word):
+            flag = "use_ue8m0" if cast is Cast.FP8_UE8M0 else "use_fp8"
+            raise ValueError(f"x has hidden size {hidden}; with {flag}=True it must be a multiple of {unit}")
+        self.check_room(capacity, hidden, experts)
+        if tokens > capacity:
+            raise ValueError(f"x has {tokens} tokens, but num_max_dispatch_tokens_per_rank is {capacity}")
+
+        topk = indices.size(1)
+        shape = Shape(
+            self.ranks, int(capacity), hidden, int(experts), topk, rows.dtype, cast, tokens, indices.dtype, device
+        )
+        return DispatchPlan(*self.backend.low_latency.plan_dispatch(shape), _gpu(device), Origin(self.buffer_id, shape))
+
+    def origin(self, handle: Any) -> Origin:
+        try:
+            origin: Origin = handle[0]._deep_ep[0]
+        except (AttributeError, LookupError, TypeError):
+            raise TypeError(f"handle is a {type(handle).__name__} that low_latency_dispatch did not return") from None
+        if origin.buffer_id is not self.buffer_id:
+            raise ValueError("handle comes from another buffer; it must be from a dispatch on this one")
+        return origin
+
+    def combine(
+        self, x: object, topk_idx: object, topk_weights: object, handle: object, zero_copy: bool, out: object
+    ) -> CombinePlan:
+        origin = self.origin(handle)
+        sent, device = origin.shape, origin.shape.device
+        rows = checks.tensor("x", x, origin.combine_input().size, _TYPES, device)
+        indices = checks.tensor("topk_idx", topk_idx, (sent.tokens, sent.topk), checks.INDEX_TYPES, device)
+        checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), device)
+        shape = sent._replace(dtype=sent.dtype if zero_copy else rows.dtype, cast=Cast.NONE, index_dtype=indices.dtype)
+        result = Blank.contiguous(shape.dtype, shape.tokens, shape.hidden)
+        if out is not None:
+            checks.tensor("out", out, result.size, (result.dtype,), device)
+        return CombinePlan(*self.backend.low_latency.plan_combine(shape), _gpu(device), device, (result,))
+
+
+def _gpu(device: torch.device) -> int | None:
+    return device.index if device.type == "cuda" else None
