@@ -71,7 +71,7 @@ class Scheduler:
             return
         # No event can lead into a graph capture or out of one; whoever replays the graph orders it.
         if self.last is not None and _captures(self.last.stream) == _captures(stream.stream):
-            self.order(self.last, stream)
+            self._order(self.last, stream)
         self.last = stream
 
     def continue_on_comm_stream(self, caller: StreamHandle) -> StreamHandle:
@@ -79,14 +79,14 @@ class Scheduler:
         comm = self.comm_stream(caller.gpu)
         if self.last is not comm:
             self.continue_on(caller)
-        self.order(caller, comm)
+        self._order(caller, comm)
         self.last = comm
         return comm
 
     def _used(self) -> list[torch.cuda.Stream]:
         return [handle.stream for handle in (*self._comm_streams.values(), self.last) if handle is not None]
 
-    def order(self, first: StreamHandle, then: StreamHandle) -> None:
+    def _order(self, first: StreamHandle, then: StreamHandle) -> None:
         """`then.wait_stream(first)`, without making a new event each time."""
         event = self._events[first.gpu]
         event.record(first.stream)
@@ -109,14 +109,14 @@ class Scheduler:
 
             caller, comm = current_stream(device.index), self.comm_stream(device.index)
             if after is None:
-                self.order(caller, comm)
+                self._order(caller, comm)
             if after is None and not async_finish:
                 # Nothing is to overlap, so stay on the caller's stream, where freed memory can be reused at once.
-                self.order(comm, caller)
+                self._order(comm, caller)
                 try:
                     yield turn
                 finally:
-                    self.order(caller, comm)
+                    self._order(caller, comm)
                 return
 
             try:
@@ -125,7 +125,7 @@ class Scheduler:
                         after.current_stream_wait()
                     yield turn
             except BaseException:
-                self.order(comm, caller)  # The caller gets no event, and may free the inputs.
+                self._order(comm, caller)  # The caller gets no event, and may free the inputs.
                 raise
             for tensor in turn.tensors:
                 if tensor is not None:
@@ -134,4 +134,4 @@ class Scheduler:
             if async_finish:
                 turn.event.event = EventHandle.recorded_on(comm)
             else:
-                self.order(comm, caller)
+                self._order(comm, caller)

@@ -67,26 +67,12 @@ class LowLatencyMethods(BufferBase):
             hook or None. `handle[0]` has each row's token index, and `handle[1]` for each expert and source rank its
             first row << 32 | its count.
         """
-        capacity, totals, wait_cost = (
-            num_max_dispatch_tokens_per_rank,
-            cumulative_local_expert_recv_stats,
-            dispatch_wait_recv_cost_stats,
-        )
+        capacity = num_max_dispatch_tokens_per_rank
+        totals, wait_cost = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         key = None
         try:
-            key = (
-                x.shape,
-                x.dtype,
-                x.device,
-                topk_idx.shape,
-                topk_idx.dtype,
-                topk_idx.device,
-                capacity,
-                num_experts,
-                use_fp8,
-                round_scale,
-                use_ue8m0,
-            )
+            key = (x.shape, x.dtype, x.device, topk_idx.shape, topk_idx.dtype, topk_idx.device,
+                   capacity, num_experts, use_fp8, round_scale, use_ue8m0)  # fmt: skip
             plan = self._plans[key]
         except _NOT_PLANNED:
             plan = None
@@ -143,20 +129,9 @@ class LowLatencyMethods(BufferBase):
         key = None
         try:
             origin, returns, dispatch_hook = handle[0]._deep_ep
-            key = (
-                origin,
-                x.shape,
-                x.dtype,
-                x.device,
-                topk_idx.shape,
-                topk_idx.dtype,
-                topk_idx.device,
-                topk_weights.shape,
-                topk_weights.dtype,
-                topk_weights.device,
-                zero_copy,
-                out is None or (out.shape, out.dtype, out.device),
-            )
+            key = (x.shape, x.dtype, x.device, topk_idx.shape, topk_idx.dtype, topk_idx.device,
+                   topk_weights.shape, topk_weights.dtype, topk_weights.device,
+                   origin, zero_copy, out is None or (out.shape, out.dtype, out.device))  # fmt: skip
             plan = self._plans[key]
         except _NOT_PLANNED:
             plan = None
@@ -166,9 +141,9 @@ class LowLatencyMethods(BufferBase):
         if (wait_cost := combine_wait_recv_cost_stats) is not None:
             plans.optional_target("combine_wait_recv_cost_stats", wait_cost, self.group_size, torch.int64, device)
         if zero_copy:
-            if (origin.combine_input(), device) not in self._combine_buffers:
+            if (origin.combine_input, device) not in self._combine_buffers:
                 raise ValueError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
-            x = self._combine_buffers[origin.combine_input(), device]
+            x = self._combine_buffers[origin.combine_input, device]
         if out is None:
             (out,) = allocate(blanks, device)
         elif _dense(out) is not out:
@@ -190,7 +165,7 @@ class LowLatencyMethods(BufferBase):
         combine sends straight from its `x`.
         """
         origin = self._planner().origin(handle)
-        key = blank, device = origin.combine_input(), origin.shape.device
+        key = blank, device = origin.combine_input, origin.shape.device
         with self._scheduler.lock, torch.inference_mode(False):
             self._follow(device)  # An asynchronous combine may still be reading it.
             if key not in self._combine_buffers:

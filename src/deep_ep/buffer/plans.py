@@ -5,6 +5,7 @@ A decoding step makes hundreds of calls with the same few shapes, so this is don
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Origin:
     buffer_id: object
     shape: Shape
 
+    @functools.cached_property
     def combine_input(self) -> Blank:
         shape = self.shape
         return Blank.contiguous(shape.dtype, shape.local_experts, shape.rows, shape.hidden)
@@ -120,7 +122,7 @@ class Planner:
     ) -> CombinePlan:
         origin = self.origin(handle)
         sent, device = origin.shape, origin.shape.device
-        rows = checks.tensor("x", x, origin.combine_input().size, _TYPES, device)
+        rows = checks.tensor("x", x, origin.combine_input.size, _TYPES, device)
         indices = checks.tensor("topk_idx", topk_idx, (sent.tokens, sent.topk), checks.INDEX_TYPES, device)
         checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), device)
         shape = sent._replace(dtype=sent.dtype if zero_copy else rows.dtype, cast=Cast.NONE, index_dtype=indices.dtype)

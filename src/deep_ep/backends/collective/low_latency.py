@@ -62,7 +62,7 @@ class _Call(abc.ABC):
         self.route = returns.id
 
     def launch(self, number: int, stream: StreamHandle | None, send: bool, receive: bool) -> None:
-        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream.stream), torch.no_grad():
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream.stream), torch.inference_mode():
             if send:
                 self.send()
             if receive:
