@@ -23,7 +23,7 @@ def test_layout(rank):
         ({"topk_idx": indices[0]}, ValueError, "topk_idx has shape [4]...[tokens, top-k]"),
         ({"topk_idx": indices.repeat(1, 9)}, ValueError, "topk_idx has 36 columns...1 to 32"),
         ({"topk_idx": indices.to("meta")}, ValueError, "topk_idx is on meta"),
-        ({"topk_idx": indices[:1].expand(2**30, 4)}, ValueError, "1073741824 tokens...1073741823"),
+        ({"topk_idx": indices[:1].expand(2**30, 4)}, ValueError, "1073741824 tokens...1000000000"),
         ({"num_experts": 7}, ValueError, "num_experts is 7...multiple...2"),
         ({"num_experts": 2050}, ValueError, "num_experts is 2050...1 to 2048"),
         ({"num_experts": 8.0}, TypeError, "num_experts is 8.0...integer"),

@@ -1,6 +1,7 @@
 """The names, signatures and settings that programs written for DeepEP rely on."""
 
 import inspect
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import deep_ep
 import deep_ep.utils
 from deep_ep import Buffer, Config, settings
+from deep_ep.backends.native import loader
 
 STREAMS = "previous_event=None, async_finish=False, allocate_on_comm_stream=False"
 DISPATCH = (
@@ -69,6 +71,11 @@ def test_set_num_sms_feeds_the_default_configs(monkeypatch):
 def test_config_takes_deepep_arguments():
     config = Config(24, 8, 512, num_max_rdma_chunked_send_tokens=16, num_max_rdma_chunked_recv_tokens=128)
     assert config and (config.num_sms, config.num_max_nvl_chunked_recv_tokens) == (24, 512)
+
+
+def test_is_sm90_compiled_follows_the_build():
+    newest = max(int(number) for number in re.findall(r"\d+", loader.core().architectures))
+    assert Buffer.is_sm90_compiled() is (newest >= 90)
 
 
 def test_size_hints():
