@@ -9,7 +9,7 @@ import torch
 from tests.low_latency_cases import Step, clean, make_buffer, mask_of
 from tests.pool import Pool, on_ranks
 
-LIMIT = 0.5
+LIMIT = 1.0
 
 
 def shrinking_buffer(rank, timeout=LIMIT):

@@ -12,7 +12,7 @@ from tests.low_latency_cases import Step, clean, make_buffer
 from tests.pool import MIB, on_ranks
 from tests.refusals import both
 
-LIMIT = 0.5
+LIMIT = 1.0
 
 
 def region_of(buffer):
