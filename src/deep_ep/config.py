@@ -9,7 +9,7 @@ _USEFUL_BYTES = 32 << 20
 _RANKS_PER_NODE = 8
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(unsafe_hash=True)  # DeepEP's can be a dictionary key.
 class Config:
     """How a dispatch or combine runs.
 

@@ -135,6 +135,7 @@ def test_constructor(rank):
 def test_local_buffer_tensor(rank):
     mistakes = [
         ({"dtype": "float32"}, TypeError, "dtype is 'float32'"),
+        ({"size": 8}, TypeError, "size is 8...shape"),
         ({"offset": 2}, ValueError, "offset is 2...multiple of 4"),
         ({"offset": 4100}, ValueError, "offset is 4100...0 to 4096"),
         ({"size": (32, 32), "offset": 4}, ValueError, "size is [32, 32]...4100 bytes...4096"),

@@ -70,7 +70,7 @@ def test_set_num_sms_feeds_the_default_configs(monkeypatch):
 
 def test_config_takes_deepep_arguments():
     config = Config(24, 8, 512, num_max_rdma_chunked_send_tokens=16, num_max_rdma_chunked_recv_tokens=128)
-    assert config and (config.num_sms, config.num_max_nvl_chunked_recv_tokens) == (24, 512)
+    assert {config: 1}[config] and config and (config.num_sms, config.num_max_nvl_chunked_recv_tokens) == (24, 512)
 
 
 def test_is_sm90_compiled_follows_the_build():

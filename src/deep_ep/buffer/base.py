@@ -117,6 +117,8 @@ class BufferBase:
         """A view of the buffer's own memory from byte `offset`: of shape `size`, or flat and to the end."""
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"dtype is {dtype!r}; it must be a torch.dtype")
+        if size is not None and not isinstance(size, Sequence):
+            raise TypeError(f"size is {size!r}; it must be a shape, such as (4, 8), or None")
         total = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
         offset = checks.integer("offset", offset, 0, total)
         if offset % dtype.itemsize:
