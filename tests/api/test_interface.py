@@ -1,6 +1,7 @@
 """The names, signatures and settings that programs written for DeepEP rely on."""
 
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import deep_ep
 import deep_ep.utils
 from deep_ep import Buffer, Config, settings
 from deep_ep.backends.native import loader
+from wheels import variants
 
 STREAMS = "previous_event=None, async_finish=False, allocate_on_comm_stream=False"
 DISPATCH = (
@@ -75,7 +77,7 @@ def test_config_takes_deepep_arguments():
 
 def test_is_sm90_compiled_follows_the_build():
     newest = max(int(number) for number in re.findall(r"\d+", loader.core().architectures))
-    assert Buffer.is_sm90_compiled() is (newest >= 90)
+    assert Buffer.is_sm90_compiled() is (newest >= 90 and variants.from_environment(os.environ).sm90_features)
 
 
 def test_size_hints():
