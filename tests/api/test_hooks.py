@@ -73,6 +73,18 @@ def test_a_third_call_completes_the_oldest(rank):
 
 
 @on_ranks(2)
+def test_a_dispatch_is_done_with_its_inputs_once_it_has_sent(rank):
+    buffer, step = make_buffer(rank), Step(rank)
+    reused = {"x": step.x.clone(), "topk_idx": step.own_indices.clone()}
+    result = buffer.low_latency_dispatch(**step.dispatch_arguments() | reused, return_recv_hook=True)
+    for tensor in reused.values():
+        tensor.fill_(999)
+    result[4]()
+    buffer.check()
+    step.check_dispatched(result)
+
+
+@on_ranks(2)
 def test_a_combine_completes_its_own_dispatch(rank):
     buffer, step = make_buffer(rank), Step(rank)
     step.combine(buffer, send(buffer, step)[2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -70,6 +71,7 @@ class _Call(abc.ABC):
 
     def send(self) -> None:
         self.mode.follow_zeroing()
+        self.bad_expert = find_bad_expert(self.inputs.indices, self.shape.experts)
         courier = self.mode.courier
         self.delivery = courier.send(self.shape.signature(self.operation), self.pack(courier.targets()))
 
@@ -83,8 +85,8 @@ class _Call(abc.ABC):
                 self.spoil()
         if bodies is not None:
             self.unpack({rank: body.to(self.inputs.x.device) for rank, body in bodies.items()})
-        if error := find_bad_expert(self.inputs.indices, self.shape.experts):
-            raise error
+        if self.bad_expert is not None:
+            raise copy.copy(self.bad_expert)
 
     @abc.abstractmethod
     def pack(self, targets: list[int]) -> dict[int, Parcel]: ...
