@@ -1,17 +1,16 @@
-import os
-
 from setuptools import setup
 
-from wheels import variants
-from wheels.extension import BuildExtension, CudaExtension
+from wheels import compiler, extension, toolchain
 
-try:
-    variant = variants.from_environment(os.environ)
-except ValueError as error:
-    raise SystemExit(f"deep-ep: {error}") from None
+variant = extension.selected_variant()
+has_module = "nvshmem" in variant.modules
 
 setup(
-    ext_modules=[CudaExtension("core", variant)],
-    cmdclass={"build_ext": BuildExtension},
-    options={"build": {"build_base": f"build/{variant.name}"}},  # So that no variant picks up another's files.
+    install_requires=["torch>=2.5", "numpy"],
+    extras_require={
+        # A build cannot see which extras were asked for, so the default one has the module and only lacks its library.
+        "nvshmem": toolchain.nvshmem_requirements() if has_module else [f"deep-ep-nvshmem=={compiler.VERSION}"],
+        "test": ["pytest>=8", "hypothesis>=6.100", "pybind11>=2.13,<4"],
+    },
+    **extension.setup_arguments(variant),
 )

@@ -171,14 +171,14 @@ class Combination:
 
     def __init__(self, inputs, dtype=torch.bfloat16, hidden=None, weights=True, biases=0, capacity=None):
         me, hidden = inputs.rank.index, hidden or inputs.case.hidden
-        membership = inputs.memberships[me]
+        membership, node_of = inputs.memberships[me], inputs.rank.node_of
         terms = [inputs.random(len(membership), hidden, dtype, 6, me, i) for i in range(biases)]
         x, parts = inputs.expert_outputs(hidden, dtype, 4, capacity)
         self.arguments = {"x": x, "bias": tuple(terms) if biases == 2 else next(iter(terms), None)}
-        self.expected, self.expected_weights = oracle.combined(parts, membership, terms), None
+        self.expected, self.expected_weights = oracle.combined(parts, membership, terms, node_of), None
         if weights:
             self.arguments["topk_weights"], parts = inputs.expert_outputs(inputs.case.topk, torch.float32, 5, capacity)
-            self.expected_weights = oracle.combined(parts, membership)
+            self.expected_weights = oracle.combined(parts, membership, (), node_of)
 
     def check(self, result):
         x, weights, _ = result
@@ -211,7 +211,10 @@ def round_trip(rank, buffer, case=Case(), config=None, **combine_options):
     per_rank, per_node, per_expert, membership, _ = buffer.get_dispatch_layout(
         inputs.indices[rank.index], inputs.experts
     )
-    assert per_node is None
+    if any(rank.node_of or ()):
+        assert_identical(per_node, oracle.node_membership(inputs.memberships[rank.index], rank.node_of).sum(0).int())
+    else:
+        assert per_node is None
     for actual, expected in zip((per_rank, per_expert, membership), inputs.layouts[rank.index], strict=True):
         assert_identical(actual, expected, "layout")
 

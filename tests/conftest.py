@@ -1,7 +1,11 @@
+import dataclasses
+
 import pytest
 import torch
 
-from tests.pool import Platform, Pool
+from deep_ep.backends.native import loader
+from tests import strict
+from tests.pool import PLATFORMS, Pools
 
 
 def pytest_addoption(parser):
@@ -15,26 +19,48 @@ def pytest_configure(config):
         config.option.markexpr = "gpu"
 
 
+def pytest_generate_tests(metafunc):
+    """A test runs on every platform, or on those that start as its closest `platforms` mark says."""
+    if "platform" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("platforms")
+        metafunc.parametrize(
+            "platform",
+            [
+                pytest.param(name, marks=[pytest.mark.gpu] * (platform.device == "cuda"))
+                for name, platform in PLATFORMS.items()
+                if mark is None or name.startswith(mark.args)
+            ],
+            indirect=True,
+        )
+
+
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    def platform_of(item):
+        name = item.callspec.params.get("platform") if hasattr(item, "callspec") else None
+        return [None, *PLATFORMS].index(name)
+
+    items.sort(key=platform_of)  # Each platform has rank processes of its own.
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(scope="session")
 def pool():
-    with Pool(8) as ranks:
-        yield ranks
+    with Pools() as pools:
+        yield pools
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(Platform("collective", "cpu"), id="collective_cpu"),
-        pytest.param(Platform("collective", "cuda"), id="collective_gpu", marks=pytest.mark.gpu),
-        pytest.param(Platform("cuda", "cuda"), id="native", marks=pytest.mark.gpu),
-    ],
-    scope="session",
-)
+@pytest.fixture(scope="session")
+def strict_module(tmp_path_factory):
+    return strict.build(tmp_path_factory.mktemp("strict"))
+
+
+@pytest.fixture(scope="session")
 def platform(request):
-    return request.param
+    chosen = PLATFORMS[request.param]
+    if chosen.backend == "nvshmem" and not loader.nvshmem_package():
+        pytest.skip("needs the nvshmem module")
+    if request.param.startswith("strict"):
+        return dataclasses.replace(chosen, strict_module=request.getfixturevalue("strict_module"))
+    return chosen

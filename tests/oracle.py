@@ -25,8 +25,19 @@ def localized(indices, weights, rank, local_experts):
     return torch.where(ours, indices % local_experts, -1), torch.where(ours, weights, 0)
 
 
-def combined(per_rank, membership, biases=()):
-    """`per_rank[r]` has rank r's rows for the tokens that it got from us."""
+def node_membership(membership, node_of):
+    return torch.stack([membership[:, [n == node for n in node_of]].any(1) for node in range(max(node_of) + 1)], 1)
+
+
+def combined(per_rank, membership, biases=(), node_of=None):
+    """`per_rank[r]` has rank r's rows for the tokens that it got from us. With nodes, each is summed on its own first."""
+    if node_of is not None:
+        on_node, per_node = node_membership(membership, node_of), []
+        for node in range(on_node.size(1)):
+            ranks = [rank for rank in range(len(node_of)) if node_of[rank] == node]
+            per_node.append(combined([per_rank[rank] for rank in ranks], membership[:, ranks])[on_node[:, node]])
+        return combined(per_node, on_node, biases)
+
     total = torch.zeros(len(membership), per_rank[0].size(1), device=membership.device)
     for bias in biases:
         total = total + bias.float()

@@ -1,5 +1,6 @@
 """Real rank processes, started once and reused by all tests."""
 
+import contextlib
 import datetime
 import functools
 import importlib
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
+from tests import strict
 
 MIB = 1 << 20
 PEER_TIMEOUT = float(os.environ.get("DEEP_EP_TIMEOUT", 30))
@@ -31,6 +33,23 @@ _processes.set_forkserver_preload(["torch", "deep_ep", "pytest"])
 class Platform:
     backend: str
     device: str
+    nodes: int = 0  # Virtual ones, on the nvshmem backend.
+    ranks_per_node: int = 0
+    strict_module: str | None = None
+
+    def node_size(self, ranks):
+        """A group that is smaller than the platform is still split."""
+        return max(1, min(self.ranks_per_node, ranks - 1))
+
+
+PLATFORMS = {
+    "collective_cpu": Platform("collective", "cpu"),
+    "collective_gpu": Platform("collective", "cuda"),
+    "native": Platform("cuda", "cuda"),
+    **{f"nvshmem_{n}x{m}": Platform("nvshmem", "cuda", n, m) for n, m in [(2, 2), (4, 1), (3, 2), (2, 4)]},
+    "strict_2x2": Platform("nvshmem", "cuda", 2, 2),
+}
+on_kernels = pytest.mark.platforms("native", "nvshmem", "strict")
 
 
 class Rank:
@@ -38,7 +57,9 @@ class Rank:
 
     def __init__(self, group, platform):
         self.group, self.index, self.size = group, group.rank(), group.size()
-        self.backend = platform.backend
+        self.backend, self.on_kernels = platform.backend, platform.backend != "collective"
+        self.node_of = [rank // platform.node_size(self.size) for rank in range(self.size)] if platform.nodes else None
+        self.network = strict.install(platform.strict_module) if platform.strict_module else None
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if platform.device == "cuda" else torch.device("cpu")
         )
@@ -70,7 +91,10 @@ def _serve(rank, size, store, connection, environment):
                 if platform.device == "cuda":
                     torch.cuda.set_device(rank % torch.cuda.device_count())
                 body = inspect.unwrap(getattr(importlib.import_module(module), name))
-                result = body(Rank(groups[members], platform), **arguments)
+                os.environ["DEEP_EP_RANKS_PER_NODE"] = str(platform.node_size(len(members))) if platform.nodes else ""
+                member = Rank(groups[members], platform)
+                result = body(member, **arguments)
+                assert not member.network or member.network.read_meter().refused == 0, "a put from outside the heap"
             connection.send((None, result))
         except BaseException:
             connection.send((f"rank {rank}: {traceback.format_exc()}", None))
@@ -131,13 +155,38 @@ class Pool:
         return [results.get(rank) for rank in members]
 
 
-def on_ranks(count=None):
+class Pools(contextlib.ExitStack):
+    """Sub-groups of one pool serve most platforms. But a process has one NVSHMEM world, so there a group is a pool."""
+
+    def __init__(self):
+        super().__init__()
+        self._shared = self.enter_context(Pool(8))
+        self._worlds, self._platform = {}, None
+
+    def stop(self):
+        for pool in (self._shared, *self._worlds.values()):
+            pool.stop()
+
+    def run(self, body, ranks, platform, exactly=False, **arguments):
+        """On a platform with nodes the group fills them, unless the test needs `exactly` its number of ranks."""
+        if not platform.nodes:
+            return self._shared.run(body, ranks, platform, **arguments)
+        size = ranks if exactly else platform.nodes * platform.ranks_per_node
+        if platform != self._platform:  # MPS takes only so many processes.
+            self.stop()
+            self._platform = platform
+        if size not in self._worlds:
+            self._worlds[size] = self.enter_context(Pool(size))
+        return self._worlds[size].run(body, size, platform, **arguments)
+
+
+def on_ranks(count=None, exactly=False):
     """Makes a test of a function that runs on each rank. Without a count, the test's `ranks` parameter gives it."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(pool, platform, ranks=count, **arguments):
-            pool.run(body, ranks, platform, **arguments)
+            pool.run(body, ranks, platform, exactly, **arguments)
 
         names = ["pool", "platform", *([] if count else ["ranks"]), *list(inspect.signature(body).parameters)[1:]]
         test.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names])

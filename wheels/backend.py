@@ -1,4 +1,4 @@
-"""The build backend: setuptools', plus build requirements that depend on the machine."""
+"""The build backend: setuptools', plus build requirements that depend on the machine and the variant."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from setuptools.build_meta import (
     prepare_metadata_for_build_wheel,
 )
 
-from wheels import toolchain
+from wheels import extension, toolchain
 
 __all__ = [
     "build_editable",
@@ -24,7 +24,8 @@ __all__ = [
 
 
 def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
-    return toolchain.requirements()
+    with extension.one_line_errors():
+        return toolchain.build_requirements(extension.selected_variant())
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

@@ -2,14 +2,26 @@
 
 TORCH_CUDA_ARCH_LIST    the GPUs to compile for, written as for torch: "8.0;9.0", "8.0 8.6+PTX", "Ampere"
 DISABLE_SM90_FEATURES   1 builds the path without TMA for every target
+DISABLE_NVSHMEM         1 leaves out the nvshmem module
+
+setup.py, nox, cibuildwheel, the GitHub matrix and the audit all read this file.
 """
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+# The GPUs that we release for and test, each with its shared memory for one block. A new target is one more line.
+TARGETS = {
+    "8.0": 163 << 10,
+    "8.6": 99 << 10,
+    "9.0": 227 << 10,
+}
+
+# What a source build can be asked for.
 CAPABILITIES = ("8.0", "8.6", "8.7", "8.9", "9.0", "9.0a", "10.0", "10.0a", "10.3", "10.3a", "12.0", "12.0a", "12.1")
 FAMILIES = {"ampere": "8.0 8.6+PTX", "ada": "8.9+PTX", "hopper": "9.0+PTX", "blackwell": "10.0 12.0+PTX"}
 SWITCH_VALUES = {
@@ -37,8 +49,12 @@ class Target:
     def major(self) -> int:
         return int(self.capability.partition(".")[0])
 
+    @property
+    def sm(self) -> str:
+        return f"sm{self.number}"
+
     def __str__(self) -> str:
-        return f"sm{self.number}{'+PTX' if self.ptx else ''}"
+        return f"{self.sm}{'+PTX' if self.ptx else ''}"
 
 
 def parse_targets(text: str) -> tuple[Target, ...]:
@@ -66,35 +82,62 @@ def parse_switch(environment: Mapping[str, str], name: str) -> bool:
 @dataclass(frozen=True)
 class Variant:
     targets: tuple[Target, ...]
+    modules: tuple[str, ...] = ("core",)  # The native ones.
     sm90_features: bool = True
 
     @property
-    def uses_tma(self) -> bool:
-        return self.sm90_features and any(target.major >= 9 for target in self.targets)
+    def is_addon(self) -> bool:
+        """The distribution `deep-ep-nvshmem`, which holds the nvshmem module alone."""
+        return "core" not in self.modules
+
+    @property
+    def project(self) -> str:
+        """The folder to build, from the root."""
+        return "wheels/nvshmem" if self.is_addon else "."
+
+    @property
+    def package(self) -> str:
+        return "deep_ep_nvshmem" if self.is_addon else "deep_ep"
 
     @property
     def name(self) -> str:
         """Differs between any two variants."""
-        return "-".join([*map(str, self.targets), *([] if self.sm90_features else ["no-tma"])]).lower()
+        return "-".join([*self.modules, *map(str, self.targets), *([] if self.sm90_features else ["no-tma"])]).lower()
+
+    def uses_tma(self, target: Target) -> bool:
+        return self.sm90_features and target.major >= 9
+
+    def targets_of(self, module: str) -> tuple[Target, ...]:
+        """NVSHMEM's device library cannot be linked as PTX."""
+        return self.targets if module == "core" else tuple(Target(target.capability) for target in self.targets)
 
     def environment(self) -> dict[str, str]:
         """The variables that select this variant."""
         return {
-            "DISABLE_NVSHMEM": "1",
+            "DISABLE_NVSHMEM": str(int("nvshmem" not in self.modules)),
             "DISABLE_SM90_FEATURES": str(int(not self.sm90_features)),
             "TORCH_CUDA_ARCH_LIST": ";".join(t.capability + ("+PTX" if t.ptx else "") for t in self.targets),
         }
 
 
-VARIANTS = {
-    "base": Variant(parse_targets("8.0 8.6 9.0+PTX")),  # The default, and the released wheel.
-    "base-sm80": Variant(parse_targets("8.0+PTX")),  # The PTX lets a newer GPU run, and so test, an older path.
-    "base-sm86": Variant(parse_targets("8.6+PTX")),
-    "base-sm90": Variant(parse_targets("9.0")),
+_NEWEST = max(TARGETS, key=float)
+_ALL = parse_targets(" ".join(TARGETS) + f" {_NEWEST}+PTX")
+
+# One target each. The PTX lets a newer GPU run, and so test, an older one's path.
+MATRIX = {
+    f"{kind}-{Target(capability).sm}": Variant((Target(capability, ptx=capability != _NEWEST),), modules)
+    for kind, modules in (("base", ("core",)), ("nvshmem", ("core", "nvshmem")))
+    for capability in TARGETS
 }
+RELEASED = {"base": Variant(_ALL), "addon": Variant(_ALL, ("nvshmem",))}
+VARIANTS = MATRIX | RELEASED
 
 
-def from_environment(environment: Mapping[str, str]) -> Variant:
-    parse_switch(environment, "DISABLE_NVSHMEM")  # Only checked: no variant has NVSHMEM code.
-    targets = parse_targets(environment.get("TORCH_CUDA_ARCH_LIST", "")) or VARIANTS["base"].targets
-    return Variant(targets, sm90_features=not parse_switch(environment, "DISABLE_SM90_FEATURES"))
+def from_environment(environment: Mapping[str, str], addon: bool = False) -> Variant:
+    targets = parse_targets(environment.get("TORCH_CUDA_ARCH_LIST", "")) or _ALL
+    modules = ("core",) if parse_switch(environment, "DISABLE_NVSHMEM") else ("core", "nvshmem")
+    return Variant(targets, ("nvshmem",) if addon else modules, not parse_switch(environment, "DISABLE_SM90_FEATURES"))
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(MATRIX)))

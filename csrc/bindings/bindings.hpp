@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <array>
 
-#include "layout/window.hpp"
+#include "layout/control.hpp"
 
 namespace deep_ep {
 
@@ -33,6 +33,13 @@ inline Signature as_signature(const SignatureWords& words) {
 // A launch blocks when the GPU's queue is full, which a late peer can cause. Other threads must run meanwhile.
 inline const py::call_guard<py::gil_scoped_release> kUnlocked{};
 
+// Both modules have a type of each name, and may be loaded together.
+template <class... T>
+py::class_<T...> local_class(py::module_& module, const char* name) {
+  return {module, name, py::module_local()};
+}
+
+void bind_common(py::module_& module);  // All of these, and what the module says about itself:
 void bind_window(py::module_& module);
 void bind_normal(py::module_& module);
 void bind_low_latency(py::module_& module);

@@ -1,12 +1,21 @@
 // deep_ep._core. Importing it makes no CUDA call.
 #include "bindings/bindings.hpp"
-#include "host/cuda.hpp"
+#include "host/ipc.hpp"
+
+using namespace deep_ep;
+using namespace pybind11::literals;
 
 PYBIND11_MODULE(_core, module) {
-  module.attr("architectures") = DEEP_EP_ARCHITECTURES;
-  module.attr("has_sm90_features") = bool(DEEP_EP_HAS_SM90_FEATURES);
-  pybind11::register_local_exception<deep_ep::CudaError>(module, "CudaError", PyExc_RuntimeError);
-  deep_ep::bind_window(module);
-  deep_ep::bind_normal(module);
-  deep_ep::bind_low_latency(module);
+  bind_common(module);
+  local_class<SharedMemory>(module, "SharedMemory")
+      .def(py::init<int, size_t>(), "device"_a, "bytes"_a, kUnlocked)
+      .def("handle", [](const SharedMemory& memory) { return py::bytes(memory.handle()); })
+      .def(
+          "connect",
+          [](SharedMemory& memory, int rank, const std::vector<std::string>& handles) {
+            std::vector<Address> addresses;
+            for (byte* window : memory.connect(rank, handles)) addresses.push_back(Address(window));
+            return addresses;
+          },
+          "rank"_a, "handles"_a, kUnlocked);
 }

@@ -23,6 +23,12 @@ class Addresses {
   size_t next_ = 0;
 };
 
+GroupSet as_set(const std::vector<int>& ranks) {
+  GroupSet set{};
+  for (int rank : ranks) set.add(rank);
+  return set;
+}
+
 void fill(LowLatencyDispatchParams& p, Addresses addresses) {
   addresses.fill(p.total_counts, p.wait_cycles, p.x, p.ids, p.returns, p.out, p.counts, p.source_tokens, p.ranges,
                  p.scales);
@@ -48,7 +54,7 @@ void launch(const Plan<Params>& plan, const py::tuple& addresses, uint64_t call,
 
 template <class Params>
 void bind_plan(py::module_& module, const char* name) {
-  py::class_<Plan<Params>>(module, name)
+  local_class<Plan<Params>>(module, name)
       .def_property_readonly("return_list_bytes",
                              [](const Plan<Params>& plan) { return ReturnList::bytes(plan.params.shape); })
       .def("launch", &launch<Params>);
@@ -57,22 +63,29 @@ void bind_plan(py::module_& module, const char* name) {
 }  // namespace
 
 void bind_low_latency(py::module_& module) {
-  py::enum_<Cast>(module, "Cast")
+  py::enum_<Cast>(module, "Cast", py::module_local())
       .value("NONE", Cast::kNone)
       .value("FP8", Cast::kFp8)
       .value("FP8_POWER_OF_TWO", Cast::kFp8PowerOfTwo)
       .value("FP8_UE8M0", Cast::kFp8Ue8m0);
 
-  py::class_<Shape>(module, "Shape")
+  local_class<Shape>(module, "Shape")
       .def(py::init<int, int, int, Experts, Element, Cast>(), "ranks"_a, "capacity"_a, "hidden"_a, "experts"_a,
            "element"_a, "cast"_a);
-  module.def("region_bytes_needed", &Region::bytes_needed, "ranks"_a, "capacity"_a, "hidden"_a, "local_experts"_a);
+  module.def("region_bytes_needed", [](int ranks, int capacity, int hidden, int local_experts) {
+    return Region::bytes_needed(ranks, capacity, hidden, local_experts) - Ledger::kBytes + Ledger::kHintedBytes;
+  });
+  module.def("low_latency_put_bytes", [](const Shape& shape, int tokens) {
+    const Region region(nullptr, Ledger::kBytes, nullptr, shape);
+    return py::dict("header"_a = region.header_bytes(tokens * shape.experts.topk),
+                    "message"_a = region.message_bytes());
+  });
 
   bind_plan<LowLatencyDispatchParams>(module, "DispatchPlan");
   bind_plan<LowLatencyCombineParams>(module, "CombinePlan");
 
-  py::class_<LowLatencyMode>(module, "LowLatencyMode")
-      .def(py::init<std::shared_ptr<Window>, Limits, bool>(), "window"_a, "limits"_a, "shrink"_a)
+  local_class<LowLatencyMode>(module, "LowLatencyMode")
+      .def(py::init<std::shared_ptr<Window>, Limits, bool, bool>(), "window"_a, "limits"_a, "shrink"_a, "isolated"_a)
       .def("plan_dispatch", [](const LowLatencyMode& mode, const Shape& shape, const SignatureWords& signature,
                                int tokens) { return mode.plan_dispatch(shape, as_signature(signature), tokens); })
       .def("plan_combine", [](const LowLatencyMode& mode, const Shape& shape, const SignatureWords& signature,
@@ -85,8 +98,9 @@ void bind_low_latency(py::module_& module) {
           kUnlocked)
       .def(
           "update_mask",
-          [](const LowLatencyMode& mode, Address stream, uint32_t mask, uint32_t unmask, Address status) {
-            mode.update_mask(as_stream(stream), {mask}, {unmask}, pointer<int32_t>(status));
+          [](const LowLatencyMode& mode, Address stream, const std::vector<int>& mask, const std::vector<int>& unmask,
+             Address status) {
+            mode.update_mask(as_stream(stream), as_set(mask), as_set(unmask), pointer<int32_t>(status));
           },
           kUnlocked)
       .def(

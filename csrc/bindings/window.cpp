@@ -2,6 +2,7 @@
 
 #include "bindings/bindings.hpp"
 #include "host/device.hpp"
+#include "host/nodes.hpp"
 
 namespace deep_ep {
 
@@ -11,15 +12,46 @@ static std::vector<int32_t> words_of(const Signature& signature) {
   return {std::begin(signature.words), std::end(signature.words)};
 }
 
-static void bind_basics(py::module_& module) {
-  py::class_<Experts>(module, "Experts").def(py::init<int, int, bool>(), "per_rank"_a, "topk"_a, "wide"_a);
+static std::vector<int> ranks_in(const Failure& failure) {
+  std::vector<int> ranks;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    if (failure.ranks.has(lane)) ranks.push_back(failure.band * kWarpSize + lane);
+  }
+  return ranks;
+}
 
-  py::enum_<Element>(module, "Element")
+static void bind_layout(py::module_& module) {
+  local_class<Nodes>(module, "Nodes")
+      .def(py::init<std::vector<int>>(), "node_of"_a)
+      .def("gateway", &Nodes::gateway, "source"_a, "node"_a)
+      .def_property_readonly("most_links", &Nodes::most_links);
+
+  local_class<WindowLayout>(module, "WindowLayout")
+      .def(py::init([](const Nodes& nodes, size_t nvl_bytes, size_t rdma_bytes, bool low_latency) {
+             return WindowLayout::of(nvl_bytes, rdma_bytes, low_latency, nodes.ranks(), nodes.most_links());
+           }),
+           "nodes"_a, "nvl_bytes"_a, "rdma_bytes"_a, "low_latency"_a)
+      .def_property_readonly("bytes", &WindowLayout::bytes);
+}
+
+static std::shared_ptr<Window> open_window(int device, int rank, const Nodes& nodes, const std::vector<int>& pes,
+                                           const std::vector<Address>& addresses, WindowLayout layout, double timeout,
+                                           const py::object& /*owner of the memory*/) {
+  std::vector<byte*> windows;
+  for (Address address : addresses) windows.push_back(pointer(address));
+  const py::gil_scoped_release unlocked;
+  return std::make_shared<Window>(device, nodes.group(rank, pes, windows), layout, timeout);
+}
+
+static void bind_basics(py::module_& module) {
+  local_class<Experts>(module, "Experts").def(py::init<int, int, bool>(), "per_rank"_a, "topk"_a, "wide"_a);
+
+  py::enum_<Element>(module, "Element", py::module_local())
       .value("BFLOAT16", Element::kBfloat16)
       .value("FLOAT16", Element::kFloat16)
       .value("FLOAT32", Element::kFloat32);
 
-  py::class_<Limits>(module, "Limits")
+  local_class<Limits>(module, "Limits")
       .def(py::init<int, int, size_t, int>(), "sms"_a, "shared_bytes"_a, "l2_bytes"_a, "blocks"_a)
       .def_readonly("sms", &Limits::sms)
       .def_readonly("shared_bytes", &Limits::shared_bytes)
@@ -30,23 +62,23 @@ static void bind_basics(py::module_& module) {
 }
 
 static void bind_records(py::module_& module) {
-  py::enum_<Cause>(module, "Cause")
+  py::enum_<Cause>(module, "Cause", py::module_local())
       .value("TIMEOUT", Cause::kTimeout)
       .value("MISMATCH", Cause::kMismatch)
       .value("OVERFLOW", Cause::kOverflow)
       .value("ABANDONED", Cause::kAbandoned)
       .value("OVERWRITTEN", Cause::kOverwritten);
 
-  py::class_<Failure>(module, "Failure")
+  local_class<Failure>(module, "Failure")
       .def_readonly("cause", &Failure::cause)
       .def_readonly("reporter", &Failure::reporter)
-      .def_property_readonly("rank_bits", [](const Failure& failure) { return failure.ranks.bits; })
+      .def_property_readonly("ranks", &ranks_in)
       .def_readonly("rows", &Failure::rows)
       .def_readonly("capacity", &Failure::capacity)
       .def_property_readonly("ours", [](const Failure& failure) { return words_of(failure.ours); })
       .def_property_readonly("theirs", [](const Failure& failure) { return words_of(failure.theirs); });
 
-  py::class_<BadExpert>(module, "BadExpert")
+  local_class<BadExpert>(module, "BadExpert")
       .def_readonly("id", &BadExpert::id)
       .def_readonly("token", &BadExpert::token)
       .def_readonly("experts", &BadExpert::experts);
@@ -55,14 +87,10 @@ static void bind_records(py::module_& module) {
 void bind_window(py::module_& module) {
   bind_basics(module);
   bind_records(module);
-  py::class_<Window, std::shared_ptr<Window>>(module, "Window")
-      .def(py::init([](int device, int rank, int ranks, size_t ring_bytes, size_t region_bytes, double timeout) {
-             const py::gil_scoped_release unlocked;
-             return std::make_shared<Window>(device, rank, ranks, WindowLayout{ring_bytes, region_bytes}, timeout);
-           }),
-           "device"_a, "rank"_a, "ranks"_a, "ring_bytes"_a, "region_bytes"_a, "timeout"_a)
-      .def("ipc_handle", [](const Window& window) { return py::bytes(window.ipc_handle()); })
-      .def("connect", &Window::connect, "handles"_a, kUnlocked)
+  bind_layout(module);
+  local_class<Window, std::shared_ptr<Window>>(module, "Window")
+      .def(py::init(&open_window), "device"_a, "rank"_a, "nodes"_a, "pes"_a, "addresses"_a, "layout"_a, "timeout"_a,
+           "owner"_a, py::keep_alive<1, 9>())
       .def_property_readonly("ring_address", [](const Window& window) { return Address(window.ring()); })
       .def_property_readonly("region_address", [](const Window& window) { return Address(window.region()); })
       .def("has_news", &Window::has_news)

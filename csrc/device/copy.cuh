@@ -22,6 +22,31 @@ __device__ inline void hold_until_copied(Barrier& landed) {
 
 }  // namespace detail
 
+// Straight from global to global memory, through registers: for warps that have no stage.
+__device__ inline void copy_vectors(byte* to, const byte* from, int bytes) {
+  constexpr int kBatch = 4, kStep = kWarpSize * kVectorBytes;
+#pragma unroll 1
+  for (int at = lane() * kVectorBytes; at < bytes; at += kBatch * kStep) {
+    uint4 vectors[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (at + i * kStep < bytes) vectors[i] = load_vector(from + at + i * kStep, Cache::stream());
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (at + i * kStep < bytes) store_vector(to + at + i * kStep, vectors[i]);
+    }
+  }
+}
+
+// Likewise one row of a narrow matrix, at any strides.
+__device__ inline void copy_words(byte* to, const Matrix& from, int64_t row) {
+#pragma unroll 1
+  for (int word = lane(); word < from.words(); word += kWarpSize) {
+    reinterpret_cast<uint32_t*>(to)[word] = *reinterpret_cast<const uint32_t*>(from.row(row) + word * from.word_stride);
+  }
+}
+
 // Requests one row of a narrow matrix, at any strides. A copy_in on the same barrier must follow.
 __device__ inline void copy_words_in(byte* to, const Matrix& from, int64_t row, Barrier& landed) {
   if (lane() >= from.words()) return;

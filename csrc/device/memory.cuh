@@ -50,6 +50,11 @@ __device__ inline uint32_t take_number(uint32_t* counter) {
   return number;
 }
 
+// For the other blocks of our GPU: whoever acquires it also sees what a fence_release would cover.
+__device__ inline void store_release_gpu(uint64_t* to, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
 // Between blocks of one GPU. Both return the old value.
 __device__ inline uint64_t fetch_add(uint64_t* to, uint64_t value) {
   asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(to) : "memory");
@@ -102,6 +107,15 @@ __device__ inline uint4 load_vector(const void* from) {
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "l"(from)
+               : "memory");
+  return value;
+}
+
+__device__ inline uint4 load_vector(const void* from, Cache cache) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from), "l"(cache.policy)
                : "memory");
   return value;
 }

@@ -28,10 +28,10 @@ class Stage {
             landed_);
   }
 
-  // Starts to load a finished packet from a ring.
-  __device__ void load_packet(const Packet& packet, const byte* from, int piece) {
+  // Starts to load a finished packet.
+  __device__ void load_packet(const Packet& packet, const byte* from, int piece, Cache cache) {
     await_reads();
-    copy_in(data_, from, packet.bytes_on_wire(piece), Cache::keep(), landed_);
+    copy_in(data_, from, packet.bytes_on_wire(piece), cache, landed_);
   }
 
   // Exactly once for each load, even when giving up: a block must not exit under a copy.

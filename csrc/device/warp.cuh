@@ -1,7 +1,7 @@
 // Warp-level helpers. Unless a comment says otherwise, device functions in this tree are called by a whole warp.
 #pragma once
 
-#include "layout/basics.hpp"
+#include "layout/ranks.hpp"
 
 namespace deep_ep {
 

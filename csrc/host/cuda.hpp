@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -36,5 +37,25 @@ class DeviceGuard {
   int device_;
   int previous_ = 0;
 };
+
+// Gives memory back to the CUDA runtime in the way that it was obtained, once no kernel can be using it.
+struct Release {
+  int device;
+  cudaError_t (*function)(void*);
+
+  // Errors are dropped: at exit the runtime may be gone already, and then so is the memory.
+  void operator()(void* memory) const {
+    int previous = device;
+    cudaGetDevice(&previous);
+    cudaSetDevice(device);
+    cudaDeviceSynchronize();
+    function(memory);
+    cudaSetDevice(previous);
+    cudaGetLastError();
+  }
+};
+
+template <class T>
+using Owned = std::unique_ptr<T, Release>;
 
 }  // namespace deep_ep

@@ -15,8 +15,10 @@ struct Geometry {
   Packet packet;
   Ring ring;
   StageLayout stages;
-  Crew crew;  // Combine only.
+  Links links;  // Across nodes only.
+  Crew crew;    // Combine only.
   int threads;
+  int shared_bytes;
 };
 
 namespace detail {
@@ -28,8 +30,8 @@ inline Packet cut(const Payload& payload, const Limits& limits) {
   return Packet::of(payload, limits.shared_bytes >= 8 * kMaxPieceBytes ? kMaxPieceBytes : kMaxPieceBytes / 2);
 }
 
-inline int stages_that_fit(const Packet& packet, const Limits& limits) {
-  return StageLayout::how_many_fit(limits.shared_bytes - kStaticSharedBytes, packet.stride());
+inline int stages_that_fit(const Packet& packet, int shared_bytes) {
+  return StageLayout::how_many_fit(shared_bytes - kStaticSharedBytes, packet.stride());
 }
 
 // A longer ring rides out more jitter between ranks, but only while it stays in L2.
@@ -43,34 +45,53 @@ inline Ring fit_ring(const Packet& packet, int parts, size_t window_bytes, size_
   return {nullptr, Divisor(slots), parts, packet.stride()};
 }
 
+// Likewise for the links, of which only the slots in flight have to stay in L2.
+inline Links fit_links(const Packet& packet, int most_links, const Limits& limits) {
+  const size_t bytes = std::min(Links::bytes_per_link(most_links), limits.l2_bytes / 3);
+  return {nullptr, Divisor(std::clamp<size_t>(bytes / packet.stride(), 1, kMaxSlots)), packet.stride()};
+}
+
 }  // namespace detail
 
-inline Geometry dispatch_geometry(const Payload& payload, size_t window_bytes, const Limits& limits) {
+inline Geometry dispatch_geometry(const Payload& payload, int most_links, int blocks, size_t window_bytes,
+                                  const Limits& limits) {
+  constexpr int kExporters = 112;
   Geometry geometry{detail::cut(payload, limits)};
   const Packet& packet = geometry.packet;
   // Each slot is read from all over the GPU, and a partitioned L2 keeps a copy on each side.
-  geometry.ring = detail::fit_ring(packet, 1, window_bytes, limits.l2_bytes / 6);
-  geometry.stages = {std::min(detail::stages_that_fit(packet, limits), DispatchParams::kMaxWarps - 1), packet.stride()};
-  geometry.threads = (geometry.stages.count + 1) * kWarpSize;
+  // Across nodes a ring carries the tokens of several sources.
+  geometry.ring = detail::fit_ring(packet, 1, window_bytes, limits.l2_bytes / (kAcrossNodes ? 4 : 6));
+  geometry.links = detail::fit_links(packet, most_links, limits);
+  // Exporters that find no slot only poll, so with more blocks each has fewer.
+  const int other_warps = 1 + (kAcrossNodes ? std::clamp(kExporters / blocks, 4, 12) : 0);
+  geometry.stages = {
+      std::min(detail::stages_that_fit(packet, limits.shared_bytes), DispatchParams::kMaxWarps - other_warps),
+      packet.stride()};
+  geometry.threads = (geometry.stages.count + other_warps) * kWarpSize;
+  geometry.shared_bytes = geometry.stages.bytes();
   return geometry;
 }
 
-inline Geometry combine_geometry(const Payload& payload, int ranks, size_t window_bytes, const Limits& limits) {
-  constexpr int kMinDepth = 3, kMaxDepth = 8, kMaxTeams = 4;
+inline Geometry combine_geometry(const Payload& payload, int ranks, int most_links, size_t window_bytes,
+                                 const Limits& limits) {
+  constexpr int kMinDepth = 3, kMaxDepth = 8;
   Geometry geometry{detail::cut(payload, limits)};
   const Packet& packet = geometry.packet;
   geometry.ring = detail::fit_ring(packet, std::max(ranks - 1, 1), window_bytes, limits.l2_bytes / 2);
+  geometry.links = detail::fit_links(packet, most_links, limits);
 
   // Sending and summing read about as many bytes, so each side gets half of the stages. A gatherer works through a
   // token's terms one by one, so several shallow teams beat one deep team, as long as enough warps are left to send.
-  const int stages = detail::stages_that_fit(packet, limits);
+  constexpr int kBehindStages = Crew::kMaxTeams * Crew::kHandoverBytes;
+  const int stages = detail::stages_that_fit(packet, limits.shared_bytes - kBehindStages);
   Crew& crew = geometry.crew;
   crew.summers = ceil_div(packet.piece_bytes, Crew::kVectorsPerSummer * kWarpSize * kVectorBytes);
-  crew.teams = std::clamp(std::min(Crew::kMaxWarps * 2 / 3 / crew.team_size(), stages / 2 / kMinDepth), 1, kMaxTeams);
+  crew.teams = std::clamp(std::min(Crew::kMaxTeamWarps / crew.team_size(), stages / 2 / kMinDepth), 1, Crew::kMaxTeams);
   crew.depth = std::min(stages / 2 / crew.teams, kMaxDepth);
   crew.senders = std::min(stages - crew.teams * crew.depth, Crew::kMaxWarps - 1 - crew.teams * crew.team_size());
   geometry.stages = {crew.stages(), packet.stride()};
   geometry.threads = crew.warps() * kWarpSize;
+  geometry.shared_bytes = geometry.stages.bytes() + kBehindStages;
   return geometry;
 }
 

@@ -1,4 +1,4 @@
-// The kernels, as host code sees them. Each native module defines them in its file under modules/.
+// The kernels, as host code sees them. Each native module defines them under modules/.
 #pragma once
 
 #include "host/cuda.hpp"
@@ -52,6 +52,9 @@ struct LowLatencyKernels {
   Kernel<MaskParams> mask;
 };
 
+struct DrainParams {};
+
+extern const Kernel<DrainParams> kDrainKernel;
 extern const NormalKernels kNormalKernels;
 extern const LowLatencyKernels kLowLatencyKernels;
 

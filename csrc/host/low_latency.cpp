@@ -31,7 +31,7 @@ Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape,
   // Both kernels have two kinds of block, and need one of each.
   const int blocks = std::max(limits_.blocks, 2), sms = std::max(limits_.sms, 2);
   params.routers = std::min(shape.ranks, blocks / 2);
-  const int senders = std::min<int>(tokens * params.send_cut.pieces, blocks - params.routers);
+  const int senders = std::min<int>(kAcrossNodes ? tokens : tokens * params.send_cut.pieces, blocks - params.routers);
   const Grid send = grid_of(params.routers + senders, std::max(params.send_cut.per_piece / kWarpSize, kMinRouterWarps),
                             Params::router_shared_bytes(shape.experts.per_rank));
 
@@ -49,13 +49,19 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
                                                            int tokens) const {
   using Params = LowLatencyCombineParams;
   Params params{exchange(shape, signature, tokens)};
-  params.send_cut = Cut::of(params.region.row_bytes, kVectorsPerLane * kWarpSize);
-  params.receive_cut = Cut::of(params.region.row_bytes, kWarpSize);
+  const int row_bytes = params.region.row_bytes;
+  params.send_cut = Cut::of(row_bytes, kAcrossNodes ? row_bytes / kVectorBytes : kVectorsPerLane * kWarpSize);
+  params.receive_cut = Cut::of(row_bytes, kWarpSize);
   params.most_entries = ReturnList::most_entries(shape);
 
   // How many rows go back is known only on the device. If all ranks are full, it is on average this many.
   const size_t rows = size_t(shape.capacity) * shape.experts.topk;
-  const Grid send = spread(rows * params.send_cut.pieces, limits_.sms, Params::kMaxSendWorkers);
+  Grid send = spread(rows * params.send_cut.pieces, limits_.sms, Params::kMaxSendWorkers);
+  if (kAcrossNodes) {  // Each worker needs a row of the staging area, which has one for each token and column at least.
+    const size_t workers = send.threads / kWarpSize - 1, staged = params.region.staged_rows();
+    send.blocks.x = std::min<size_t>(send.blocks.x, staged / workers);
+    params.staged_laps = std::min<size_t>(staged / (send.blocks.x * workers), params.most_entries);
+  }
   const Grid receive = spread(size_t(tokens) * params.receive_cut.pieces, limits_.sms, Params::kMaxReceiveWorkers);
 
   const LowLatencyKernels& kernels = kLowLatencyKernels;
@@ -68,7 +74,8 @@ void LowLatencyMode::clean(cudaStream_t stream, const Signature& signature) cons
   kLowLatencyKernels.clean.launch({1, kWarpSize}, stream, {context(signature), ledger()});
 }
 
-void LowLatencyMode::update_mask(cudaStream_t stream, RankSet mask, RankSet unmask, int32_t* status) const {
+void LowLatencyMode::update_mask(cudaStream_t stream, const GroupSet& mask, const GroupSet& unmask,
+                                 int32_t* status) const {
   const DeviceGuard guard(window_->device());
   kLowLatencyKernels.mask.launch({1, kWarpSize}, stream, {context({}), ledger(), mask, unmask, status});
 }
@@ -92,6 +99,7 @@ Context LowLatencyMode::context(const Signature& signature) const {
   context.health = &ledger()->health;
   context.failure = &context.report->low_latency;
   context.shrink = shrink_;
+  context.group.directory.isolated = isolated_;
   return context;
 }
 
@@ -101,8 +109,12 @@ Exchange LowLatencyMode::exchange(const Shape& shape, const Signature& signature
       bytes < Region::bytes_needed(shape.ranks, shape.capacity, shape.hidden, shape.experts.per_rank)) {
     throw std::length_error("the batch does not fit the region");
   }
-  Exchange exchange{context(signature),   Region(window_->region(), bytes, shape), shape,
-                    Divisor(shape.ranks), Divisor(shape.experts.per_rank),         Divisor(shape.experts.topk)};
+  Exchange exchange{context(signature),
+                    Region(window_->region(), bytes, window_->staging(), shape),
+                    shape,
+                    Divisor(shape.ranks),
+                    Divisor(shape.experts.per_rank),
+                    Divisor(shape.experts.topk)};
   exchange.tokens = tokens;
   return exchange;
 }

@@ -22,15 +22,16 @@ struct Plan {
 
 class LowLatencyMode {
  public:
-  LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink)
-      : window_(std::move(window)), limits_(limits), shrink_(shrink) {}
+  // `isolated` sends everything through the network, even within the node.
+  LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink, bool isolated)
+      : window_(std::move(window)), limits_(limits), shrink_(shrink), isolated_(isolated) {}
 
   Plan<LowLatencyDispatchParams> plan_dispatch(const Shape& shape, const Signature& signature, int tokens) const;
   Plan<LowLatencyCombineParams> plan_combine(const Shape& shape, const Signature& signature, int tokens) const;
 
   void clean(cudaStream_t stream, const Signature& signature) const;
   // `status` gets the mask as it was before.
-  void update_mask(cudaStream_t stream, RankSet mask, RankSet unmask, int32_t* status) const;
+  void update_mask(cudaStream_t stream, const GroupSet& mask, const GroupSet& unmask, int32_t* status) const;
 
   // Waits for the stream.
   bool has_failed(cudaStream_t stream) const;
@@ -42,7 +43,7 @@ class LowLatencyMode {
 
   std::shared_ptr<Window> window_;
   Limits limits_;
-  bool shrink_;
+  bool shrink_, isolated_;
 };
 
 }  // namespace deep_ep

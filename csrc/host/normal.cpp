@@ -6,8 +6,12 @@ namespace deep_ep {
 
 void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
   const DeviceGuard guard(window_->device());
-  const int experts = window_->ranks() * params.experts.per_rank;
-  check(cudaMemsetAsync(params.per_rank, 0, sizeof(int32_t) * window_->ranks(), stream), "clear the counts");
+  const Group& group = window_->group();
+  const int experts = group.size() * params.experts.per_rank;
+  check(cudaMemsetAsync(params.per_rank, 0, sizeof(int32_t) * group.size(), stream), "clear the counts");
+  if (kAcrossNodes) {
+    check(cudaMemsetAsync(params.per_node, 0, sizeof(int32_t) * group.directory.nodes, stream), "clear the counts");
+  }
   check(cudaMemsetAsync(params.per_expert, 0, sizeof(int32_t) * experts, stream), "clear the counts");
   if (params.tokens == 0) return;
   params.context = window_->context({});
@@ -44,7 +48,8 @@ void NormalMode::place(const Request& request, const Route& route) const {
 void NormalMode::dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,
                           Experts experts) const {
   const DeviceGuard guard(window_->device());
-  const Geometry geometry = dispatch_geometry(in, window_->layout().ring_bytes, limits_);
+  const Geometry geometry = dispatch_geometry(in, window_->group().directory.most_links, blocks(request),
+                                              window_->layout().ring_bytes, limits_);
   kNormalKernels.dispatch.launch(grid(request, geometry), request.stream,
                                  {transfer(request, route, in, out, geometry), experts});
 }
@@ -52,7 +57,9 @@ void NormalMode::dispatch(const Request& request, const Route& route, const Payl
 void NormalMode::combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
                          const std::vector<Matrix>& biases, Element element) const {
   const DeviceGuard guard(window_->device());
-  const Geometry geometry = combine_geometry(in, window_->ranks(), window_->layout().ring_bytes, limits_);
+  const Group& group = window_->group();
+  const Geometry geometry =
+      combine_geometry(in, group.largest_node(), group.directory.most_links, window_->layout().ring_bytes, limits_);
   CombineParams params{transfer(request, route, in, out, geometry), geometry.crew, int(biases.size())};
   std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
   kNormalKernels.combine[int(element)].launch(grid(request, geometry), request.stream, params);
@@ -60,13 +67,21 @@ void NormalMode::combine(const Request& request, const Route& route, const Paylo
 
 Transfer NormalMode::transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
                               const Geometry& geometry) const {
-  Ring ring = geometry.ring;
-  ring.base = window_->ring();
-  return {window_->context(request.signature), route, in, out, geometry.packet, ring, geometry.stages};
+  Transfer transfer{window_->context(request.signature),
+                    route,
+                    in,
+                    out,
+                    geometry.packet,
+                    geometry.ring,
+                    geometry.stages,
+                    geometry.links};
+  transfer.ring.base = window_->ring();
+  transfer.links.base = window_->links();
+  return transfer;
 }
 
 Grid NormalMode::grid(const Request& request, const Geometry& geometry) const {
-  return {dim3(std::clamp(request.num_sms, 1, limits_.sms)), geometry.threads, geometry.stages.bytes()};
+  return {dim3(blocks(request)), geometry.threads, geometry.shared_bytes};
 }
 
 }  // namespace deep_ep

@@ -37,6 +37,7 @@ class NormalMode {
  private:
   Transfer transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
                     const Geometry& geometry) const;
+  int blocks(const Request& request) const { return std::clamp(request.num_sms, 1, limits_.sms); }
   Grid grid(const Request& request, const Geometry& geometry) const;
 
   std::shared_ptr<Window> window_;

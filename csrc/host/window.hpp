@@ -1,28 +1,26 @@
-// Owns a rank's window, its mappings of the peers' windows, and the report that its kernels write to.
+// A rank's window, whose memory belongs to someone else, and the report that its kernels write to.
 #pragma once
 
-#include <memory>
 #include <optional>
-#include <string>
-#include <vector>
 
+#include "host/cuda.hpp"
 #include "kernels/context.hpp"
+#include "layout/window.hpp"
 
 namespace deep_ep {
 
 class Window {
  public:
-  Window(int device, int rank, int ranks, WindowLayout layout, double timeout_seconds);
-
-  // Each rank passes its ipc_handle() to all, and then connects.
-  std::string ipc_handle() const;
-  void connect(const std::vector<std::string>& handles);
+  // Zeroes the window, so no peer may use its own until all ranks have made theirs.
+  Window(int device, const Group& group, WindowLayout layout, double timeout_seconds);
 
   int device() const { return device_; }
-  int ranks() const { return peers_.size; }
+  const Group& group() const { return group_; }
   const WindowLayout& layout() const { return layout_; }
-  byte* ring() const { return peers_.windows[peers_.rank] + layout_.ring_offset(); }
-  byte* region() const { return peers_.windows[peers_.rank] + layout_.region_offset(); }
+  byte* ring() const { return base() + layout_.ring_offset(); }
+  byte* region() const { return base() + layout_.region_offset(); }
+  byte* links() const { return base() + layout_.links_offset(); }
+  byte* staging() const { return base() + layout_.staging_offset(); }
   Context context(const Signature& signature) const;  // For normal mode.
 
   // None of these waits for the GPU.
@@ -34,20 +32,13 @@ class Window {
   void abandon();  // Stops normal mode's waiting kernels.
 
  private:
-  // Gives memory back to the CUDA runtime in the way that it was obtained.
-  struct Release {
-    int device;
-    cudaError_t (*function)(void*);
-    void operator()(void* memory) const;
-  };
+  byte* base() const { return group_.peers.windows[group_.peers.rank]; }
 
   int device_;
+  Group group_;
   WindowLayout layout_;
   uint64_t timeout_ns_;
-  Peers peers_;
-  std::unique_ptr<Report, Release> report_;
-  std::vector<std::unique_ptr<void, Release>> mappings_;
-  std::unique_ptr<void, Release> memory_;  // Last, so freed first: cudaFree waits for the kernels that use the rest.
+  Owned<Report> report_;
 };
 
 }  // namespace deep_ep

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "layout/report.hpp"
-#include "transport/mapped.hpp"
+#include "transport/group.hpp"
 
 namespace deep_ep {
 
 struct Context {
-  Peers peers;
+  Group group;
   Health* health;    // Of this call's mode: the two modes fail separately.
   Failure* failure;  // Likewise, in the report.
   Report* report;

@@ -11,9 +11,10 @@ namespace deep_ep {
 struct Notice {
   Cause cause;
   RankSet ranks;
+  int band;
 
-  __device__ static Notice unpack(uint64_t word) { return {Cause(word >> 32), {uint32_t(word)}}; }
-  __device__ uint64_t pack() const { return uint64_t(cause) << 32 | ranks.bits; }
+  __device__ static Notice unpack(uint64_t word) { return {Cause(word >> 48), {uint32_t(word)}, uint16_t(word >> 32)}; }
+  __device__ uint64_t pack() const { return uint64_t(cause) << 48 | uint64_t(band) << 32 | ranks.bits; }
 };
 
 __device__ inline bool has_failed(const Context& context) { return load_relaxed(&context.health->failed); }
@@ -26,6 +27,7 @@ __device__ bool fail(const Context& context, Notice notice, int reporter, AddDet
   if (lane() == 0) {
     Failure& failure = *context.failure;
     failure.reporter = reporter;
+    failure.band = notice.band;
     failure.ranks = notice.ranks;
     failure.ours = context.signature;
     add_details(failure);
@@ -42,16 +44,21 @@ __device__ __noinline__ inline void fail(const Context& context, Notice notice, 
 // For a failure that peers cannot see for themselves, so that they need not sit out their own time-out.
 __device__ __noinline__ inline void fail_and_tell(const Context& context, Notice notice, int rows = 0,
                                                   int capacity = 0) {
-  const Peers& peers = context.peers;
-  if (fail(context, notice, peers.rank, [&](Failure& failure) { failure.rows = rows, failure.capacity = capacity; })) {
-    signal(peers, context.health->gave_up, peers.everyone().without(peers.rank), notice.pack());
+  const Group& group = context.group;
+  if (!fail(context, notice, group.rank(), [&](Failure& failure) { failure.rows = rows, failure.capacity = capacity; }))
+    return;
+  for (int band = 0; band < group.bands(); ++band) {
+    const RankSet others = group.everyone_in(band) & RankSet{lanes_where(lane_rank(band) != group.rank())};
+    signal(group, context.health->gave_up, band, others, notice.pack());
   }
 }
 
 // If any two ranks differ then each differs from someone, so all of them get here, each with both calls to show.
-__device__ __noinline__ inline void fail_by_mismatch(const Context& context, RankSet others, const Hello* hellos) {
-  fail(context, {Cause::kMismatch, others}, context.peers.rank,
-       [&](Failure& failure) { failure.theirs = hellos[lowest_bit(others.bits)].signature; });
+// `theirs` is from the first of `others`.
+__device__ __noinline__ inline void fail_by_mismatch(const Context& context, int band, RankSet others,
+                                                     const Hello& theirs) {
+  fail(context, {Cause::kMismatch, others, band}, context.group.rank(),
+       [&](Failure& failure) { failure.theirs = theirs.signature; });
 }
 
 // By any thread. Records are numbered, and only one thread can take the number after the last that the host has read:
@@ -59,7 +66,7 @@ __device__ __noinline__ inline void fail_by_mismatch(const Context& context, Ran
 __device__ __noinline__ inline void report_bad_expert(const Context& context, int64_t id, int token, int experts) {
   BadExpert& record = context.report->bad_expert;
   const uint32_t read = load_relaxed(&record.read);
-  if (atomicCAS(&context.peers.control().progress.bad_experts, read, read + 1) != read) return;
+  if (atomicCAS(&context.group.control().progress.bad_experts, read, read + 1) != read) return;
   record.id = id, record.token = token, record.experts = experts;
   fence_release();  // The host reads the record once it sees its number.
   store_relaxed(&record.written, read + 1);

@@ -12,18 +12,19 @@ constexpr unsigned kPollsPerCheck = 1024;
 
 }  // namespace detail
 
-// Polls until `ready()`, which lane r answers for rank r, holds for all of `ranks`, or until `give_up(late, since_ns)`.
-// Returns the ranks that are still late. The whole warp has then acquired whatever `ready` did.
+// Polls until `ready()`, which each lane answers for its own rank, holds for all of `ranks`, or until `give_up(late)`.
+// Returns the ranks that are still late. The whole warp has then acquired whatever `ready` did. `since_ns` starts at 0
+// and is set once the wait has grown long, so that the waits for several bands can share one deadline.
 template <unsigned kNapNs = 0, class Ready, class GiveUp>
-__device__ RankSet spin(RankSet ranks, Ready ready, GiveUp give_up) {
+__device__ RankSet spin(RankSet ranks, uint64_t& since_ns, Ready ready, GiveUp give_up) {
   RankSet late;
-  uint64_t since_ns = 0;
 #pragma unroll 1
   for (unsigned polls = 1; (late = ranks - RankSet{lanes_where(ready())}).any(); ++polls) {
+    network::progress();
     if constexpr (kNapNs != 0) __nanosleep(kNapNs);
     if (polls % detail::kPollsPerCheck != 0) continue;
     if (since_ns == 0) since_ns = now_ns();
-    if (give_up(late, since_ns)) break;
+    if (give_up(late)) break;
   }
   __syncwarp();
   return late;
@@ -33,33 +34,61 @@ __device__ inline bool has_passed(uint64_t since_ns, uint64_t limit_ns) {
   return lanes_where(now_ns() - since_ns > limit_ns);
 }
 
-// The usual `give_up`. When it says yes the buffer has failed, unless `late` have timed out and are to be masked.
-__device__ __noinline__ inline bool should_give_up(const Context& context, RankSet late, uint64_t since_ns) {
-  const int rank = context.peers.rank;
-  if (lanes_where(has_failed(context))) return true;
+namespace detail {
+
+// Takes over the failure of any rank that has told us of one.
+__device__ inline bool has_been_told(const Context& context) {
+  for (int band = 0; band < context.group.bands(); ++band) {
+    const uint64_t notice = load_acquire(context.health->gave_up.from(lane_rank(band)));
+    if (const unsigned reporters = lanes_where(notice != 0)) {
+      const int first = lowest_bit(reporters);
+      fail(context, Notice::unpack(from_lane(first, notice)), band * kWarpSize + first);
+      return true;
+    }
+  }
+  return false;
+}
+
+// A notice has room for one band, so it names the late ranks in that of the first.
+__device__ inline Notice time_out(RankSet late, int rank) {
+  const int band = band_of(from_lane(lowest_bit(late.bits), rank));
+  const bool named = late.has(lane()) && band_of(rank) == band;
+  return {Cause::kTimeout, {__reduce_or_sync(kAllLanes, named ? 1u << lane_of(rank) : 0)}, band};
+}
+
+}  // namespace detail
+
+// The usual `give_up`, where this lane waits for `rank`. When it says yes the buffer has failed, unless `late` have
+// timed out and are to be masked.
+__device__ __noinline__ inline bool should_give_up(const Context& context, RankSet late, int rank, uint64_t since_ns) {
+  if (lanes_where(has_failed(context)) || detail::has_been_told(context)) return true;
 
   // A warp that waits only for its own rank is behind one that waits for a peer, and that one knows whom to name.
-  const bool only_us = !late.without(rank).any();
-  const uint64_t notice = load_acquire(&context.health->gave_up.from[lane()]);
-  if (const unsigned reporters = lanes_where(notice != 0)) {
-    fail(context, Notice::unpack(from_lane(lowest_bit(reporters), notice)), lowest_bit(reporters));
-  } else if (lanes_where(lane() == 0 && load_relaxed(&context.failure->abandon))) {
+  const RankSet others = late & RankSet{lanes_where(rank != context.group.rank())};
+  if (lanes_where(lane() == 0 && load_relaxed(&context.failure->abandon))) {
     fail_and_tell(context, {Cause::kAbandoned});
-  } else if (!has_passed(since_ns, only_us ? 2 * context.timeout_ns : context.timeout_ns)) {
+  } else if (!has_passed(since_ns, others.any() ? context.timeout_ns : 2 * context.timeout_ns)) {
     return false;
   } else if (!context.shrink) {
-    fail_and_tell(context, {Cause::kTimeout, only_us ? late : late.without(rank)});
+    fail_and_tell(context, detail::time_out(others.any() ? others : late, rank));
   }
   return true;
 }
 
-// Waits until each rank in `ranks` has set its word of `flags` to `target` or more. The warp then sees whatever they
-// published with it. Returns false if the buffer has failed instead; the caller must then signal nothing more.
-[[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet ranks, uint64_t target) {
+// Waits until each of `lanes` has its word of `flags` at `target` or more. The warp then sees whatever was published
+// with them. Returns false if the buffer has failed instead; the caller must then signal nothing more.
+[[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
+                                          Roll roll) {
   constexpr unsigned kNapNs = 200;  // Leaves the memory system to the warps that have work.
-  const auto ready = [&] { return ranks.has(lane()) && load_acquire(&flags.from[lane()]) >= target; };
-  const auto give_up = [&](RankSet late, uint64_t since_ns) { return should_give_up(context, late, since_ns); };
-  return !spin<kNapNs>(ranks, ready, give_up).any();
+  uint64_t since_ns = 0;
+  const auto ready = [&] { return lanes.has(lane()) && load_acquire(&flags.from[lane()]) >= target; };
+  const auto give_up = [&](RankSet late) { return should_give_up(context, late, roll.rank_at(lane()), since_ns); };
+  return !spin<kNapNs>(lanes, since_ns, ready, give_up).any();
+}
+
+// For ranks of our node, by seat.
+[[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet seats, uint64_t target) {
+  return wait(context, flags, seats, target, context.group.neighbours());
 }
 
 }  // namespace deep_ep

@@ -11,7 +11,6 @@ namespace deep_ep {
 using std::byte;
 
 constexpr int kWarpSize = 32;
-constexpr int kMaxRanks = kWarpSize;  // Lane r of a warp speaks to rank r.
 constexpr int kMaxLocalExperts = 1024;
 constexpr int kVectorBytes = 16;  // Rows are moved in aligned vectors,
 constexpr int kWordBytes = 4;     // and what travels beside them in words.
@@ -46,20 +45,6 @@ class Divisor {
  private:
   uint64_t reciprocal_;
   unsigned value_;
-};
-
-struct RankSet {
-  uint32_t bits;
-
-  __host__ __device__ static RankSet only(int rank) { return {1u << rank}; }
-  __host__ __device__ static RankSet first(int ranks) { return {~0u >> (kMaxRanks - ranks)}; }
-
-  __host__ __device__ bool any() const { return bits != 0; }
-  __host__ __device__ bool has(int rank) const { return bits >> rank & 1; }
-  __host__ __device__ RankSet with(int rank) const { return {bits | 1u << rank}; }
-  __host__ __device__ RankSet without(int rank) const { return {bits & ~(1u << rank)}; }
-  __host__ __device__ RankSet operator&(RankSet other) const { return {bits & other.bits}; }
-  __host__ __device__ RankSet operator-(RankSet other) const { return {bits & ~other.bits}; }
 };
 
 // A two-dimensional tensor of the caller's. All sizes are in bytes; an absent tensor has no `row_bytes`.

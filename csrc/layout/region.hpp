@@ -8,9 +8,16 @@
 //   for a combine:   a row for each (token, top-k column)
 //
 // Phases and shares lie where the region's size and the number of ranks put them, so the capacity may vary by call.
+//
+// A put can only be made from a window. So across nodes each phase also has a staging area, which callers cannot see:
+//
+//   for a dispatch:  | counts and records for rank 0 | for rank 1 | ... | our messages |
+//   for a combine:   as many rows as fit
 #pragma once
 
-#include "layout/window.hpp"
+#include <algorithm>
+
+#include "layout/control.hpp"
 
 namespace deep_ep {
 
@@ -20,15 +27,36 @@ constexpr int kScaleGroup = 128;     // Channels that share an FP8 scale.
 
 // All state that ranks must agree on. All zeros is the state before the first call, so zeroing it everywhere resets.
 struct Ledger {
-  static constexpr int kBytes = 8192;
+  static constexpr int kHintedBytes = 8192;
+  static constexpr int kBytes = kBands * kHintedBytes;
   static constexpr int kTickets = 128;
 
+  // A flag has the number of a source's latest complete send to us. A network can deliver one send before another, so
+  // across nodes each phase has its own flags, and their low bits count puts (see send.cuh).
+  static constexpr int kFlagPhases = kAcrossNodes ? kPhases : 1;
+  static constexpr int kPutBits = kAcrossNodes ? 24 : 0;
+
+  struct Band {
+    Flags sent[kFlagPhases];
+    Flags added[kFlagPhases];  // All that we have added to our flag on each remote rank.
+    Hello hello[kPhases][kWarpSize];
+  };
+
   Health health;
-  Flags sent;  // The number of each source's latest complete send to us.
   uint64_t calls;
-  uint64_t verdict;            // Whose data the latest receive took.
+  uint64_t verdicts[kBands];   // Whose data the latest receive took.
   uint64_t tickets[kTickets];  // Where a send leaves its call number for its own receive.
-  Hello hello[kPhases][kMaxRanks];
+  Band bands[kBands];          // Last, so that a small group's state lies within even the smallest region.
+
+  __host__ __device__ uint64_t* sent(uint64_t call, int source) {
+    return &bands[band_of(source)].sent[call % kFlagPhases].from[lane_of(source)];
+  }
+  __host__ __device__ uint64_t* added(uint64_t call, int target) {
+    return &bands[band_of(target)].added[call % kFlagPhases].from[lane_of(target)];
+  }
+  __host__ __device__ Hello& hello(int phase, int source) {
+    return bands[band_of(source)].hello[phase][lane_of(source)];
+  }
 };
 static_assert(sizeof(Ledger) <= Ledger::kBytes);
 
@@ -53,15 +81,23 @@ struct Shape {
 
 class Region {
  public:
+  // A staging area has the size of this many shares, or of a phase if that is less.
+  static constexpr int kStagedShares = 32;
+
   // Serves these sizes at any top-k.
   static size_t bytes_needed(int ranks, int capacity, int hidden, int local_experts) {
-    const Region widest(nullptr, Ledger::kBytes, {ranks, capacity, hidden, {local_experts, kMaxTopk}});
-    const size_t dispatch = ranks * (widest.messages_at_ + size_t(capacity) * widest.message_stride_);
-    const size_t combine = size_t(capacity) * kMaxTopk * widest.row_bytes;
-    return Ledger::kBytes + kPhases * round_up<size_t>(dispatch > combine ? dispatch : combine, ranks * kLineBytes);
+    const Region widest(nullptr, Ledger::kBytes, nullptr, {ranks, capacity, hidden, {local_experts, kMaxTopk}});
+    const size_t messages = size_t(capacity) * widest.message_stride_, headers = size_t(ranks) * widest.messages_at_;
+    const size_t dispatch = headers + ranks * messages, combine = size_t(capacity) * kMaxTopk * widest.row_bytes;
+    const size_t staged = kAcrossNodes ? ranks * ceil_div<size_t>(headers + messages, kStagedShares) : 0;
+    return Ledger::kBytes + kPhases * round_up<size_t>(std::max({dispatch, combine, staged}), ranks * kLineBytes);
   }
 
-  Region(byte* base, size_t bytes, const Shape& shape)
+  static size_t staging_bytes(size_t region_bytes, int ranks) {
+    return kPhases * share_bytes(region_bytes, ranks) * std::min(ranks, kStagedShares);
+  }
+
+  Region(byte* base, size_t bytes, byte* staging, const Shape& shape)
       : row_bytes(shape.cast == Cast::kNone ? 2 * shape.hidden : shape.hidden),
         scale_words(shape.cast == Cast::kNone
                         ? 0
@@ -69,9 +105,12 @@ class Region {
         records_at_(round_up<int>(sizeof(int32_t) * (shape.experts.per_rank + 1), kLineBytes)),
         messages_at_(records_at_ + round_up<int>(sizeof(Record) * shape.capacity * shape.experts.topk, kLineBytes)),
         message_stride_(round_up(row_bytes + scale_words * kWordBytes, kLineBytes)),
-        share_bytes_((bytes - Ledger::kBytes) / (kPhases * shape.ranks * kLineBytes) * kLineBytes),
+        ranks_(shape.ranks),
+        share_bytes_(share_bytes(bytes, shape.ranks)),
         phase_bytes_(share_bytes_ * shape.ranks),
-        base_(base) {}
+        staged_bytes_(staging_bytes(bytes, shape.ranks) / kPhases),
+        base_(base),
+        staging_(staging) {}
 
   __host__ __device__ Ledger& ledger() const { return *reinterpret_cast<Ledger*>(base_); }
 
@@ -80,8 +119,9 @@ class Region {
     return reinterpret_cast<int32_t*>(share(phase, source));
   }
   // [tokens][topk]
-  __host__ __device__ Record* records(int phase, int source) const {
-    return reinterpret_cast<Record*>(share(phase, source) + records_at_);
+  __host__ __device__ Record* records(int phase, int source) const { return records_after(counts(phase, source)); }
+  __host__ __device__ Record* records_after(int32_t* counts) const {
+    return reinterpret_cast<Record*>(reinterpret_cast<byte*>(counts) + records_at_);
   }
   // | row | scales |
   __host__ __device__ byte* message(int phase, int source, int token) const {
@@ -92,17 +132,37 @@ class Region {
     return share(phase, 0) + size_t(slot) * row_bytes;
   }
 
+  __host__ __device__ int32_t* staged_counts(int phase, int target) const {
+    return reinterpret_cast<int32_t*>(staged(phase) + size_t(target) * messages_at_);
+  }
+  __host__ __device__ byte* staged_message(int phase, int token) const {
+    return staged(phase) + size_t(ranks_) * messages_at_ + size_t(token) * message_stride_;
+  }
+  __host__ __device__ byte* staged_row(int phase, int index) const { return staged(phase) + size_t(index) * row_bytes; }
+  size_t staged_rows() const { return staged_bytes_ / row_bytes; }
+
+  // What a put carries.
+  __host__ __device__ int header_bytes(int records) const {
+    return round_up<int>(records_at_ + sizeof(Record) * records, kVectorBytes);
+  }
+  __host__ __device__ int message_bytes() const { return row_bytes + scale_words * kWordBytes; }
+
   int row_bytes;  // As it travels.
   int scale_words;
 
  private:
+  static size_t share_bytes(size_t region_bytes, int ranks) {
+    return (region_bytes - Ledger::kBytes) / (kPhases * ranks * kLineBytes) * kLineBytes;
+  }
+
+  __host__ __device__ byte* staged(int phase) const { return staging_ + phase * staged_bytes_; }
   __host__ __device__ byte* share(int phase, int source) const {
     return base_ + Ledger::kBytes + phase * phase_bytes_ + source * share_bytes_;
   }
 
-  int records_at_, messages_at_, message_stride_;
-  size_t share_bytes_, phase_bytes_;
-  byte* base_;
+  int records_at_, messages_at_, message_stride_, ranks_;
+  size_t share_bytes_, phase_bytes_, staged_bytes_;
+  byte *base_, *staging_;
 };
 
 // What a dispatch leaves for its combine: a dense list of the rows to send back. A row that one token names in two
@@ -114,8 +174,8 @@ struct alignas(kVectorBytes) ReturnList {
     uint32_t slot : 24;
   };
 
-  uint64_t id;      // The dispatch's call number.
-  RankSet sources;  // Whose tokens it took.
+  uint64_t id;       // The dispatch's call number.
+  GroupSet sources;  // Whose tokens it took.
   uint32_t count;
 
   static size_t most_entries(const Shape& shape) { return size_t(shape.ranks) * shape.capacity * shape.experts.topk; }

@@ -2,7 +2,7 @@
 // one field that is stored last, behind a fence, and makes the others valid.
 #pragma once
 
-#include "layout/window.hpp"
+#include "layout/control.hpp"
 
 namespace deep_ep {
 
@@ -18,7 +18,8 @@ enum class Cause : uint32_t {
 // The first failure of a mode, after which its kernels only spoil their outputs.
 struct Failure {
   Cause cause;   // Stored last.
-  int reporter;  // The rank that noticed. If it is not us, only `cause`, `ranks` and `ours` are known.
+  int reporter;  // The rank that noticed. If it is not us, `rows`, `capacity` and `theirs` are unknown.
+  int band;
   RankSet ranks;
   int rows, capacity;
   uint32_t abandon;  // Goes the other way: the host tells waiting kernels to stop.
@@ -36,7 +37,7 @@ struct BadExpert {
 // What a dispatch is about to receive.
 struct Counts {
   uint64_t ticket;  // Stored last: the number that the host gave to this dispatch.
-  int32_t rows;
+  int32_t rows, entries;
   int32_t per_expert[kMaxLocalExperts];
 };
 

@@ -1,43 +1,77 @@
 // A route says who gets which token. The routing kernels write it once; dispatch and combine both follow it.
+//
+// A rank's entries are the tokens that pass through its ring. They are all of its own, and across nodes also
+// those that enter its node through it, sorted by (token, source).
 #pragma once
 
-#include "layout/basics.hpp"
+#include "layout/control.hpp"
 
 namespace deep_ep {
 
 struct alignas(kVectorBytes) RouteSummary {
   uint64_t id;       // The call that made it.
   int32_t rows;      // Received from all ranks, our own included.
-  int32_t arrivals;  // Received from other ranks.
+  int32_t arrivals;  // Received from other ranks' rings.
+  int32_t entries;
 };
 
-// Where one of our own tokens goes.
+// Where on our node one of our entries goes.
 struct alignas(8) Departure {
-  RankSet ranks;
+  RankSet ranks;    // By seat.
   int32_t own_row;  // Its row in our own output, if `ranks` has us. It gets there without passing through a ring.
 };
 
-// One row from another rank. Arrivals are sorted by (token, source), the order in which every rank works: whatever one
-// item waits for comes earlier in that order, so the earliest unfinished item can always go on.
+// One row from another rank's ring. Arrivals are sorted by (token, source), the order in which every rank works:
+// whatever one item waits for comes earlier in that order, so the earliest unfinished item can always go on.
 struct alignas(kVectorBytes) Arrival {
-  int32_t token;
-  int32_t source;
+  int32_t entry;
+  int32_t seat;
   int32_t row;
 };
 
-struct Route {
-  int tokens;    // Our own.
-  int capacity;  // Rows that the outputs have room for.
+// Across nodes: where one of our own tokens goes,
+struct Destinations {
+  GroupSet ranks;
+  RankSet nodes;
+};
 
-  RouteSummary* summary;   // Followed by a Departure for each token.
-  Arrival* arrivals;       // [capacity]
+// and where one of our entries comes from.
+struct alignas(8) Origin {
+  int32_t token;
+  int32_t link;
+};
+
+struct Route {
+  int tokens;        // Our own.
+  int capacity;      // Rows that the outputs have room for.
+  int most_entries;  // That the route has room for.
+
+  RouteSummary* summary;   // Followed by a Departure, or across nodes the Destinations, of each token.
+  Arrival* arrivals;       // [capacity]. Across nodes followed by a Departure, and then an Origin, for each entry.
   int32_t* rank_prefix;    // [ranks][ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
   int32_t* source_tokens;  // [capacity]: each row's token index on its source.
 
-  static size_t outbound_bytes(int tokens) { return sizeof(RouteSummary) + sizeof(Departure) * tokens; }
-  static size_t inbound_bytes(int capacity) { return sizeof(Arrival) * capacity; }
+  static size_t outbound_bytes(int tokens) {
+    return sizeof(RouteSummary) + (kAcrossNodes ? sizeof(Destinations) : sizeof(Departure)) * tokens;
+  }
+  static size_t inbound_bytes(int capacity, int entries) {
+    return sizeof(Arrival) * capacity + (kAcrossNodes ? sizeof(Departure) + sizeof(Origin) : 0) * entries;
+  }
 
-  __host__ __device__ Departure* departures() const { return reinterpret_cast<Departure*>(summary + 1); }
+  __host__ __device__ int entries(const RouteSummary& read) const { return kAcrossNodes ? read.entries : tokens; }
+  __host__ __device__ Departure* departures() const {
+    return kAcrossNodes ? reinterpret_cast<Departure*>(arrivals + capacity) : reinterpret_cast<Departure*>(summary + 1);
+  }
+  __host__ __device__ Destinations* destinations() const { return reinterpret_cast<Destinations*>(summary + 1); }
+  __host__ __device__ Origin* origins() const { return reinterpret_cast<Origin*>(departures() + most_entries); }
+};
+
+// One round of each source's bitmap, with the set bits numbered across all rounds.
+struct Numbering {
+  static constexpr int kTokens = kBitmapWords * kWarpSize;
+
+  uint32_t bits[kMaxRanks][kBitmapWords];
+  int earlier[kMaxRanks][kBitmapWords];  // Bits of the same source before this word.
 };
 
 }  // namespace deep_ep

@@ -1,104 +1,37 @@
 // A window is the one allocation that a rank shares with its peers. Every rank's has the same layout, so an address in
 // our own window names the same place in theirs.
+//
+//   one node:      | Control |               ring: num_nvl_bytes | region: num_rdma_bytes |
+//   across nodes:  | Control | LinkControl | ring                | region                 | Links | staging |
 #pragma once
 
-#include "layout/basics.hpp"
+#include "layout/links.hpp"
 
 namespace deep_ep {
 
-constexpr int kMaxSlots = 2048;    // In a ring.
-constexpr int kBitmapWords = 128;  // Routes are exchanged 32 x this many tokens at a time.
-
-// One word for each rank, written by that rank alone and polled only by the window's owner. Values never decrease, so
-// nothing is cleared between calls.
-struct alignas(kLineBytes) Flags {
-  uint64_t from[kMaxRanks];
-};
-
-// The operation and its sizes, on which all ranks must agree. The kernels only compare it; Python gives it its meaning.
-struct Signature {
-  static constexpr int kWords = 10;
-  int32_t words[kWords];
-
-  __host__ __device__ bool operator==(const Signature& other) const {
-    int32_t differences = 0;
-    for (int i = 0; i < kWords; ++i) differences |= words[i] ^ other.words[i];
-    return differences == 0;
-  }
-};
-
-// What a rank tells every peer at the start of each call.
-struct alignas(kVectorBytes) Hello {
-  Signature signature;
-  uint64_t call;
-  uint64_t route;  // The call that made the route in use, or 0.
-  int32_t slots;   // In the ring, if any.
-  int32_t tokens;  // The sender's own; the one field that may differ between ranks.
-};
-
-// How many tokens one source has for every rank, and for each of the receiver's experts.
-struct Tally {
-  int32_t per_rank[kMaxRanks];
-  int32_t per_expert[kMaxLocalExperts];
-};
-
-// State that only the owner's kernels touch. It lives on the device so that a replayed CUDA graph carries on from
-// wherever the previous call left off.
-struct Progress {
-  uint64_t calls;   // Kernels that have finished.
-  uint64_t stamps;  // Flag values that they have used up.
-  uint32_t blocks_done;
-  uint32_t bad_experts;  // Records begun.
-  alignas(kLineBytes) uint32_t producer_claims;
-  alignas(kLineBytes) uint32_t consumer_claims;
-};
-
-// Whether one of the two modes has failed.
-struct Health {
-  static constexpr uint32_t kFailed = 0xfa11ed;
-
-  uint32_t failed;  // 0 or kFailed. Anything else has been put there by the caller.
-  Flags gave_up;    // A peer's notice that it has failed.
-};
-
-// The low-latency state that outlasts a reset, and so lies outside the region.
-struct Membership {
-  uint32_t masked;  // A RankSet.
-  uint64_t finished_blocks;
-  // Unlike other flags these are 0 or 1.
-  Flags evicted;           // "I have masked you."
-  Flags cleaning, zeroed;  // The two barriers of a clean; their waiter clears them.
-};
-
-struct Control {
-  Progress progress;
-  Health health;  // Of normal mode.
-  Membership membership;
-
-  // A rank can be one call (or one round of bitmaps) ahead of a peer that is still reading, but never two: hence the
-  // pairs, indexed by parity.
-  Flags arrived;
-  Hello hello[2][kMaxRanks];
-  Tally tally[2][kMaxRanks];
-  Flags bitmap_sent;
-  uint32_t bitmap[2][kMaxRanks][kBitmapWords];
-
-  Flags filled[kMaxSlots];   // "The data that you need from me is in this slot."
-  Flags vacated[kMaxSlots];  // "I no longer need this slot."
-};
-
-// | Control | ring: `num_nvl_bytes` | low-latency region: `num_rdma_bytes` |
 struct WindowLayout {
   // Smaller allocations may share a page, and CUDA IPC would share all of that page.
   static constexpr size_t kPageBytes = 2 << 20;
   static constexpr size_t kAlignment = 4096;
 
-  size_t ring_bytes;
-  size_t region_bytes;
+  size_t ring_bytes, region_bytes, link_bytes, staging_bytes;
 
-  static constexpr size_t ring_offset() { return round_up(sizeof(Control), kAlignment); }
+  static WindowLayout of(size_t nvl_bytes, size_t rdma_bytes, bool low_latency, int ranks, int most_links) {
+    if (!kAcrossNodes) return {nvl_bytes, rdma_bytes, 0, 0};
+    // Size hints allow for the core module's ledger. The rest of a larger one is made up for past the caller's view.
+    const size_t region_bytes = rdma_bytes + Ledger::kBytes - Ledger::kHintedBytes;
+    const bool stages = low_latency && rdma_bytes > Ledger::kHintedBytes;
+    return {nvl_bytes, region_bytes, nvl_bytes ? Links::bytes(most_links) : 0,
+            stages ? Region::staging_bytes(region_bytes, ranks) : 0};
+  }
+
+  static constexpr size_t ring_offset() {
+    return round_up(sizeof(Control) + (kAcrossNodes ? sizeof(LinkControl) : 0), kAlignment);
+  }
   size_t region_offset() const { return round_up(ring_offset() + ring_bytes, kAlignment); }
-  size_t bytes() const { return round_up(region_offset() + region_bytes, kPageBytes); }
+  size_t links_offset() const { return round_up(region_offset() + region_bytes, kAlignment); }
+  size_t staging_offset() const { return round_up(links_offset() + link_bytes, kAlignment); }
+  size_t bytes() const { return round_up(staging_offset() + staging_bytes, kPageBytes); }
 };
 
 }  // namespace deep_ep

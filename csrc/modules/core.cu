@@ -1,36 +1,4 @@
-// The kernels of the core module, whose peers are reached through mapped memory.
-#include "host/kernels.hpp"
-#include "kernels/low_latency/combine.cuh"
-#include "kernels/low_latency/dispatch_receive.cuh"
-#include "kernels/low_latency/dispatch_send.cuh"
-#include "kernels/normal/combine.cuh"
-#include "kernels/normal/dispatch.cuh"
-#include "kernels/normal/layout.cuh"
-#include "kernels/normal/route.cuh"
-
-namespace deep_ep {
-
-template <class Params>
-static Kernel<Params> kernel(void (*function)(Params)) {
-  return {reinterpret_cast<const void*>(function)};
-}
-
-const NormalKernels kNormalKernels = {
-    kernel(layout_kernel),
-    kernel(count_kernel),
-    kernel(place_kernel),
-    kernel(dispatch_kernel),
-    {kernel(combine_kernel<__nv_bfloat16>), kernel(combine_kernel<__half>), kernel(combine_kernel<float>)},
-};
-
-const LowLatencyKernels kLowLatencyKernels = {
-    kernel(dispatch_send_kernel<void>),
-    {kernel(dispatch_send_kernel<__nv_bfloat16>), kernel(dispatch_send_kernel<__half>)},
-    kernel(dispatch_receive_kernel),
-    kernel(combine_send_kernel),
-    {kernel(combine_receive_kernel<__nv_bfloat16>), kernel(combine_receive_kernel<__half>)},
-    kernel(clean_kernel),
-    kernel(mask_kernel),
-};
-
-}  // namespace deep_ep
+// The core module's kernels: one node, whose ranks all map each other.
+#include "transport/no_network.cuh"
+// The network comes first.
+#include "modules/kernels.cuh"

@@ -1,14 +1,14 @@
-// Peers whose windows are mapped into this process, so that ordinary loads and stores reach them.
+// The ranks of our node. Their windows are mapped into this process, so that ordinary loads and stores reach them.
 #pragma once
 
-#include "layout/window.hpp"
+#include "layout/control.hpp"
 
 namespace deep_ep {
 
 struct Peers {
   int rank;
   int size;
-  byte* windows[kMaxRanks];
+  byte* windows[kWarpSize];
 
   __host__ __device__ RankSet everyone() const { return RankSet::first(size); }
   __host__ __device__ Control& control() const { return *reinterpret_cast<Control*>(windows[rank]); }

@@ -3,9 +3,12 @@
 
 #include "device/memory.cuh"
 #include "device/warp.cuh"
-#include "transport/mapped.hpp"
+#include "transport/group.hpp"
+#include "transport/network.cuh"
 
 namespace deep_ep {
+
+// Within our node, by seat:
 
 // By one thread. Sets our word of `flags` on rank `to`.
 __device__ inline void signal_rank(const Peers& peers, Flags& flags, int to, uint64_t value) {
@@ -18,12 +21,36 @@ __device__ inline void signal(const Peers& peers, Flags& flags, RankSet to, uint
   if (to.has(lane())) signal_rank(peers, flags, lane(), value);
 }
 
-// A signal that carries data: whoever sees it also sees what this warp wrote, and what its block wrote before their
+// Whoever sees a signal or put that follows this also sees what the warp wrote, and what its block wrote before their
 // last __syncthreads.
-__device__ inline void publish(const Peers& peers, Flags& flags, RankSet to, uint64_t value) {
+__device__ inline void release_writes() {
   __syncwarp();
   fence_release();
-  signal(peers, flags, to, value);
+}
+
+// Anywhere in the group, by rank:
+
+__device__ inline int lane_rank(int band) { return band * kWarpSize + lane(); }
+
+// By a block of 32 warps, which take a rank each.
+template <class Work>
+__device__ void for_each_rank(const Group& group, Work work) {
+  for (int band = 0; band < group.bands(); ++band) {
+    if (const int rank = band * kWarpSize + warp(); rank < group.size()) work(rank);
+  }
+}
+
+// By one thread. The network may reorder two values of one word, so the first must be known to have landed.
+__device__ inline void signal_word(const Group& group, uint64_t* word, int to, uint64_t value) {
+  if (group.is_mapped(to)) {
+    store_relaxed(group.at(to, word), value);
+  } else {
+    network::signal({word, value}, group.directory.pe[to]);
+  }
+}
+
+__device__ inline void signal(const Group& group, GroupFlags& flags, int band, RankSet to, uint64_t value) {
+  if (to.has(lane())) signal_word(group, flags.from(group.rank()), lane_rank(band), value);
 }
 
 }  // namespace deep_ep

@@ -6,6 +6,7 @@ Importing this package makes no CUDA call and starts no thread, so it is safe to
 import torch
 
 from deep_ep.buffer import Buffer
+from deep_ep.build import build_info
 from deep_ep.config import Config
 from deep_ep.errors import (
     DeepEPError,
@@ -30,5 +31,6 @@ __all__ = [
     "NvshmemUnavailableError",
     "PeerTimeoutError",
     "__version__",
+    "build_info",
     "topk_idx_t",
 ]

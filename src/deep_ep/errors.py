@@ -29,6 +29,17 @@ class NvshmemUnavailableError(DeepEPError):
     """What was asked for needs NVSHMEM, which this installation cannot provide."""
 
 
+class SetupError(DeepEPError):
+    """Something is missing from this installation or this machine."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.reason, self.fix = reason, fix
+
+    def __str__(self) -> str:
+        return f"{self.reason}. To fix that, {self.fix}; or set DEEP_EP_BACKEND=collective to use torch.distributed instead"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
     return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"

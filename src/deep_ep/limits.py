@@ -12,6 +12,7 @@ ROW_ALIGNMENT = 16  # Bytes.
 _LINE_BYTES = 128
 _LEDGER_BYTES = 8192
 _PHASES = 3
+_STAGED_SHARES = 32
 _MAX_PIECE_BYTES = 16 << 10
 _MAX_ROUTING_BYTES = MAX_TOPK * (8 + 4)
 
@@ -25,9 +26,10 @@ def min_nvl_bytes(row_bytes: int, scale_columns: int, ranks: int) -> int:
     return ranks * round_up(min(row_bytes, _MAX_PIECE_BYTES) + _MAX_ROUTING_BYTES + 4 * scale_columns, _LINE_BYTES)
 
 
-def min_rdma_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> int:
+def min_rdma_bytes(capacity: int, hidden: int, ranks: int, experts: int, across_nodes: bool) -> int:
     """The low-latency region, as csrc/layout/region.hpp lays it out, for any top-k."""
     counts, records, row = 4 * (experts // ranks + 1), 8 * capacity * MAX_TOPK, 2 * hidden
-    dispatch = ranks * (round_up(counts, _LINE_BYTES) + records + capacity * round_up(row, _LINE_BYTES))
-    combine = capacity * MAX_TOPK * row
-    return _LEDGER_BYTES + _PHASES * round_up(max(dispatch, combine), ranks * _LINE_BYTES)
+    headers, messages = ranks * (round_up(counts, _LINE_BYTES) + records), capacity * round_up(row, _LINE_BYTES)
+    dispatch, combine = headers + ranks * messages, capacity * MAX_TOPK * row
+    staged = ranks * -(-(headers + messages) // _STAGED_SHARES) if across_nodes else 0
+    return _LEDGER_BYTES + _PHASES * round_up(max(dispatch, combine, staged), ranks * _LINE_BYTES)

@@ -34,3 +34,13 @@ def timeout(argument: float | None) -> float:
     if not 0 < seconds <= MAX_TIMEOUT:
         raise ValueError(complaint)
     return seconds
+
+
+def ranks_per_node() -> int | None:
+    """The size of virtual nodes, if a host is to be split into them."""
+    source, value = _choose("", None, "DEEP_EP_RANKS_PER_NODE", None)
+    if value is None:
+        return None
+    if not str(value).isdecimal() or int(str(value)) < 1:
+        raise ValueError(f"{source} is {value!r}; it must be a whole number of ranks, at least 1")
+    return int(str(value))

@@ -2,147 +2,64 @@
 
 from __future__ import annotations
 
-import dataclasses
-import socket
-import threading
+import collections
 import warnings
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-import torch
-
+from deep_ep import settings
+from deep_ep.backends import nvshmem
 from deep_ep.backends.base import Backend, Options
 from deep_ep.backends.collective import CollectiveBackend
-from deep_ep.backends.native import CudaBackend, loader
-from deep_ep.backends.native.window import Window
-from deep_ep.errors import DeepEPError, MismatchError, NvshmemUnavailableError
-from deep_ep.mailbox import Mailbox, make_tag
+from deep_ep.backends.native import ipc, loader
+from deep_ep.errors import DeepEPError, NvshmemUnavailableError
+from deep_ep.mailbox import Mailbox
+from deep_ep.meeting import Meeting
 from deep_ep.version import __version__
 
-_OPERATION = "Buffer()"
-_FIRST_CONTACT = make_tag(0, 0)
 
-_number_lock = threading.Lock()
-_last_number = 0
-
-
-def _next_number(at_least: int = 0) -> int:
-    """A number that none of this process's buffers has had."""
-    global _last_number
-    with _number_lock:
-        _last_number = max(_last_number + 1, at_least)
-        return _last_number
-
-
-@dataclasses.dataclass(frozen=True)
-class Member:
-    """What a rank says about itself."""
-
-    agreed: dict[str, Any]  # Must be equal on all ranks.
-    host: str
-    gpu: str | None  # The UUID: ordinals mean nothing outside the process.
-    number: int  # For the buffer; the highest is taken.
-
-
-def _host_identity() -> str:
-    # The name alone can repeat across machines, as in containers made from one image.
-    return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
-
-
-def _current_gpu() -> str | None:
-    if torch.version.cuda is None or not torch.cuda.is_available():
-        return None
-    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
-
-
-class _Meeting:
-    """The ranks of a group, from first contact until they have a backend. What fails on one of them fails on all."""
-
-    def __init__(self, mailbox: Mailbox, requested: str, options: Options) -> None:
-        agreed = {"the deep_ep version": __version__, "backend": requested, **dataclasses.asdict(options)}
-        gpu = None if requested == "collective" else _current_gpu()
-        ours = Member(agreed, _host_identity() if gpu else "", gpu, _next_number())
-        self.mailbox = mailbox
-        self.members = [Member(**fields) for fields in mailbox.gather(_OPERATION, _FIRST_CONTACT, vars(ours))]
-        number = max(member.number for member in self.members)
-        _next_number(at_least=number)
-        # One channel is for the rest of this meeting, and the others are the backend's.
-        self._channel = number * (1 + CollectiveBackend.CHANNELS)
-        self.first_free_channel = self._channel + 1
-        self._steps = 0
-
-        for name, first in self.members[0].agreed.items():
-            for rank, member in enumerate(self.members):
-                if (other := member.agreed.get(name)) != first:
-                    raise MismatchError(f"ranks disagree on {name}: it is {first} on rank 0 and {other} on rank {rank}")
-
-    def all_do(self, step: Callable[[], Any]) -> list[Any]:
-        """Runs `step` on every rank, and returns all results."""
-        cause = None
-        try:
-            outcome = {"value": step()}
-        except (RuntimeError, MemoryError) as error:
-            cause, outcome = error, {"error": str(error)[:600]}
-        self._steps += 1
-        outcomes = self.mailbox.gather(_OPERATION, make_tag(self._channel, self._steps), outcome)
-        for rank, outcome in enumerate(outcomes):
-            if "error" in outcome:
-                raise _StepError(f"{_OPERATION} failed on rank {rank}: {outcome['error']}") from cause
-        return [outcome["value"] for outcome in outcomes]
-
-
-class _StepError(DeepEPError):
-    pass
-
-
-class _NoPeerAccessError(DeepEPError):
-    pass
-
-
-def _connect_gpus(meeting: _Meeting, options: Options) -> CudaBackend:
-    mailbox, members = meeting.mailbox, meeting.members
-    sharers = sum(member.gpu == members[mailbox.rank].gpu for member in members)
-    windows: list[Window] = []
-
-    def allocate() -> dict[str, Any]:
-        windows.append(Window(mailbox.rank, mailbox.size, options, mailbox.timeout))
-        return windows[0].describe(sharers)
-
-    descriptions = meeting.all_do(allocate)
-    try:
-        # Trying is the only test of peer access that also works when each rank sees just its own GPU.
-        meeting.all_do(lambda: windows[0].connect(descriptions))
-    except _StepError as error:
-        raise _NoPeerAccessError(f"the GPUs cannot reach each other's memory ({error})") from error
-    return CudaBackend(windows[0])
-
-
-def _needs_nvshmem(reason: str) -> NvshmemUnavailableError:
-    return NvshmemUnavailableError(
-        f"{reason}, and this build of deep_ep has no NVSHMEM module. "
-        "Set DEEP_EP_BACKEND=collective to go through torch.distributed instead"
-    )
+def find_nodes(hosts: Sequence[str], ranks_per_node: int | None) -> list[int]:
+    """Each rank's node. Nodes are numbered in the order of their first ranks."""
+    seen: collections.Counter[str] = collections.Counter()
+    nodes = []
+    for host in hosts:
+        nodes.append((host, seen[host] // ranks_per_node if ranks_per_node else 0))
+        seen[host] += 1
+    return nvshmem.number_in_order(nodes)
 
 
 def open_backend(mailbox: Mailbox, requested: str, options: Options) -> Backend:
-    meeting = _Meeting(mailbox, requested, options)
-    if requested == "nvshmem":
-        raise _needs_nvshmem("the nvshmem backend was asked for")
-
+    ranks_per_node = settings.ranks_per_node()
+    agreed = {
+        "the deep_ep version": __version__,
+        "backend": requested,
+        "num_nvl_bytes": options.num_nvl_bytes,
+        "num_rdma_bytes": options.num_rdma_bytes,
+        "enable_shrink": options.enable_shrink,
+        "DEEP_EP_RANKS_PER_NODE": ranks_per_node,
+    }
+    meeting = Meeting(mailbox, agreed, use_gpu=requested != "collective")
+    node_of = find_nodes([member.host for member in meeting.members], ranks_per_node)
     without_gpu = [rank for rank, member in enumerate(meeting.members) if member.gpu is None]
-    hosts = {member.host for member in meeting.members}
-    obstacle = None
+
+    if requested == "nvshmem":
+        return nvshmem.connect(meeting, node_of, options, "the nvshmem backend was asked for")
     if without_gpu:
         obstacle = f"rank {without_gpu[0]} has no NVIDIA GPU that torch can use"
-    elif len(hosts) > 1:
-        raise _needs_nvshmem(f"the group's GPUs are on {len(hosts)} hosts")
-    elif mailbox.size > loader.MAX_RANKS:
-        obstacle = f"it takes up to {loader.MAX_RANKS} ranks, and the group has {mailbox.size}"
+    elif any(node_of):
+        split = f"DEEP_EP_RANKS_PER_NODE={ranks_per_node} splits the group into {max(node_of) + 1} nodes"
+        obstacle = f"the group's GPUs are on {meeting.hosts} hosts" if meeting.hosts > 1 else split
+        if requested == "cuda":
+            raise NvshmemUnavailableError(
+                f"{obstacle}, and the cuda backend serves one node. Choose nvshmem, which comes with deep-ep[nvshmem]; "
+                "or set DEEP_EP_BACKEND=collective"
+            )
+        return nvshmem.connect(meeting, node_of, options, obstacle)
+    elif mailbox.size > loader.MAX_NODE_RANKS:
+        obstacle = f"it takes up to {loader.MAX_NODE_RANKS} ranks, and the group has {mailbox.size}"
     else:
         try:
-            return _connect_gpus(meeting, options)
-        except _NoPeerAccessError as error:
+            return ipc.connect(meeting, options)
+        except ipc.NoPeerAccessError as error:
             obstacle = str(error)
 
     if requested == "cuda":

@@ -14,7 +14,7 @@ from tests.refusals import refuses
 # In these tests only rank 0 makes the mistakes. Had it sent anything, the round trip afterwards would be out of step.
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_layout(rank):
     buffer, indices = rank.buffer(), Inputs(rank, Case()).indices[0]
     mistakes = [
@@ -34,7 +34,7 @@ def test_layout(rank):
     round_trip(rank, buffer)
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_dispatch(rank):
     buffer, good = rank.buffer(), Inputs(rank, Case()).dispatch_arguments()
     x, weights = good["x"], good["topk_weights"]
@@ -65,7 +65,7 @@ def test_dispatch(rank):
         ({"num_worst_tokens": 74, "topk_idx": None, "topk_weights": None}, ValueError, "74...needs topk_idx"),
         ({"config": 20}, TypeError, "config...Config"),
     ]
-    if rank.backend == "cuda":
+    if rank.on_kernels:
         on_cpu = {name: tensor.cpu() for name, tensor in good.items()}
         mistakes.append((on_cpu, ValueError, 'x is on cpu...backend="collective"'))
     if rank.index == 0:

@@ -43,14 +43,14 @@ def test_shapes(rank, hidden, topk, form):
     Step(rank, case, 7, form).run(make_buffer(rank, 7, hidden, 11))
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_1024_experts_on_each_rank(rank):
     case = Case(tokens=(300, 2), hidden=8, topk=32, local_experts=1024)
     Step(rank, case, 300, "plain").run(make_buffer(rank, 300, 8, 1024))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@on_ranks(1)
+@on_ranks(1, exactly=True)
 def test_fp8_rounding_of_every_value(rank, dtype):
     """All finite values under several scales: exact ones, which make ties, and awkward ones."""
     values = torch.arange(-(2**15), 2**15, device=rank.device).short().view(dtype)
@@ -66,7 +66,7 @@ def test_fp8_rounding_of_every_value(rank, dtype):
         step.dispatch(buffer)
 
 
-@on_ranks(1)
+@on_ranks(1, exactly=True)
 def test_nan_and_infinity_stay_in_their_group(rank):
     step = Step(rank)
     step.x[0, 3], step.x[1, 200], step.x[2, 511] = torch.nan, torch.inf, -torch.inf
@@ -77,7 +77,7 @@ def test_nan_and_infinity_stay_in_their_group(rank):
 @on_ranks(3)
 def test_no_batch_size_signals_early(rank, routing):
     """A flag that went out before its rows would show as the previous round's data."""
-    hidden = 2048 if rank.backend == "cuda" else 128
+    hidden = 2048 if rank.on_kernels else 128
     buffer = make_buffer(rank, 4096, hidden, 2)
     for seed, tokens in enumerate([1023, 1024, 1025, 1400, 2048, 2049, 4096] * 2):
         step = Step(rank, Case(tokens, hidden, 2, 2, routing, seed=seed), tokens, "fp8" if seed % 2 else "plain")
@@ -87,7 +87,7 @@ def test_no_batch_size_signals_early(rank, routing):
         if last:
             rank.barrier()
         dispatched = buffer.low_latency_dispatch(**arguments, return_recv_hook=True)
-        if rank.backend == "cuda":
+        if rank.on_kernels:
             dispatched[4]()
         if not last:
             rank.barrier()
@@ -181,7 +181,7 @@ def test_statistics_accumulate(rank):
     buffer, step = make_buffer(rank), Step(rank)
     step.run(buffer)
     totals = torch.full((4,), 7, dtype=torch.int32, device=rank.device)
-    waits = torch.full((2, 3), 7, dtype=torch.int64, device=rank.device)
+    waits = torch.full((2, rank.size), 7, dtype=torch.int64, device=rank.device)
     arguments = step.combine_arguments()
 
     def with_rank_2_late(call, **options):

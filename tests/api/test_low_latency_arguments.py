@@ -11,7 +11,7 @@ from tests.pool import MIB, on_ranks
 from tests.refusals import refuses
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_dispatch(rank):
     buffer, step = make_buffer(rank), Step(rank)
     x, zeros = step.x, functools.partial(torch.zeros, device=rank.device)
@@ -35,13 +35,13 @@ def test_dispatch(rank):
     if rank.index == 0:
         refuses(buffer.low_latency_dispatch, step.dispatch_arguments(), mistakes)
     rank.barrier()
-    if rank.backend == "cuda":
+    if rank.on_kernels:
         assert not buffer.get_local_buffer_tensor(torch.uint8, use_rdma_buffer=True).any()
     rank.barrier()
     step.run(buffer)
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_combine(rank):
     buffer, step = make_buffer(rank, num_nvl_bytes=MIB), Step(rank)
     good = step.combine_arguments() | {"handle": step.dispatch(buffer)}
@@ -61,7 +61,7 @@ def test_combine(rank):
     step.combine(buffer, good["handle"])
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_calls_that_the_buffer_was_not_made_for(rank):
     normal, plain, shrinking = rank.buffer(), make_buffer(rank), make_buffer(rank, enable_shrink=True)
     step, status = Step(rank), torch.zeros(2, dtype=torch.int32, device=rank.device)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import deep_ep
-from deep_ep import DeepEPError, ExpertIdError, MismatchError, NvshmemUnavailableError
+from deep_ep import DeepEPError, ExpertIdError, MismatchError
 from tests.cases import Case, Inputs, combine, dispatch, round_trip
 from tests.pool import MIB, on_ranks
 from tests.refusals import both
@@ -18,7 +18,7 @@ from tests.refusals import both
     ("change", "pattern"),
     [
         ({"hidden": 144}, f"hidden is ({both(136, 144)})"),
-        ({"local_experts": 5}, f"num_experts is ({both(12, 15)})"),
+        ({"local_experts": 5}, f"num_experts is ({both('{ours}', '{theirs}')})"),
         ({"topk": 3}, f"topk is ({both(4, 3)})"),
         ({"dtype": torch.float16}, f"dtype is ({both('torch.bfloat16', 'torch.float16')})"),
     ],
@@ -28,7 +28,7 @@ from tests.refusals import both
 def test_different_sizes(rank, change, pattern):
     buffer, case = rank.buffer(), replace(Case(), **change) if rank.index == 2 else Case()
     for _ in range(2):
-        with pytest.raises(MismatchError, match=pattern):
+        with pytest.raises(MismatchError, match=pattern.format(ours=4 * rank.size, theirs=5 * rank.size)):
             buffer.dispatch(**Inputs(rank, case).dispatch_arguments())
     round_trip(rank, rank.buffer())
 
@@ -39,7 +39,7 @@ def test_different_calls(rank):
     handle = dispatch(buffer, inputs)
     with pytest.raises(MismatchError, match=r"rank 0 called combine") as caught:
         dispatch(buffer, inputs) if rank.index else combine(buffer, inputs, handle)
-    assert "rank 1 called dispatch" in str(caught.value)
+    assert f"rank {rank.index or 1} called dispatch" in str(caught.value)
 
 
 @on_ranks(2)
@@ -47,15 +47,16 @@ def test_different_handles(rank):
     buffer, inputs = rank.buffer(), Inputs(rank, Case())
     handles = [dispatch(buffer, inputs) for _ in range(2)]
     with pytest.raises(MismatchError, match="different dispatches"):
-        combine(buffer, inputs, handles[rank.index])
+        combine(buffer, inputs, handles[rank.index > 0])
 
 
 @on_ranks(3)
 def test_too_few_worst_tokens(rank):
     buffer, inputs = rank.buffer(), Inputs(rank, Case(tokens=10, routing="one_rank"))
-    pattern = "30 rows to rank 2, whose num_worst_tokens is only 29" if rank.index == 2 else "rank 2.*num_worst_tokens"
-    with pytest.raises(DeepEPError, match=pattern):
-        dispatch(buffer, inputs, num_worst_tokens=29)
+    last, rows = rank.size - 1, 10 * rank.size
+    own = f"{rows} rows to rank {last}, whose num_worst_tokens is only {rows - 1}"
+    with pytest.raises(DeepEPError, match=own if rank.index == last else f"rank {last}.*num_worst_tokens"):
+        dispatch(buffer, inputs, num_worst_tokens=rows - 1)
 
 
 @on_ranks(3)
@@ -64,6 +65,11 @@ def test_different_constructor_arguments(rank):
         rank.buffer(2 * MIB if rank.index == 2 else MIB)
     with pytest.raises(MismatchError, match="backend: it is auto on rank 0 and collective on rank 1"):
         rank.buffer(backend="collective" if rank.index else "auto")
+    with (
+        mock.patch.dict(os.environ, DEEP_EP_RANKS_PER_NODE=str(1 + rank.index)),
+        pytest.raises(MismatchError, match="DEEP_EP_RANKS_PER_NODE: it is 1 on rank 0 and 2 on rank 1"),
+    ):
+        rank.buffer()
     with mock.patch("deep_ep.topology.__version__", f"1.{rank.index}"), pytest.raises(MismatchError, match="version"):
         rank.buffer()
     round_trip(rank, rank.buffer())
@@ -71,27 +77,21 @@ def test_different_constructor_arguments(rank):
 
 @on_ranks(2)
 def test_choice_of_backend(rank):
-    with pytest.raises(NvshmemUnavailableError, match="DEEP_EP_BACKEND=collective"):
-        rank.buffer(backend="nvshmem")
     with mock.patch.dict(os.environ, DEEP_EP_BACKEND="collective"):
         assert deep_ep.Buffer(rank.group).backend == "collective"
     with mock.patch("torch.cuda.is_available", lambda: False):
         assert rank.buffer(backend="auto").backend == "collective"
         with pytest.raises(DeepEPError, match="rank 0 has no NVIDIA GPU"):
             rank.buffer(backend="cuda")
-    with (
-        mock.patch("deep_ep.topology._current_gpu", lambda: "GPU-0"),
-        mock.patch("socket.gethostname", lambda: f"host-{rank.index}"),
-        pytest.raises(NvshmemUnavailableError, match="on 2 hosts"),
-    ):
-        rank.buffer(backend="auto")
 
 
-@pytest.mark.parametrize("expert", [8, -2, 2**40])
+@pytest.mark.parametrize("expert", ["one_too_many", -2, 2**40])
 @on_ranks(2)
 def test_a_bad_expert_id_raises_on_its_own_rank(rank, expert):
     buffer, inputs = rank.buffer(), Inputs(rank, Case())
-    arguments, pattern = inputs.dispatch_arguments(), f"expert id {expert} for token 5; allowed are 0 to 7"
+    expert = inputs.experts if expert == "one_too_many" else expert
+    arguments = inputs.dispatch_arguments()
+    pattern = f"expert id {expert} for token 5; allowed are 0 to {inputs.experts - 1}"
     inputs.indices[0][5, 1] = expert
     if rank.index == 0:
         with pytest.raises(ExpertIdError, match=pattern):

@@ -49,7 +49,7 @@ def test_a_masked_rank_is_skipped_and_can_rejoin(rank, rejoin):
 @on_ranks(4)
 def test_ranks_that_keep_calling_rejoin_by_unmasking_alone(rank):
     buffer = make_buffer(rank, enable_shrink=True)
-    other_half = [peer for peer in range(4) if peer % 2 != rank.index % 2]
+    other_half = [peer for peer in range(rank.size) if peer % 2 != rank.index % 2]
     for seed, masked in enumerate([False, True, True, False, True, False]):
         for peer in other_half:
             buffer.low_latency_update_mask_buffer(peer, masked)
@@ -59,7 +59,7 @@ def test_ranks_that_keep_calling_rejoin_by_unmasking_alone(rank):
 
 @on_ranks(2)
 def test_a_rank_unmasked_after_the_dispatch_has_nothing_to_add(rank):
-    buffer, peer = make_buffer(rank, enable_shrink=True), 1 - rank.index
+    buffer, peer = make_buffer(rank, enable_shrink=True), rank.index ^ 1
     for seed in range(3):
         Step(rank, seed=seed).run(buffer)  # Leaves rows in every phase.
     rank.barrier()
@@ -109,7 +109,8 @@ def test_a_rank_that_exits_is_masked(platform):
         pool.run(go_on_after_an_exit, 3, platform, may_exit=[2])
 
 
-@on_ranks(2)
+@pytest.mark.platforms("collective", "native", "nvshmem")  # The strict network would hold back the eviction.
+@on_ranks(2, exactly=True)
 def test_a_masked_rank_that_is_still_alive_writes_nothing(rank):
     buffer, step = shrinking_buffer(rank), Step(rank)
     handle, arguments = step.dispatch(buffer), step.combine_arguments()
@@ -126,5 +127,5 @@ def test_a_masked_rank_that_is_still_alive_writes_nothing(rank):
         assert mask_of(rank, buffer) == {0}
     rank.barrier()
     if rank.index == 0:
-        assert (region != before)[8192:].sum() == 0  # The first bytes are the ledger.
+        assert (region != before)[65536:].sum() == 0  # The first bytes are the ledger.
         Step(rank, seed=1).run(buffer, without=[1])

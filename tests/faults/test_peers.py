@@ -46,7 +46,7 @@ def test_absent_peers_are_named(rank, operation):
     handle = buffer.dispatch(**arguments)[4]
     rank.barrier()
 
-    if rank.index in (0, 2):
+    if rank.index not in (1, 3):
         start = time.monotonic()
         with pytest.raises(PeerTimeoutError, match=rf"{operation} .*gave up on ranks 1, 3 .*1 s") as caught:
             buffer.dispatch(**arguments) if operation == "dispatch" else buffer.combine(
@@ -110,6 +110,7 @@ def test_ctrl_c_ends_a_wait(rank):
     round_trip(rank, rank.buffer())
 
 
+@pytest.mark.platforms("collective", "native", "nvshmem_2x2")
 def test_ranks_end_cleanly_when_one_raises(platform, tmp_path):
     program = """
 import sys, time, torch, torch.distributed as dist, deep_ep
@@ -117,7 +118,7 @@ store, rank, backend, device = sys.argv[1], int(sys.argv[2]), *sys.argv[3:]
 dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
 indices = torch.zeros(4, 1, dtype=torch.int64, device=device)
 x = torch.ones(4, 8, device=device)
-dist.barrier()
+deep_ep.Buffer(dist.group.WORLD, backend=backend)  # The first takes longest.
 buffer = deep_ep.Buffer(dist.group.WORLD, 1 << 20, backend=backend, timeout=2)
 per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(indices, 2)
 if rank == 1:
@@ -126,8 +127,9 @@ if rank == 1:
 buffer.dispatch(x, None, per_rank, None, in_rank, per_expert)
 """
     command = [sys.executable, "-c", program, tmp_path / "store"]
+    options = {"stderr": subprocess.PIPE, "text": True, "env": os.environ | {"DEEP_EP_RANKS_PER_NODE": "1" * bool(platform.nodes)}}
     ranks = [
-        subprocess.Popen([*command, str(r), platform.backend, platform.device], stderr=subprocess.PIPE, text=True)
+        subprocess.Popen([*command, str(r), platform.backend, platform.device], **options)
         for r in range(2)
     ]
     try:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from deep_ep import ExpertIdError, MismatchError, PeerTimeoutError
+from deep_ep.backends.native import loader
 from tests.cases import Case, round_trip
 from tests.low_latency_cases import Step, clean, make_buffer
 from tests.pool import MIB, on_ranks
@@ -20,6 +21,10 @@ def region_of(buffer):
 
 
 def zero(buffer):
+    if buffer.backend == "nvshmem":  # A real network has long delivered by now. The strict one has to be told.
+        torch.cuda.synchronize()
+        loader.nvshmem().drain_network(torch.cuda.current_device())
+        torch.distributed.barrier(buffer.group)
     region_of(buffer).zero_()
     assert not region_of(buffer).any()
     torch.distributed.barrier(buffer.group)
@@ -74,10 +79,10 @@ def test_calls_left_open_by_a_reset_come_to_nothing(rank, reset):
     reset(buffer)
     for seed in range(3):
         Step(rank, seed=seed).run(buffer)
-    assert rank.index == 1 or not counts.any()
+    assert rank.index != 0 or not counts.any()
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_a_clean_that_times_out_does_not_spoil_the_next(rank):
     Step(rank).run(make_buffer(rank))
     buffer = make_buffer(rank, timeout=LIMIT)
@@ -98,7 +103,7 @@ def test_a_clean_that_times_out_does_not_spoil_the_next(rank):
     [
         ({"capacity": 39}, f"num_max_dispatch_tokens_per_rank is ({both(40, 39)})"),
         ({"hidden": 256}, f"hidden is ({both(512, 256)})"),
-        ({"local_experts": 3}, f"num_experts is ({both(12, 9)})"),
+        ({"local_experts": 3}, f"num_experts is ({both('{ours}', '{theirs}')})"),
         ({"form": "power_of_two"}, r"round_scale.*\(True, True, False\) on rank 2"),
     ],
     ids=["capacity", "hidden", "experts", "format"],
@@ -107,7 +112,7 @@ def test_a_clean_that_times_out_does_not_spoil_the_next(rank):
 def test_different_sizes(rank, change, pattern):
     buffer, options = make_buffer(rank), dict(change) if rank.index == 2 else {}
     capacity, form = options.pop("capacity", 40), options.pop("form", "fp8")
-    with pytest.raises(MismatchError, match=pattern):
+    with pytest.raises(MismatchError, match=pattern.format(ours=4 * rank.size, theirs=3 * rank.size)):
         Step(rank, replace(Case(hidden=512), **options), capacity, form).dispatch(buffer)
     clean(buffer)
     Step(rank).run(buffer)
@@ -118,17 +123,17 @@ def test_different_calls_and_handles(rank):
     buffer, step = make_buffer(rank), Step(rank)
     handles = [step.dispatch(buffer) for _ in range(2)]
     with pytest.raises(MismatchError, match="different dispatches"):
-        step.combine(buffer, handles[rank.index])
+        step.combine(buffer, handles[rank.index > 0])
     clean(buffer)
     with pytest.raises(MismatchError, match="rank 0 called low_latency_combine"):
         step.dispatch(buffer) if rank.index else step.combine(buffer, handles[0])
 
 
-@pytest.mark.parametrize("expert", [8, -2, 2**40])
+@pytest.mark.parametrize("expert", ["one_too_many", -2, 2**40])
 @on_ranks(2)
 def test_a_bad_expert_id_raises_on_its_own_rank(rank, expert):
     buffer, step = make_buffer(rank), Step(rank)
-    step.indices[0][5, 1] = expert
+    step.indices[0][5, 1] = expert = step.experts if expert == "one_too_many" else expert
     if rank.index == 0:
         with pytest.raises(ExpertIdError, match=f"expert id {expert} for token 5"):
             step.dispatch(buffer)

@@ -7,7 +7,9 @@ import torch
 
 from deep_ep import DeepEPError, PeerTimeoutError
 from tests.cases import Case, Combination, Inputs, dispatch, round_trip
-from tests.pool import on_ranks
+from tests.pool import on_kernels, on_ranks
+
+pytestmark = on_kernels
 
 
 class CapturedLayer:
@@ -62,7 +64,7 @@ def test_graphs_replay_on_new_input_in_any_order(rank):
     buffer.check()
 
 
-@on_ranks(1)
+@on_ranks(1, exactly=True)
 def test_calls_that_wait_on_the_host_refuse_capture(rank):
     arguments = Inputs(rank, Case()).dispatch_arguments()
     native, collective = rank.buffer(), rank.buffer(backend="collective")
@@ -79,16 +81,17 @@ def test_calls_that_wait_on_the_host_refuse_capture(rank):
 @on_ranks(2)
 def test_num_worst_tokens_returns_before_the_peer_calls(rank):
     buffer, inputs = rank.buffer(), Inputs(rank, Case())
-    dispatch(buffer, inputs, num_worst_tokens=74)
+    capacity = 37 * rank.size
+    dispatch(buffer, inputs, num_worst_tokens=capacity)
     if rank.index == 1:
         rank.barrier()
-    result = buffer.dispatch(**inputs.dispatch_arguments(), num_worst_tokens=74)
-    if rank.index == 0:
+    result = buffer.dispatch(**inputs.dispatch_arguments(), num_worst_tokens=capacity)
+    if rank.index != 1:
         rank.barrier()
-    inputs.check_dispatched(result, capacity=74)
+    inputs.check_dispatched(result, capacity=capacity)
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_failed_calls_are_poisoned_and_share_one_timeout(rank):
     inputs = Inputs(rank, Case())
     arguments, combination = inputs.dispatch_arguments(), Combination(inputs, capacity=74)
@@ -117,6 +120,6 @@ def test_dropping_a_buffer_neither_waits_nor_spoils_its_last_call(rank):
         rank.barrier()
     x = buffer.dispatch(inputs.x, handle)[0]
     del buffer
-    if rank.index == 0:
+    if rank.index != 1:
         rank.barrier()
     inputs.check_rows(x)

@@ -9,7 +9,9 @@ import torch
 from deep_ep import DeepEPError, PeerTimeoutError
 from tests.cases import Case
 from tests.low_latency_cases import Step, clean, make_buffer, mask_of
-from tests.pool import on_ranks
+from tests.pool import on_kernels, on_ranks
+
+pytestmark = on_kernels
 
 
 class CapturedStep:
@@ -83,7 +85,7 @@ def test_a_fast_rank_cannot_overwrite_a_slow_one(rank):
         step.check_combined(second[0])
 
 
-@on_ranks(3)
+@on_ranks(3, exactly=True)
 def test_all_blocks_agree_on_a_rank_that_arrives_at_the_deadline(rank):
     """Rank 0's delay closes in on the point at which rank 2 gives up. Either outcome is right; a mixture is not."""
     limit = 0.06
@@ -110,7 +112,7 @@ def test_all_blocks_agree_on_a_rank_that_arrives_at_the_deadline(rank):
     assert outcomes == {False, True}
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_failed_calls_are_poisoned_and_share_one_timeout(rank):
     step = Step(rank)
     step.run(make_buffer(rank))
@@ -147,6 +149,9 @@ def test_a_full_size_step_needs_only_the_hinted_memory(rank):
     buffer = make_buffer(rank, 128, 7168, 32)
     taken = free - torch.cuda.mem_get_info()[0]
     rank.barrier()
-    assert taken <= rank.size * (buffer.num_rdma_bytes + (4 << 20))
+    if rank.backend == "cuda":
+        assert taken <= rank.size * (buffer.num_rdma_bytes + (4 << 20))
+    else:  # NVSHMEM's heap grows in large steps.
+        assert buffer._backend.window.bytes <= 2 * buffer.num_rdma_bytes + (16 << 20)
     Step(rank, Case(128, 7168, 8, 32), 128).run(buffer)
     torch.cuda.empty_cache()

@@ -6,7 +6,9 @@ import torch
 from deep_ep import Config
 from deep_ep.backends.native.normal import NativeNormalMode
 from tests.cases import ROUTINGS, Case, Combination, Inputs, dispatch, round_trip
-from tests.pool import on_ranks
+from tests.pool import on_kernels, on_ranks
+
+pytestmark = on_kernels
 
 SM86_SHARED_BYTES = 99 << 10
 
@@ -16,7 +18,7 @@ def buffer_with_limits(rank, **changes):
     buffer = rank.buffer()
     window = buffer._backend.window
     limits = {name: getattr(window.limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
-    window.limits = window.core.Limits(**limits | changes)
+    window.limits = window.module.Limits(**limits | changes)
     buffer._backend.normal = NativeNormalMode(window)
     return buffer
 
@@ -38,7 +40,7 @@ SCHEDULES = {
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("hidden", [136, 20000], ids=["whole", "in_pieces"])
 def test_one_slot(pool, platform, schedule, hidden):
-    pool.run(follow_schedule, len(SCHEDULES[schedule]), platform, per_source=SCHEDULES[schedule], hidden=hidden)
+    pool.run(follow_schedule, len(SCHEDULES[schedule]), platform, exactly=True, per_source=SCHEDULES[schedule], hidden=hidden)
 
 
 def follow_schedule(rank, per_source, hidden):

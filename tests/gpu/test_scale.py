@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from tests.cases import Case, Combination, Inputs
-from tests.pool import on_ranks
+from tests.pool import on_kernels, on_ranks
+
+pytestmark = on_kernels
 
 
-@on_ranks(2)
+@pytest.mark.platforms("native", "nvshmem")  # The strict network copies with one thread.
+@on_ranks(2, exactly=True)
 def test_more_than_2_to_the_31_elements_through_a_3_gib_buffer(rank):
     if torch.cuda.get_device_properties(rank.device).total_memory < 20 << 30:
         pytest.skip("needs 20 GiB of GPU memory")

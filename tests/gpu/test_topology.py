@@ -11,6 +11,8 @@ from tests.cases import round_trip
 from tests.low_latency_cases import Step, make_buffer
 from tests.pool import Platform, Pool, Rank, on_ranks
 
+pytestmark = pytest.mark.platforms("native")
+
 
 def on_nccl(rank):
     group = dist.new_group(backend="nccl")
@@ -37,6 +39,7 @@ def as_device_zero(rank):
     round_trip(rank, rank.buffer())
 
 
+@pytest.mark.platforms("native", "nvshmem_2x2")
 def test_each_rank_sees_only_its_own_gpu_by_uuid(platform):
     def environment_of(rank):
         return {
@@ -49,11 +52,11 @@ def test_each_rank_sees_only_its_own_gpu_by_uuid(platform):
 
 @on_ranks(2)
 def test_without_peer_access_the_collective_backend_takes_over(rank):
-    def refuse(window, descriptions):
+    def refuse(*arguments):
         if rank.index == 1:
             raise RuntimeError("peer access is not supported")
 
-    with mock.patch("deep_ep.backends.native.window.Window.connect", refuse):
+    with mock.patch("deep_ep.backends.native.window.Window.open", refuse):
         with pytest.raises(DeepEPError, match=r"rank 1: peer access.*backend=\"collective\""):
             rank.buffer(backend="cuda")
         with pytest.warns(UserWarning, match="collective backend.*rank 1"):
@@ -62,6 +65,7 @@ def test_without_peer_access_the_collective_backend_takes_over(rank):
     round_trip(rank, buffer)
 
 
+@pytest.mark.platforms("native", "nvshmem_2x2")
 @on_ranks(2)
 def test_a_window_that_does_not_fit_fails_on_all_ranks(rank):
     with pytest.raises(DeepEPError, match=r"failed on rank 0: could not allocate a window of \d+ bytes"):

@@ -22,7 +22,7 @@ def payload(*row_bytes):
     vectors=st.integers(1, 1100) | st.integers(1, limits.MAX_HIDDEN),
     topk=st.integers(0, limits.MAX_TOPK),
     scales=st.integers(0, limits.MAX_SCALE_COLUMNS),
-    ranks=st.integers(1, loader.MAX_RANKS),
+    ranks=st.integers(1, loader.MAX_NODE_RANKS),
 )
 def test_launches_fit_even_the_smallest_buffer(gpu, vectors, topk, scales, ranks):
     core, row_bytes = loader.core(), 16 * vectors
@@ -31,8 +31,8 @@ def test_launches_fit_even_the_smallest_buffer(gpu, vectors, topk, scales, ranks
         limits.min_nvl_bytes(row_bytes, scales, ranks),
         limits.min_nvl_bytes(row_bytes, 0, ranks),
     )
-    dispatch = core.dispatch_geometry(payload(row_bytes, 8 * topk, 4 * topk, 4 * scales), for_dispatch, device)
-    combine = core.combine_geometry(payload(row_bytes, 0, 4 * topk, 0), ranks, for_combine, device)
+    dispatch = core.dispatch_geometry(payload(row_bytes, 8 * topk, 4 * topk, 4 * scales), 1, 1, for_dispatch, device)
+    combine = core.combine_geometry(payload(row_bytes, 0, 4 * topk, 0), ranks, 1, for_combine, device)
 
     for geometry, window in ((dispatch, for_dispatch), (combine, for_combine)):
         assert geometry.shared_bytes + 384 <= device.shared_bytes and geometry.threads <= 1024
@@ -46,11 +46,11 @@ def test_launches_fit_even_the_smallest_buffer(gpu, vectors, topk, scales, ranks
 @hypothesis.seed(2)
 @hypothesis.settings(max_examples=300, deadline=None, database=None)
 @hypothesis.given(
-    ranks=st.integers(1, loader.MAX_RANKS),
+    ranks=st.integers(1, loader.MAX_NODE_RANKS),
     capacity=st.integers(1, limits.MAX_CAPACITY),
     hidden=st.integers(1, limits.MAX_HIDDEN // 8).map(lambda vectors: 8 * vectors),
     local_experts=st.integers(1, limits.MAX_LOCAL_EXPERTS),
 )
 def test_the_size_hint_is_what_the_kernels_need(ranks, capacity, hidden, local_experts):
     needed = loader.core().region_bytes_needed(ranks, capacity, hidden, local_experts)
-    assert limits.min_rdma_bytes(capacity, hidden, ranks, ranks * local_experts) == needed
+    assert limits.min_rdma_bytes(capacity, hidden, ranks, ranks * local_experts, False) == needed

@@ -2,6 +2,7 @@
 // rank. The receive weights and adds a token's slots in column order.
 #pragma once
 
+#include "device/copy.cuh"
 #include "device/sum.cuh"
 #include "kernels/low_latency/receive.cuh"
 #include "kernels/low_latency/send.cuh"
@@ -9,7 +10,30 @@
 
 namespace deep_ep {
 
-// A warp takes one piece of one entry of the return list at a time.
+namespace detail {
+
+// A warp's way of sending whole rows across nodes. It has every so-manyth row of the staging area to itself.
+class RowSender {
+ public:
+  __device__ void send(const LowLatencyCombineParams& p, const Turn& turn, int home, byte* slot, const byte* row) {
+    const Group& group = p.context.group;
+    if (group.is_mapped(home)) return copy_vectors(group.at(home, slot), row, p.region.row_bytes);
+    if (lap_ == p.staged_laps) {
+      network::quiet();  // Our earlier puts have read the rows that we are about to overwrite.
+      lap_ = 0;
+    }
+    byte* staged = p.region.staged_row(turn.phase, lap_++ * gridDim.x * workers() + first_warp_item(gridDim.x));
+    copy_vectors(staged, row, p.region.row_bytes);
+    put_counted(p, turn.number, home, slot, staged, p.region.row_bytes);
+  }
+
+ private:
+  unsigned lap_ = 0;
+};
+
+}  // namespace detail
+
+// A warp takes one piece of one entry of the return list at a time. Across nodes a row is one piece.
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
     combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
   __shared__ Door door;
@@ -22,14 +46,21 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
   const unsigned count = p.returns->count;
 
   const Turn turn = door.await_turn();
+  detail::RowSender sender;
 #pragma unroll 1
   while (item < count * cut.pieces) {
     Stretch stretch(cut, item % cut.pieces);
     const ReturnList::Entry entry = next;
     next = entry_of(item += gridDim.x * workers());
     if (!turn.ranks.has(entry.home)) continue;
-    stretch.load(p.x + size_t{entry.row} * p.region.row_bytes);
-    stretch.store(p.context.peers.at(entry.home, p.region.returned_row(turn.phase, entry.slot)));
+    const byte* row = p.x + size_t{entry.row} * p.region.row_bytes;
+    byte* slot = p.region.returned_row(turn.phase, entry.slot);
+    if constexpr (kAcrossNodes) {
+      sender.send(p, turn, entry.home, slot, row);
+    } else {
+      stretch.load(row);
+      stretch.store(p.context.group.at(entry.home, slot));
+    }
   }
   Door::leave();
 }
@@ -52,7 +83,9 @@ struct Columns {
   }
 
   __device__ unsigned named() const { return lanes_where(owner != kNobody); }
-  __device__ unsigned served_by(RankSet ranks) const { return lanes_where(owner != kNobody && ranks.has(owner)); }
+  __device__ unsigned served_by(const GroupSet& ranks) const {
+    return lanes_where(owner != kNobody && ranks.has(owner));
+  }
 };
 
 }  // namespace detail

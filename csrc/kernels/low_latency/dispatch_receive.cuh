@@ -37,9 +37,41 @@ __device__ inline void prefetch_routing(const Exchange& p, const Delivery& deliv
   }
 }
 
-// Lane r has what source r sent.
-struct Totals {
-  unsigned tokens = 0, pairs = 0;
+// How much each source sent, spread over the lanes.
+class Totals {
+ public:
+  __device__ Totals(const Exchange& p, int phase) : bands_(p.context.group.bands()) {
+    for (int band = 0; band < bands_; ++band) {
+      if (const int source = lane_rank(band); source < p.ranks) {
+        tokens_[band] = p.region.ledger().hello(phase, source).tokens;
+        pairs_[band] = p.region.counts(phase, source)[p.local_experts];
+      }
+    }
+  }
+
+  __device__ void keep_only(const GroupSet& sources) {
+    for (int band = 0; band < bands_; ++band) {
+      if (!sources.bands[band].has(lane())) tokens_[band] = pairs_[band] = 0;
+    }
+  }
+
+  __device__ unsigned tokens_of(int source) const { return from_lane(lane_of(source), tokens_[band_of(source)]); }
+
+  __device__ unsigned most_tokens() const {
+    unsigned most = 0;
+    for (int band = 0; band < bands_; ++band) most = max(most, tokens_[band]);
+    return __reduce_max_sync(kAllLanes, most);
+  }
+
+  __device__ unsigned pairs_before(int source) const {
+    unsigned pairs = 0;
+    for (int band = 0; band < bands_; ++band) pairs += lane_rank(band) < source ? pairs_[band] : 0;
+    return __reduce_add_sync(kAllLanes, pairs);
+  }
+
+ private:
+  int bands_;
+  unsigned tokens_[kBands] = {}, pairs_[kBands] = {};
 };
 
 __device__ inline int rows_before(const Exchange& p, const Turn& turn, int source, int expert) {
@@ -58,7 +90,7 @@ __device__ inline int rows_before(const Exchange& p, const Turn& turn, int sourc
 __device__ inline void fan_out(const LowLatencyDispatchParams& p, const Turn& turn, const Totals& totals,
                                const Delivery& delivery, Record record) {
   const auto [token, source, piece] = delivery;
-  const bool wanted = token < from_lane(source, totals.tokens) && record.expert >= 0;
+  const bool wanted = token < totals.tokens_of(source) && record.expert >= 0;
   unsigned columns = lanes_where(wanted);
   if (!columns) return;
 
@@ -73,7 +105,7 @@ __device__ inline void fan_out(const LowLatencyDispatchParams& p, const Turn& tu
   const unsigned room = p.ranks * p.shape.capacity;
   const unsigned place = wanted ? rows_before(p, turn, source, record.expert) + record.ordinal : 0;
   const unsigned row = record.expert * room + place;
-  const unsigned earlier_pairs = __reduce_add_sync(kAllLanes, lane() < source ? totals.pairs : 0);
+  const unsigned earlier_pairs = totals.pairs_before(source);
   if (wanted && piece == 0) {
     p.source_tokens[row] = token;
     p.returns->entries()[earlier_pairs + record.pair] = {row, source, token * p.topk + lane()};
@@ -89,19 +121,24 @@ __device__ inline void fan_out(const LowLatencyDispatchParams& p, const Turn& tu
   }
 }
 
-// By a block's workers. A warp takes an expert, and lane r its count from source r.
+// By a block's workers. A warp takes an expert, and each lane its count from one source.
 __device__ inline void summarize(const LowLatencyDispatchParams& p, const Turn& turn, const Totals& totals) {
 #pragma unroll 2
   for (int expert = warp(); expert < p.local_experts; expert += workers()) {
-    const int count = turn.ranks.has(lane()) ? p.region.counts(turn.phase, lane())[expert] : 0;
-    const int through = inclusive_sum(count);
-    if (lane() < p.ranks) p.ranges[expert * p.ranks + lane()] = int64_t{through - count} << 32 | count;
+    int total = 0;
+    for (int band = 0; band < p.context.group.bands(); ++band) {
+      const int source = lane_rank(band),
+                count = turn.ranks.has(source) ? p.region.counts(turn.phase, source)[expert] : 0;
+      const int through = total + inclusive_sum(count);
+      if (source < p.ranks) p.ranges[expert * p.ranks + source] = int64_t{through - count} << 32 | count;
+      total = kBands == 1 ? through : from_lane(kWarpSize - 1, through);
+    }
     if (lane() == kWarpSize - 1) {
-      p.counts[expert] = through;
-      if (p.total_counts) atomicAdd(&p.total_counts[expert], through);
+      p.counts[expert] = total;
+      if (p.total_counts) atomicAdd(&p.total_counts[expert], total);
     }
   }
-  const unsigned pairs = __reduce_add_sync(kAllLanes, totals.pairs);
+  const unsigned pairs = totals.pairs_before(kMaxRanks);
   if (threadIdx.x == 0) *p.returns = {turn.number, turn.ranks, pairs};
 }
 
@@ -119,16 +156,12 @@ __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers 
   detail::prefetch_routing(p, delivery);
   const int phase = door.await_phase();
   Record record = delivery.record(p, phase);
-  detail::Totals totals;
-  if (lane() < p.ranks) {
-    totals.tokens = p.region.ledger().hello[phase][lane()].tokens;
-    totals.pairs = p.region.counts(phase, lane())[p.local_experts];
-  }
+  detail::Totals totals(p, phase);
   const Turn turn = door.await_turn();
-  if (!turn.ranks.has(lane())) totals = {};
+  totals.keep_only(turn.ranks);
   if (blockIdx.x == blocks) return detail::summarize(p, turn, totals);
 
-  const unsigned most_tokens = __reduce_max_sync(kAllLanes, totals.tokens);
+  const unsigned most_tokens = totals.most_tokens();
   while (delivery.token < most_tokens) {
     detail::fan_out(p, turn, totals, delivery, record);
     delivery = {p, item += blocks * workers()};

@@ -1,5 +1,6 @@
 // Low-latency dispatch, the send: a token is cast once, and pushed once to each rank that has one of its experts.
 // Meanwhile blocks of their own, the routers, tell each rank which row of which expert every token is to get.
+// What is for remote ranks goes into the staging area, and is put from there.
 #pragma once
 
 #include <type_traits>
@@ -34,10 +35,11 @@ class Router {
   }
 
   // By the workers.
-  __device__ void write_share(int target, int phase) const {
-    const Peers& peers = p_.context.peers;
-    Record* records = peers.at(target, p_.region.records(phase, peers.rank));
-    int32_t* counts = peers.at(target, p_.region.counts(phase, peers.rank));
+  __device__ void write_share(int target, const Turn& turn) const {
+    const Group& group = p_.context.group;
+    int32_t* ours = p_.region.counts(turn.phase, group.rank());
+    int32_t* counts = group.is_mapped(target) ? group.at(target, ours) : p_.region.staged_counts(turn.phase, target);
+    Record* records = p_.region.records_after(counts);
     uint32_t& pairs = counts_[p_.local_experts];
 
     for (int first = 0;; first += kTokens) {
@@ -72,6 +74,10 @@ class Router {
       Door::sync_workers();
     }
     if (threadIdx.x == 0) counts[p_.local_experts] = pairs;
+
+    if (group.is_mapped(target)) return;
+    Door::sync_workers();
+    if (warp() == 0) put_counted(p_, turn.number, target, ours, counts, p_.region.header_bytes(p_.tokens * p_.topk));
   }
 
  private:
@@ -119,32 +125,63 @@ class Outgoing {
     } else {
       value_ = quantize<T>(read[0], read[1], p.shape.cast != Cast::kFp8);
     }
-    ranks_ = {__reduce_or_sync(kAllLanes, is_expert(p, id) ? 1u << unsigned(id) / p.local_experts : 0)};
+    const int owner = unsigned(id) / p.local_experts;
+    for (int band = 0; band < p.context.group.bands(); ++band) {
+      const bool in_band = is_expert(p, id) && band_of(owner) == band;
+      ranks_.bands[band] = {__reduce_or_sync(kAllLanes, in_band ? 1u << lane_of(owner) : 0)};
+    }
     check_expert(p, id, token_);
   }
 
   __device__ void push(const LowLatencyDispatchParams& p, const Turn& turn) const {
-    const Peers& peers = p.context.peers;
-    byte* ours = p.region.message(turn.phase, peers.rank, token_);
+    const Group& group = p.context.group;
+    byte* ours = p.region.message(turn.phase, group.rank(), token_);
+    bool goes_far = false;
+    for_each_target(p, turn, inside_, [&](int target) {
+      if (group.is_mapped(target)) return store(p, group.at(target, ours));
+      goes_far = true;
+    });
+    if (goes_far) store(p, p.region.staged_message(turn.phase, token_));
+  }
+
+  // By the workers, once they have pushed all pieces of the token. They take its remote ranks in turn.
+  __device__ void put(const LowLatencyDispatchParams& p, const Turn& turn) const {
+    const Group& group = p.context.group;
+    Door::sync_workers();
+    int puts = 0;
+    for_each_target(p, turn, true, [&](int target) {
+      if (group.is_mapped(target) || puts++ % workers() != warp()) return;
+      put_counted(p, turn.number, target, p.region.message(turn.phase, group.rank(), token_),
+                  p.region.staged_message(turn.phase, token_), p.region.message_bytes());
+    });
+  }
+
+ private:
+  template <class Visit>
+  __device__ void for_each_target(const Exchange& p, const Turn& turn, bool active, Visit visit) const {
+    for (int band = 0; band < p.context.group.bands(); ++band) {
 #pragma unroll 1
-    for (RankSet left = inside_ ? ranks_ & turn.ranks : RankSet{}; left.any();) {
-      byte* message = peers.at(pop(left), ours);
-      store_vector(reinterpret_cast<uint4*>(message) + at_, value_.vector);
-      if (std::is_void_v<T> || at_ % Quantized::kLanesPerGroup != 0) continue;
-      byte* scales = message + p.region.row_bytes;
-      const unsigned group = at_ / Quantized::kLanesPerGroup;
-      if (p.shape.cast == Cast::kFp8Ue8m0) {
-        scales[group] = byte(__float_as_uint(value_.scale) >> 23);  // The biased exponent.
-      } else {
-        reinterpret_cast<float*>(scales)[group] = value_.scale;
+      for (RankSet left = active ? ranks_.bands[band] & turn.ranks.bands[band] : RankSet{}; left.any();) {
+        visit(band * kWarpSize + pop(left));
       }
     }
   }
 
- private:
+  __device__ void store(const LowLatencyDispatchParams& p, byte* message) const {
+    store_vector(reinterpret_cast<uint4*>(message) + at_, value_.vector);
+    if (std::is_void_v<T> || at_ % Quantized::kLanesPerGroup != 0) return;
+    byte* scales = message + p.region.row_bytes;
+    const unsigned group = at_ / Quantized::kLanesPerGroup;
+    if (p.shape.cast == Cast::kFp8Ue8m0) {
+      scales[group] = byte(__float_as_uint(value_.scale) >> 23);  // The biased exponent.
+    } else {
+      reinterpret_cast<float*>(scales)[group] = value_.scale;
+    }
+  }
+
   unsigned token_, at_;
   bool inside_;
-  RankSet ranks_;
+  GroupSet ranks_;
   Quantized value_;
 };
 
@@ -154,7 +191,7 @@ __device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Doo
   router.clear();
   const Turn turn = door.await_turn();
   for (int target = blockIdx.x;;) {
-    if (turn.ranks.has(target)) router.write_share(target, turn.phase);
+    if (turn.ranks.has(target)) router.write_share(target, turn);
     if ((target += p.routers) >= p.ranks) return;
     Door::sync_workers();
     router.clear();
@@ -164,14 +201,18 @@ __device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Doo
 
 template <class T>
 __device__ void send_tokens(const LowLatencyDispatchParams& p, const Door& door) {
-  const unsigned first = blockIdx.x - p.routers;
+  // Across nodes a block takes all pieces of a token, so that it crosses in one put.
+  const unsigned run = kAcrossNodes ? unsigned{p.send_cut.pieces} : 1, first = (blockIdx.x - p.routers) * run;
   Turn turn;
 #pragma unroll 1
-  for (unsigned unit = first; unit < p.tokens * p.send_cut.pieces; unit += gridDim.x - p.routers) {
+  for (unsigned start = first; start < p.tokens * p.send_cut.pieces; start += (gridDim.x - p.routers) * run) {
     Outgoing<T> outgoing;
-    outgoing.load(p, unit);
-    if (unit == first) turn = door.await_turn();  // Every block has a first.
-    outgoing.push(p, turn);
+    for (unsigned piece = 0; piece < run; ++piece) {
+      outgoing.load(p, start + piece);
+      if (start + piece == first) turn = door.await_turn();  // Every block has a first.
+      outgoing.push(p, turn);
+    }
+    if (kAcrossNodes) outgoing.put(p, turn);
   }
 }
 

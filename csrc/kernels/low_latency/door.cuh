@@ -14,8 +14,8 @@ __device__ inline bool is_worker() { return warp() < workers(); }
 struct Turn {
   uint64_t number;  // Of the call, from 1.
   int phase;
-  RankSet ranks;  // That we send to, or that have sent to us.
-  bool ok;        // A receive has not failed; a send has not given up on anyone.
+  GroupSet ranks;  // That we send to, or that have sent to us.
+  bool ok;         // A receive has not failed; a send has not given up on anyone.
 };
 
 // In shared memory. Every warp's last barrier is one that it waits at, so that none exits with an arrival pending.
@@ -52,11 +52,11 @@ class Door {
   Turn turn_;
 };
 
-// Returns the ranks that were given up on.
+// Returns the ranks of the band that were given up on.
 template <class Ready>
-__device__ RankSet await_everyone(const Context& context, Ready ready) {
-  const auto give_up = [&](RankSet late, uint64_t since_ns) { return should_give_up(context, late, since_ns); };
-  return spin(context.peers.everyone(), ready, give_up);
+__device__ RankSet await_band(const Context& context, int band, uint64_t& since_ns, Ready ready) {
+  const auto give_up = [&](RankSet late) { return should_give_up(context, late, lane_rank(band), since_ns); };
+  return spin(context.group.everyone_in(band), since_ns, ready, give_up);
 }
 
 }  // namespace deep_ep

@@ -1,48 +1,72 @@
 // Who takes part: masks, and the clean that brings ranks back into step. Both kernels are one warp.
 #pragma once
 
-#include "kernels/low_latency/params.hpp"
+#include "kernels/low_latency/flags.cuh"
 #include "kernels/wait.cuh"
 
 namespace deep_ep {
 
-__device__ inline RankSet unmasked(const Peers& peers) {
-  return peers.everyone() - RankSet{load_relaxed(&peers.control().membership.masked)};
+__device__ inline RankSet masked_in(const Group& group, int band) {
+  return {load_relaxed(&group.control().membership.masked.bands[band].bits)};
+}
+
+__device__ inline RankSet unmasked_in(const Group& group, int band) {
+  return group.everyone_in(band) - masked_in(group, band);
 }
 
 // A masked rank may be alive and merely slow. It must not then write into slots that later calls have given to others,
 // so it gets an eviction word, which its sends check first.
-__device__ __noinline__ inline void mask(const Peers& peers, RankSet ranks) {
-  Membership& membership = peers.control().membership;
-  if (lane() == 0) atomicOr(&membership.masked, ranks.bits);
-  signal(peers, membership.evicted, ranks, 1);
+__device__ __noinline__ inline void mask(const Group& group, int band, RankSet ranks) {
+  Membership& membership = group.control().membership;
+  if (lane() == 0) atomicOr(&membership.masked.bands[band].bits, ranks.bits);
+  signal(group, membership.evicted, band, ranks, 1);
 }
 
 __global__ void mask_kernel(const __grid_constant__ MaskParams p) {
-  const Peers& peers = p.context.peers;
-  Membership& membership = peers.control().membership;
-  const RankSet before = unmasked(peers), returning = p.unmask - before;
-  __syncwarp();
-  mask(peers, p.mask & before);
-  if (lane() == 0) atomicAnd(&membership.masked, ~returning.bits);
-  // A rank that has kept making calls is still in step, and its next send needs to know that we are too.
-  signal(peers, p.ledger->sent, returning, p.ledger->calls);
-  signal(peers, membership.evicted, returning, 0);
-  if (p.status && lane() < peers.size) p.status[lane()] = !before.has(lane());
+  const Group& group = p.context.group;
+  Membership& membership = group.control().membership;
+  for (int band = 0; band < group.bands(); ++band) {
+    const RankSet before = unmasked_in(group, band), returning = p.unmask.bands[band] - before;
+    __syncwarp();
+    mask(group, band, p.mask.bands[band] & before);
+    if (p.status && lane_rank(band) < group.size()) p.status[lane_rank(band)] = !before.has(lane());
+    if (!returning.any()) continue;
+
+    if (lane() == 0) atomicAnd(&membership.masked.bands[band].bits, ~returning.bits);
+    // A rank that has kept making calls is still in step, and its next send needs to know that we are too.
+    if (returning.has(lane())) raise_flag(group, *p.ledger, p.ledger->calls, lane_rank(band));
+    network::fence();  // The eviction must not land after its repeal,
+    signal(group, membership.evicted, band, returning, 0);
+    network::fence();  // nor that after the next eviction.
+  }
 }
 
 namespace detail {
 
 // A barrier that remembers nothing, so that one which times out does not put the next out of step: the waiter clears
-// the words that it has seen, and takes its own back from those who did not come. Returns them.
-__device__ inline RankSet meet(const Context& context, Flags& words, RankSet ranks) {
-  publish(context.peers, words, ranks, 1);
-  const RankSet absent = spin(
-      ranks, [&] { return load_acquire(&words.from[lane()]) != 0; },
-      [&](RankSet, uint64_t since_ns) { return has_passed(since_ns, context.timeout_ns); });
-  if ((ranks - absent).has(lane())) store_relaxed(&words.from[lane()], 0);
-  signal(context.peers, words, absent, 0);
-  return absent;
+// the words that it has seen, and takes its own back from those who did not come. They are removed from `ranks`.
+__device__ inline bool meet(const Context& context, GroupFlags& words, GroupSet& ranks) {
+  const Group& group = context.group;
+  release_writes();  // What we have sent or zeroed so far is in place before a peer passes,
+  network::fence();  // over the network too.
+  for (int band = 0; band < group.bands(); ++band) signal(group, words, band, ranks.bands[band], 1);
+
+  bool complete = true;
+  uint64_t since_ns = 0;
+  for (int band = 0; band < group.bands(); ++band) {
+    uint64_t* theirs = words.from(lane_rank(band));
+    const RankSet absent = spin(
+        ranks.bands[band], since_ns, [&] { return load_acquire(theirs) != 0; },
+        [&](RankSet) { return has_passed(since_ns, context.timeout_ns); });
+    ranks.bands[band] = ranks.bands[band] - absent;
+    if (ranks.bands[band].has(lane())) store_relaxed(theirs, 0);
+    if (!absent.any()) continue;
+    network::fence();  // Our word must not land after its withdrawal,
+    signal(group, words, band, absent, 0);
+    network::quiet();  // nor still stand when the absent come to a later barrier.
+    complete = false;
+  }
+  return complete;
 }
 
 }  // namespace detail
@@ -50,18 +74,25 @@ __device__ inline RankSet meet(const Context& context, Flags& words, RankSet ran
 // The first barrier keeps us from zeroing under a peer's last send, and the second keeps our next send from arriving
 // before a peer has zeroed. Both are outside the region, which may hold anything.
 __global__ void clean_kernel(const __grid_constant__ CleanParams p) {
-  const Peers& peers = p.context.peers;
-  Membership& membership = peers.control().membership;
-  const RankSet ranks = unmasked(peers);
-  store_relaxed(&membership.zeroed.from[lane()], 0);  // A peer's answer to a clean that we gave up on.
+  const Group& group = p.context.group;
+  Membership& membership = group.control().membership;
+  GroupSet present{};
+  for (int band = 0; band < group.bands(); ++band) {
+    present.bands[band] = unmasked_in(group, band);
+    store_relaxed(membership.zeroed.from(lane_rank(band)), 0);  // A peer's answer to a clean that we gave up on.
+  }
 
-  RankSet absent = detail::meet(p.context, membership.cleaning, ranks);
+  const bool complete = detail::meet(p.context, membership.cleaning, present);
   for (int i = lane(); i < sizeof(Ledger) / kVectorBytes; i += kWarpSize) reinterpret_cast<uint4*>(p.ledger)[i] = {};
   __syncwarp();
-  if (!absent.any() || p.context.shrink) absent.bits |= detail::meet(p.context, membership.zeroed, ranks - absent).bits;
+  if (complete || p.context.shrink) detail::meet(p.context, membership.zeroed, present);
 
-  if (!absent.any()) return;
-  p.context.shrink ? mask(peers, absent) : fail(p.context, {Cause::kTimeout, absent}, peers.rank);
+  for (int band = 0; band < group.bands(); ++band) {
+    const RankSet absent = unmasked_in(group, band) - present.bands[band];
+    __syncwarp();
+    if (!absent.any()) continue;
+    p.context.shrink ? mask(group, band, absent) : fail(p.context, {Cause::kTimeout, absent, band}, group.rank());
+  }
 }
 
 }  // namespace deep_ep

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/context.hpp"
-#include "layout/region.hpp"
+#include "layout/links.hpp"
 
 namespace deep_ep {
 
@@ -61,6 +61,7 @@ struct LowLatencyCombineParams : Exchange {
   static constexpr int kMaxReceiveWorkers = 31;
 
   unsigned most_entries;  // That the return list has room for.
+  unsigned staged_laps;   // Rows that each warp can stage before it has to reuse one.
   const float* weights;   // [tokens][topk]
   byte* out;              // [tokens][row]
 };
@@ -73,7 +74,7 @@ struct CleanParams {
 struct MaskParams {
   Context context;
   Ledger* ledger;
-  RankSet mask, unmask;
+  GroupSet mask, unmask;
   int32_t* status;  // [ranks], or null
 };
 

@@ -8,7 +8,7 @@ namespace deep_ep {
 namespace detail {
 
 // If a rank arrives just as time runs out, blocks could differ on whether to take its data, and so on where every later
-// row belongs. So the first block to make up its mind decides for all.
+// row belongs. So the first block to make up its mind decides for all, one band at a time.
 struct Verdict {
   uint64_t word;  // | call number: 31 bits | failed | ranks: 32 bits |
 
@@ -20,94 +20,95 @@ struct Verdict {
   __device__ RankSet ranks() const { return {uint32_t(word)}; }
 };
 
-// What the doorman knows when it stops waiting.
+// What the doorman knows when it stops waiting for a band.
 struct Arrivals {
   uint64_t number;  // 0 if the region has been reset since the send.
   RankSet awaited;
   Verdict seen;  // This call's, or an earlier one's.
 
-  __device__ Verdict settle(Ledger& ledger, Verdict ours) const {
+  __device__ Verdict settle(uint64_t* word, Verdict ours) const {
     if (seen.is_for(number)) return seen;
-    const uint64_t before = from_lane(0, lane() == 0 ? compare_and_swap(&ledger.verdict, seen.word, ours.word) : 0);
+    const uint64_t before = from_lane(0, lane() == 0 ? compare_and_swap(word, seen.word, ours.word) : 0);
     return before == seen.word ? ours : Verdict{before};
   }
 };
 
-__device__ __noinline__ inline Verdict settle_early(const Exchange& p, Arrivals arrivals, RankSet late) {
+__device__ __noinline__ inline Verdict settle_early(const Exchange& p, int band, Arrivals arrivals, RankSet late) {
   if (arrivals.number == 0) return Verdict::of(0, false, {});
   Ledger& ledger = p.region.ledger();
   const Verdict ours = Verdict::of(arrivals.number, !lanes_where(has_failed(p.context)), arrivals.awaited - late);
-  const Verdict verdict = arrivals.settle(ledger, ours);
-  load_acquire(&ledger.sent.from[lane()]);  // The verdict may have ranks that came after we stopped looking.
+  const Verdict verdict = arrivals.settle(&ledger.verdicts[band], ours);
+  latest_send(ledger, arrivals.number, lane_rank(band));  // Acquires the ranks that came after we stopped looking.
   __syncwarp();
   return verdict;
 }
 
-__device__ __noinline__ inline void add_wait_cycles(const Exchange& p, RankSet awaited, int64_t cycles) {
-  if (blockIdx.x == 0 && awaited.has(lane())) p.wait_cycles[lane()] += cycles;
+__device__ __noinline__ inline void add_wait_cycles(const Exchange& p, int band, RankSet awaited, int64_t cycles) {
+  if (blockIdx.x == 0 && awaited.has(lane())) p.wait_cycles[lane_rank(band)] += cycles;
 }
 
-// Afterwards the data of every rank in the verdict, whatever that will be, is visible.
-__device__ inline Arrivals await_senders(const Exchange& p) {
-  const Peers& peers = p.context.peers;
-  const Ledger& ledger = p.region.ledger();
-  if (lane() < p.ranks) {
-    for (const auto& hellos : ledger.hello) prefetch_line(&hellos[lane()]);
-  }
+// Afterwards the data of every rank in the band's verdict, whatever that will be, is visible.
+__device__ inline Arrivals await_senders(const Exchange& p, int band, int64_t start, uint64_t& since_ns) {
+  const Group& group = p.context.group;
+  Ledger& ledger = p.region.ledger();
+  const int source = lane_rank(band);
+  for (int phase = 0; source < p.ranks && phase < kPhases; ++phase) prefetch_line(&ledger.hello(phase, source));
 
-  const int64_t start = clock64();
   int64_t end = start;
   bool arrived = false;
   uint64_t number, verdict;
   uint32_t failed;
   RankSet masked;
-  const RankSet late = await_everyone(p.context, [&] {
+  const RankSet late = await_band(p.context, band, since_ns, [&] {
     number = load_relaxed(&ledger.tickets[p.ticket]);
     failed = load_relaxed(&ledger.health.failed);
-    masked = {load_relaxed(&peers.control().membership.masked)};
-    verdict = load_relaxed(&ledger.verdict);
-    const uint64_t sent = load_acquire(&ledger.sent.from[lane()]);
+    masked = masked_in(group, band);
+    verdict = load_relaxed(&ledger.verdicts[band]);
+    const uint64_t sent = latest_send(ledger, number, source);
     if (!arrived) end = clock64();
     arrived = sent >= number;
     return arrived | masked.has(lane()) | (failed != 0) | Verdict{verdict}.is_for(number);
   });
 
-  Arrivals arrivals{number, peers.everyone() - from_lane(0, masked), {from_lane(0, verdict)}};
-  if (p.wait_cycles) add_wait_cycles(p, arrivals.awaited, end - start);
-  if (lanes_where(failed != 0 || number == 0) || late.any()) arrivals.seen = settle_early(p, arrivals, late);
+  Arrivals arrivals{number, group.everyone_in(band) - from_lane(0, masked), {from_lane(0, verdict)}};
+  if (p.wait_cycles) add_wait_cycles(p, band, arrivals.awaited, end - start);
+  if (lanes_where(failed != 0 || number == 0) || late.any()) arrivals.seen = settle_early(p, band, arrivals, late);
   return arrivals;
 }
 
 // Returns whether the call can go on without these ranks.
-__device__ __noinline__ inline bool do_without(const Context& context, RankSet absent, RankSet disagreeing,
+__device__ __noinline__ inline bool do_without(const Context& context, int band, RankSet absent, RankSet disagreeing,
                                                const Hello* hellos) {
   if (disagreeing.any()) {
-    fail_by_mismatch(context, disagreeing, hellos);
+    fail_by_mismatch(context, band, disagreeing, hellos[lowest_bit(disagreeing.bits)]);
     return false;
   }
   if (!context.shrink) {
-    fail(context, {Cause::kTimeout, absent}, context.peers.rank);
+    fail(context, {Cause::kTimeout, absent, band}, context.group.rank());
   } else if (blockIdx.x == 0) {
-    mask(context.peers, absent);
+    mask(context.group, band, absent);
   }
   return context.shrink;
 }
 
-// `route` is the id that every sender should have given us.
-__device__ inline Turn check_senders(const Exchange& p, const Arrivals& arrivals, int phase, uint64_t route) {
+// Adds one band to `turn`. `route` is the id that every sender should have given us.
+__device__ inline void check_senders(const Exchange& p, int band, const Arrivals& arrivals, uint64_t route,
+                                     Turn& turn) {
   Ledger& ledger = p.region.ledger();
-  const Hello theirs = ledger.hello[phase][lane()];
-  const Verdict verdict = arrivals.settle(ledger, Verdict::of(arrivals.number, true, arrivals.awaited));
+  const Hello* hellos = ledger.bands[band].hello[turn.phase];
+  const Hello theirs = hellos[lane()];
+  const Verdict verdict = arrivals.settle(&ledger.verdicts[band], Verdict::of(turn.number, true, arrivals.awaited));
 
   // A rank that had us masked for this call has a later flag, but no hello for it.
-  const RankSet present = verdict.ranks() & RankSet{lanes_where(theirs.call == arrivals.number)};
+  const RankSet present = verdict.ranks() & RankSet{lanes_where(theirs.call == turn.number)};
   const bool agrees = theirs.signature == p.context.signature && (theirs.route == route || theirs.route == 0);
   const RankSet absent = arrivals.awaited - present, disagreeing = present - RankSet{lanes_where(agrees)};
-  bool ok = verdict.ok();
-  if (ok && (absent.any() || disagreeing.any())) ok = do_without(p.context, absent, disagreeing, ledger.hello[phase]);
+  turn.ok &= verdict.ok();
+  if (turn.ok && (absent.any() || disagreeing.any()))
+    turn.ok = do_without(p.context, band, absent, disagreeing, hellos);
 
   // One that dropped our tokens in the dispatch has no rows to give back.
-  return {arrivals.number, phase, present & RankSet{lanes_where(ok && theirs.route == route)}, ok};
+  turn.ranks.bands[band] = present & RankSet{lanes_where(theirs.route == route)};
 }
 
 }  // namespace detail
@@ -116,10 +117,17 @@ __device__ inline Turn check_senders(const Exchange& p, const Arrivals& arrivals
 // whose that is. A combine gives the return list that it answers.
 __device__ inline void keep_receive_door(const Exchange& p, Door& door, const ReturnList* answered) {
   const uint64_t route = answered ? answered->id : 0;
-  const detail::Arrivals arrivals = detail::await_senders(p);
-  const int phase = arrivals.number % kPhases;
-  door.announce_phase(phase);
-  door.announce_turn(detail::check_senders(p, arrivals, phase, route));
+  const int bands = p.context.group.bands();
+  const int64_t start = clock64();
+  uint64_t since_ns = 0;
+  detail::Arrivals arrivals[kBands];
+  for (int band = 0; band < bands; ++band) arrivals[band] = detail::await_senders(p, band, start, since_ns);
+
+  Turn turn{arrivals[0].number, int(arrivals[0].number % kPhases), {}, true};
+  door.announce_phase(turn.phase);
+  for (int band = 0; band < bands; ++band) detail::check_senders(p, band, arrivals[band], route, turn);
+  if (!turn.ok) turn.ranks = {};
+  door.announce_turn(turn);
 }
 
 }  // namespace deep_ep

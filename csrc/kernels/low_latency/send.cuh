@@ -3,7 +3,8 @@
 //
 //   - every call flags every unmasked rank, with data or without;
 //   - the host runs the receive of call n - 2 before send n;
-//   - so a peer's flag n - 1 proves that it has received n - 3, and phase n mod 3 is free there.
+//   - so a peer's flag n - 1 proves that it has received n - 3, and phase n mod 3 is free there, as is our
+//     staging area of that phase.
 //
 // A send therefore waits only for the previous call's flags, and not at all if that call's receive has run.
 #pragma once
@@ -14,57 +15,81 @@ namespace deep_ep {
 
 namespace detail {
 
-// Returns the ranks that the send can still go to.
-__device__ __noinline__ inline RankSet give_up_sending(const Context& context, RankSet ranks, RankSet late) {
+// Returns the ranks of the band that the send can still go to.
+__device__ __noinline__ inline RankSet give_up_sending(const Context& context, int band, RankSet ranks, RankSet late) {
   if (lanes_where(has_failed(context))) {
-    fail(context, {Cause::kOverwritten}, context.peers.rank);  // Does nothing if the failure was one of ours.
+    fail(context, {Cause::kOverwritten}, context.group.rank());  // Does nothing if the failure was one of ours.
     return {};
   }
-  mask(context.peers, late);
+  mask(context.group, band, late);
   return ranks - late;
 }
 
-__device__ __noinline__ inline RankSet still_reachable(const Context& context) {
-  return lanes_where(has_failed(context)) ? RankSet{} : unmasked(context.peers);
+__device__ __noinline__ inline RankSet still_reachable(const Context& context, int band) {
+  return lanes_where(has_failed(context)) ? RankSet{} : unmasked_in(context.group, band);
 }
 
 __device__ inline Turn await_free_phase(const Exchange& p) {
-  const Peers& peers = p.context.peers;
-  const Membership& membership = peers.control().membership;
-  const Ledger& ledger = p.region.ledger();
-  uint64_t previous;
-  uint32_t failed;
-  RankSet masked;
-  const RankSet late = await_everyone(p.context, [&] {
-    previous = load_relaxed(&ledger.calls);
-    failed = load_relaxed(&ledger.health.failed);
-    masked = {load_relaxed(&membership.masked)};
-    const uint64_t evicted = load_relaxed(&membership.evicted.from[lane()]);
-    const uint64_t sent = load_acquire(&ledger.sent.from[lane()]);
-    // A peer cannot be further than this call. If it claims to be, it has gone on without us.
-    const bool is_free = sent - previous <= 1 && !evicted;
-    return is_free | masked.has(lane()) | (failed != 0);
-  });
+  const Group& group = p.context.group;
+  Ledger& ledger = p.region.ledger();
+  Turn turn{0, 0, {}, true};
+  uint64_t previous, since_ns = 0;
+  for (int band = 0; band < group.bands(); ++band) {
+    uint32_t failed;
+    RankSet masked;
+    const RankSet late = await_band(p.context, band, since_ns, [&] {
+      previous = load_relaxed(&ledger.calls);
+      failed = load_relaxed(&ledger.health.failed);
+      masked = masked_in(group, band);
+      const uint64_t evicted = load_relaxed(group.control().membership.evicted.from(lane_rank(band)));
+      // A peer cannot be further than this call. If it claims to be, it has gone on without us.
+      const bool is_free = latest_send(ledger, previous, lane_rank(band)) - previous <= 1 && !evicted;
+      return is_free | masked.has(lane()) | (failed != 0);
+    });
 
-  const bool ok = !lanes_where(failed != 0) && !late.any();
-  const RankSet ranks = peers.everyone() - from_lane(0, masked);
-  return {previous + 1, int((previous + 1) % kPhases), ok ? ranks : give_up_sending(p.context, ranks, late), ok};
+    RankSet ranks = group.everyone_in(band) - from_lane(0, masked);
+    if (lanes_where(failed != 0) || late.any()) ranks = give_up_sending(p.context, band, ranks, late), turn.ok = false;
+    turn.ranks.bands[band] = ranks;
+  }
+  turn.number = previous + 1, turn.phase = turn.number % kPhases;
+  return turn;
+}
+
+__device__ inline Hello hello_for(const Exchange& p, const Turn& turn, const ReturnList& answered, int target) {
+  return {p.context.signature, turn.number, answered.sources.has(target) ? answered.id : 0, 0, p.tokens};
+}
+
+// By one thread. A remote rank's hello travels with its flag.
+__device__ inline void put_hello(const Exchange& p, const Turn& turn, const Hello& hello, int target) {
+  const Group& group = p.context.group;
+  Ledger& ledger = p.region.ledger();
+  Hello& staged = link_control(group).hellos_out[turn.phase][target] = hello;
+  fence_release();  // The hello, to the network card. It also acquires the other blocks' counts of their puts.
+  network::put_by_thread(&ledger.hello(turn.phase, group.rank()), &staged, sizeof(Hello),
+                         balance(group, ledger, turn.number, target), group.directory.pe[target]);
 }
 
 // The last block to finish sets the flags. Blocks are counted, so no number of tokens can signal early; and a plain
 // store also works between GPUs that have no atomics on each other's memory.
-__device__ inline void close_send(const Exchange& p, const Turn& turn) {
-  const Peers& peers = p.context.peers;
+__device__ inline void close_send(const Exchange& p, const Turn& turn, const ReturnList& answered) {
+  const Group& group = p.context.group;
   Ledger& ledger = p.region.ledger();
-  uint64_t* finished = &peers.control().membership.finished_blocks;
+  uint64_t* finished = &group.control().membership.finished_blocks;
   // The high half counts the blocks that gave up on a rank, which then does not have all of its data.
   const uint64_t ours = uint64_t{!turn.ok} << 32 | 1;
 
-  fence_release();  // This block's data has reached the peers before it is counted, and so before the flags.
+  fence_release();  // This block's data has reached the mapped peers before it is counted, and so before the flags.
   const uint64_t total = from_lane(0, lane() == 0 ? fetch_add(finished, ours) : 0) + ours;
   if (uint32_t(total) != gridDim.x) return;
 
-  signal(peers, ledger.sent, total >> 32 ? turn.ranks & still_reachable(p.context) : turn.ranks, turn.number);
+  for (int band = 0; band < group.bands(); ++band) {
+    const RankSet ranks =
+        total >> 32 ? turn.ranks.bands[band] & still_reachable(p.context, band) : turn.ranks.bands[band];
+    if (const int target = lane_rank(band); ranks.has(lane())) {
+      group.is_mapped(target) ? raise_flag(group, ledger, turn.number, target)
+                              : put_hello(p, turn, hello_for(p, turn, answered, target), target);
+    }
+  }
   if (lane() == 0) {
     *finished = 0;
     ledger.calls = ledger.tickets[p.ticket] = turn.number;
@@ -75,17 +100,18 @@ __device__ inline void close_send(const Exchange& p, const Turn& turn) {
 
 // The doorman's whole job in a send. A combine gives the return list that it answers.
 __device__ inline void keep_send_door(const Exchange& p, Door& door, const ReturnList* answered) {
-  const Peers& peers = p.context.peers;
+  const Group& group = p.context.group;
   const ReturnList list = answered ? *answered : ReturnList{};
   const Turn turn = detail::await_free_phase(p);
   door.announce_turn(turn);
-  if (blockIdx.x == 0 && turn.ranks.has(lane())) {
-    const Hello hello{p.context.signature, turn.number, list.sources.has(lane()) ? list.id : 0, 0, p.tokens};
-    *peers.at(lane(), &p.region.ledger().hello[turn.phase][peers.rank]) = hello;
+  for (int band = 0; blockIdx.x == 0 && band < group.bands(); ++band) {
+    if (const int target = lane_rank(band); turn.ranks.has(target) && group.is_mapped(target)) {
+      *group.at(target, &p.region.ledger().hello(turn.phase, group.rank())) = detail::hello_for(p, turn, list, target);
+    }
   }
   __syncwarp();
   Door::leave();
-  detail::close_send(p, turn);
+  detail::close_send(p, turn, list);
 }
 
 }  // namespace deep_ep

@@ -5,11 +5,14 @@
 // A sender pushes a row into its part of the token's slot on the token's owner, and sets `filled` there. Once all parts
 // are in, a gatherer feeds them to its team's summers in rank order. As soon as the last has landed, `vacated` invites
 // the senders of the slot's next token.
+//
+// Across nodes the ring is that of the token's gateway, and a team's sum goes on to the owner (finish.cuh).
 #pragma once
 
 #include "device/claim.cuh"
 #include "device/pipeline.cuh"
 #include "device/sum.cuh"
+#include "kernels/normal/finish.cuh"
 #include "kernels/normal/herald.cuh"
 
 namespace deep_ep {
@@ -20,7 +23,7 @@ namespace detail {
 __device__ inline int part_index(int sender, int owner) { return sender - (sender > owner); }
 
 __device__ inline void send_rows(const CombineParams& p, const Call& call, Noticeboard& board, unsigned arrivals) {
-  const Peers& peers = p.context.peers;
+  const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
   const Divisor& pieces = p.packet.pieces;
   Stage stage(p.stages, warp());
@@ -28,8 +31,8 @@ __device__ inline void send_rows(const CombineParams& p, const Call& call, Notic
 
   for_each_claim(&control.progress.producer_claims, arrivals * pieces, [&](unsigned index) {
     const Arrival arrival = p.route.arrivals[index / pieces];
-    const unsigned piece = index % pieces, unit = arrival.token * pieces + piece, slot = p.ring.slot_of(unit);
-    const RankSet owner = RankSet::only(arrival.source);
+    const unsigned piece = index % pieces, unit = arrival.entry * pieces + piece, slot = p.ring.slot_of(unit);
+    const RankSet owner = RankSet::only(arrival.seat);
 
     stage.load_row(p.packet, p.in, arrival.row, piece);
     outbox.flush();
@@ -37,75 +40,87 @@ __device__ inline void send_rows(const CombineParams& p, const Call& call, Notic
     stage.await_load();
     if (!ok) return false;
 
-    byte* part = p.ring.part(slot, part_index(peers.rank, arrival.source));
-    stage.store_packet(p.packet, peers.at(arrival.source, part), piece);
+    byte* part = p.ring.part(slot, part_index(peers.rank, arrival.seat));
+    stage.store_packet(p.packet, peers.at(arrival.seat, part), piece);
     outbox.add(unit, owner);
     return true;
   });
 }
 
-// What a gatherer says about a stage. A unit is any number of terms, the last of them marked.
-struct Term {
-  enum Kind : uint8_t { kBias, kRow, kNothing, kStop };
-
-  unsigned unit;
-  RankSet next_members;  // Of the slot's next unit.
-  Kind kind;
-  bool last;
-};
-
-__device__ inline void gather_terms(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline) {
-  const Peers& peers = p.context.peers;
-  Control& control = peers.control();
+// Feeds the summers one unit of our ring.
+[[nodiscard]] __device__ inline bool gather_rows(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline,
+                                                 unsigned unit, unsigned units, Sum& sum) {
+  const Peers& peers = p.context.group.peers;
   const Packet& packet = p.packet;
-  const unsigned units = p.route.tokens * packet.pieces;
+  const unsigned slot = p.ring.slot_of(unit), entry = unit / packet.pieces, piece = unit % packet.pieces;
+  const unsigned next_unit = unit + p.ring.slots;
+  const Departure departure = p.route.departures()[entry];
+  const RankSet members = departure.ranks;
+  const RankSet next_members = next_unit < units ? p.route.departures()[next_unit / packet.pieces].ranks : RankSet{};
+  const int offset = packet.offset_in_row(piece), row_bytes = packet.bytes_of_row(piece);
+  if constexpr (kAcrossNodes) {
+    const Origin origin = p.route.origins()[entry];
+    sum = {uint8_t(origin.link), origin.token * packet.pieces + piece};
+  }
 
-  for_each_claim(&control.progress.consumer_claims, units, [&](unsigned unit) {
-    const unsigned slot = p.ring.slot_of(unit), token = unit / packet.pieces, piece = unit % packet.pieces;
-    const unsigned next_unit = unit + p.ring.slots;
-    const Departure departure = p.route.departures()[token];
-    const RankSet members = departure.ranks;
-    const RankSet next_members = next_unit < units ? p.route.departures()[next_unit / packet.pieces].ranks : RankSet{};
-    const int offset = packet.offset_in_row(piece), row_bytes = packet.bytes_of_row(piece);
-
-    // Our own word says that the slot's previous unit is done. That keeps them in order even if this one has no sender.
-    const RankSet awaited = unit < p.ring.slots ? members.without(peers.rank) : members.with(peers.rank);
-    if (!wait(p.context, control.filled[slot], awaited, call.stamp(unit))) return false;
+  // Our own word says that the slot's previous unit is done. That keeps them in order even if this one has no sender.
+  const RankSet awaited = unit < p.ring.slots ? members.without(peers.rank) : members.with(peers.rank);
+  const Invitation invitation(p, sum);
+  if (!wait(p.context, peers.control().filled[slot], awaited, call.stamp(unit)) || !invitation.await(p, call))
+    return false;
 
 #pragma unroll 1
-    for (int i = 0; i < p.biases; ++i) {
-      pipeline.push({unit, {}, Term::kBias, false}, [&](byte* to, Barrier& landed) {
-        copy_in(to, p.bias[i].row(token) + offset, row_bytes, Cache::stream(), landed);
-      });
+  for (int i = 0; !kAcrossNodes && i < p.biases; ++i) {
+    pipeline.push({unit, {}, Term::kBias, false}, [&](byte* to, Barrier& landed) {
+      copy_in(to, p.bias[i].row(entry) + offset, row_bytes, Cache::stream(), landed);
+    });
+  }
+  if (!members.any()) pipeline.push({unit, next_members, Term::kNothing, true, sum.link, sum.unit});
+  for (RankSet left = members; left.any();) {
+    const int sender = pop(left);
+    pipeline.push({unit, next_members, Term::kRow, !left.any(), sum.link, sum.unit}, [&](byte* to, Barrier& landed) {
+      const bool own = sender == peers.rank;
+      if (own && packet.has_trailer(piece))
+        copy_words_in(to + packet.weights_at, p.in.weights, departure.own_row, landed);
+      copy_in(to, own ? p.in.rows.row(departure.own_row) + offset : p.ring.part(slot, part_index(sender, peers.rank)),
+              own ? row_bytes : packet.bytes_on_wire(piece), own ? Cache::stream() : Cache::keep(), landed);
+    });
+  }
+  return true;
+}
+
+__device__ inline void gather_terms(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline,
+                                    unsigned units) {
+  const Group& group = p.context.group;
+  const unsigned own_units = p.route.tokens * p.packet.pieces, lag = kAcrossNodes ? min(total_lag(p), own_units) : 0;
+
+  // The last few totals have no later unit to follow, and so are claimed on their own.
+  for_each_claim(&group.control().progress.consumer_claims, units + lag, [&](unsigned unit) {
+    Sum sum{};
+    if (kAcrossNodes && unit >= units) {
+      sum = {group.directory.own_link, own_units + (unit - units)};
+    } else if (!gather_rows(p, call, pipeline, unit, units, sum)) {
+      return false;
     }
-    if (!members.any()) pipeline.push({unit, next_members, Term::kNothing, true});
-    for (RankSet left = members; left.any();) {
-      const int sender = pop(left);
-      pipeline.push({unit, next_members, Term::kRow, !left.any()}, [&](byte* to, Barrier& landed) {
-        const bool own = sender == peers.rank;
-        if (own && packet.has_trailer(piece))
-          copy_words_in(to + packet.weights_at, p.in.weights, departure.own_row, landed);
-        copy_in(to, own ? p.in.rows.row(departure.own_row) + offset : p.ring.part(slot, part_index(sender, peers.rank)),
-                own ? row_bytes : packet.bytes_on_wire(piece), own ? Cache::stream() : Cache::keep(), landed);
-      });
-    }
-    return true;
+    const bool is_due = kAcrossNodes && sum.link == group.directory.own_link && sum.unit >= lag;
+    return !is_due || gather_total(p, call, pipeline, sum.unit - lag);
   });
   pipeline.push({0, {}, Term::kStop, true});
 }
 
 // Invites the senders of the unit that takes over the slot of `done`, and our own gatherer of it.
-__device__ inline void pass_slot_on(const CombineParams& p, const Call& call, const Term& done) {
-  const Peers& peers = p.context.peers;
+__device__ inline void pass_slot_on(const CombineParams& p, const Call& call, const Term& done, unsigned units) {
+  const Peers& peers = p.context.group.peers;
   const unsigned slot = p.ring.slot_of(done.unit), next = done.unit + p.ring.slots;
-  if (next >= p.route.tokens * p.packet.pieces) return;
+  if (next >= units) return;
   signal(peers, peers.control().vacated[slot], done.next_members.without(peers.rank), call.stamp(next));
   signal(peers, peers.control().filled[slot], RankSet::only(peers.rank), call.stamp(next));
 }
 
 // Summer number `summer` of a team owns one stretch of every piece. The first also adds up the weights.
 template <class T>
-__device__ void sum_terms(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline, int summer) {
+__device__ void sum_terms(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline, unsigned units,
+                          int summer, Handover handover) {
   constexpr int kVectors = Crew::kVectorsPerSummer, kStep = kWarpSize * kVectorBytes;
   const Packet& packet = p.packet;
   const int start = summer * kVectors * kStep + lane() * kVectorBytes;
@@ -117,8 +132,8 @@ __device__ void sum_terms(const CombineParams& p, const Call& call, Pipeline<Ter
     Term term;
     do {
       term = pipeline.front();
-      if (term.kind == Term::kStop) return;
-      if (term.last && summer == p.crew.summers - 1) pass_slot_on(p, call, term);
+      if (term.kind == Term::kStop) return handover.close();
+      if (term.last && term.is_from_ring() && summer == p.crew.summers - 1) pass_slot_on(p, call, term, units);
       // Past the end of a piece this adds up other bytes, to save a branch. Those sums are never stored.
       if (term.kind != Term::kNothing) {
 #pragma unroll
@@ -132,14 +147,20 @@ __device__ void sum_terms(const CombineParams& p, const Call& call, Pipeline<Ter
       pipeline.pop();
     } while (!term.last);
 
-    const unsigned token = term.unit / packet.pieces, piece = term.unit % packet.pieces;
-    byte* out = p.out.rows.row(token) + packet.offset_in_row(piece);
+    const unsigned entry = term.unit / packet.pieces, piece = term.unit % packet.pieces;
+    byte* out = term.is_final() ? p.out.rows.row(entry) + packet.offset_in_row(piece)
+                                : p.links.out(term.link, p.links.slot_of(term.link_unit));
+    const Cache cache = term.is_final() ? Cache::stream() : Cache::keep();
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const int at = start + i * kStep;
-      if (at < packet.bytes_of_row(piece)) store_vector(out + at, sums[i].rounded(), Cache::stream());
+      if (at < packet.bytes_of_row(piece)) store_vector(out + at, sums[i].rounded(), cache);
     }
-    if (has_weight && piece == 0) p.out.weights.row<float>(token)[lane()] = weight;
+    if (has_weight && piece == 0) {
+      (term.is_final() ? p.out.weights.row<float>(entry) : reinterpret_cast<float*>(out + packet.weights_at))[lane()] =
+          weight;
+    }
+    handover.give(term.sum());
   }
 }
 
@@ -152,25 +173,29 @@ __global__ void __launch_bounds__(Crew::kMaxWarps* kWarpSize, 1)
   __shared__ Noticeboard board;
   board.clear();
   const RouteSummary summary = *p.route.summary;
+  const unsigned units = p.route.entries(summary) * p.packet.pieces;
   const int in_teams = warp() - crew.senders - 1;  // Negative for the senders and the herald.
   const int team = in_teams / crew.team_size(), member = in_teams % crew.team_size();
   const bool is_gatherer = in_teams >= 0 && member == 0;
-  Pipeline<detail::Term> pipeline(p.stages, crew.senders + team * crew.depth, crew.depth);
-  if (is_gatherer) pipeline.init(crew.summers);
+  Pipeline<Term> pipeline(p.stages, crew.senders + team * crew.depth, crew.depth);
+  Handover handover(p.stages, team, member == 1);
+  if (is_gatherer) pipeline.init(crew.summers), handover.init(crew.summers);
 
-  const Call call = open_call(p.context, p.route.tokens, summary.id, p.ring.slots);
+  const Call call = open_call(p.context, {p.route.tokens, summary.id, int(p.ring.slots)});
   if (call.ok) {
     if (warp() < crew.senders) {
       detail::send_rows(p, call, board, summary.arrivals);
     } else if (warp() == crew.senders) {
       board.announce(p, call, crew.senders);
     } else if (is_gatherer) {
-      detail::gather_terms(p, call, pipeline);
+      detail::gather_terms(p, call, pipeline, units);
+    } else if (kAcrossNodes && member > crew.summers) {
+      carry_sums(p, call, handover);
     } else {
-      detail::sum_terms<T>(p, call, pipeline, member - 1);
+      detail::sum_terms<T>(p, call, pipeline, units, member - 1, handover);
     }
   }
-  if (close_call(p.context, call, call.most_tokens * p.packet.pieces)) poison(p.out, p.route.tokens);
+  if (close_transfer(p, call)) poison(p.out, p.route.tokens);
 }
 
 }  // namespace deep_ep

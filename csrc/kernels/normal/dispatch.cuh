@@ -5,10 +5,13 @@
 // A source copies each token into its own ring once, however many ranks want it, and sets `filled` on those ranks. Each
 // of them pulls the row straight into its output and sets `vacated` on the source. Stagers and pullers are separate
 // warps in every block, since a warp that did both could wait for a slot that only its own pulling would free.
+//
+// Across nodes a stager's tokens come from its rank's links and not from x (export.cuh). The rest is the same.
 #pragma once
 
 #include "device/claim.cuh"
 #include "device/stage.cuh"
+#include "kernels/normal/export.cuh"
 #include "kernels/normal/herald.cuh"
 
 namespace deep_ep {
@@ -24,7 +27,7 @@ __device__ inline void deliver(const DispatchParams& p, const Stage& stage, int 
 
   if (const int column = lane(); column < p.experts.topk) {
     const int64_t id = p.experts.read(stage.data() + packet.indices_at, column);
-    const uint64_t local_id = uint64_t(id) - p.context.peers.rank * p.experts.per_rank;
+    const uint64_t local_id = uint64_t(id) - p.context.group.rank() * p.experts.per_rank;
     const bool ours = local_id < p.experts.per_rank;
     const float weight = reinterpret_cast<const float*>(stage.data() + packet.weights_at)[column];
     p.experts.write(p.out.indices.row(row), column, ours ? int(local_id) : -1);
@@ -36,24 +39,32 @@ __device__ inline void deliver(const DispatchParams& p, const Stage& stage, int 
   }
 }
 
-__device__ inline void stage_tokens(const DispatchParams& p, const Call& call, Noticeboard& board) {
-  const Peers& peers = p.context.peers;
+__device__ inline void stage_tokens(const DispatchParams& p, const Call& call, Noticeboard& board, unsigned entries) {
+  const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
   const Divisor& pieces = p.packet.pieces;
-  const unsigned units = p.route.tokens * pieces, lap = min(unsigned{p.ring.slots}, units);
+  const unsigned units = entries * pieces, lap = min(unsigned{p.ring.slots}, units);
   Stage stage(p.stages, warp());
   Outbox outbox(board);
 
   // One lap more than there are units: it only waits, so that nobody still reads our ring when the kernel ends.
   for_each_claim(&control.progress.producer_claims, units + lap, [&](unsigned unit) {
-    const unsigned token = unit / pieces, piece = unit % pieces, slot = unit < lap ? unit : p.ring.slot_of(unit - lap);
-    const Departure departure = unit < units ? p.route.departures()[token] : Departure{};
+    const unsigned entry = unit / pieces, piece = unit % pieces, slot = unit < lap ? unit : p.ring.slot_of(unit - lap);
+    const Departure departure = unit < units ? p.route.departures()[entry] : Departure{};
+    const Import import(p, kAcrossNodes && unit < units ? p.route.origins()[entry] : Origin{}, piece);
     const RankSet ranks = departure.ranks, readers = ranks.without(peers.rank);
     // We count as a reader of every unit of ours. That keeps a slot's units in order even if one has no other reader.
     const RankSet last_readers =
         unit < lap ? RankSet{} : p.route.departures()[(unit - lap) / pieces].ranks.with(peers.rank);
 
-    if (ranks.any()) stage.load_row(p.packet, p.in, token, piece);
+    if (kAcrossNodes && unit < units && !import.has_come(call)) {
+      outbox.flush();
+      if (!import.await(call)) return false;
+    }
+    if (ranks.any()) {
+      kAcrossNodes ? stage.load_packet(p.packet, import.packet(), piece, Cache::stream())
+                   : stage.load_row(p.packet, p.in, entry, piece);
+    }
     outbox.flush();
     const bool ok = wait(p.context, control.vacated[slot], last_readers, call.stamp(unit - lap));
     if (ranks.any()) stage.await_load();
@@ -63,22 +74,23 @@ __device__ inline void stage_tokens(const DispatchParams& p, const Call& call, N
     if (readers.any()) stage.store_packet(p.packet, p.ring.part(slot), piece);
     if (ranks.has(peers.rank)) deliver(p, stage, departure.own_row, piece);
     outbox.add(unit, readers);
+    if (kAcrossNodes && unit < units) import.release(call);
     return true;
   });
 }
 
 __device__ inline void pull_rows(const DispatchParams& p, const Call& call, unsigned arrivals) {
-  const Peers& peers = p.context.peers;
+  const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
   const Divisor& pieces = p.packet.pieces;
   Stage stage(p.stages, warp());
 
   for_each_claim(&control.progress.consumer_claims, arrivals * pieces, [&](unsigned index) {
     const Arrival arrival = p.route.arrivals[index / pieces];
-    const unsigned piece = index % pieces, unit = arrival.token * pieces + piece, slot = p.ring.slot_of(unit);
-    const RankSet source = RankSet::only(arrival.source);
+    const unsigned piece = index % pieces, unit = arrival.entry * pieces + piece, slot = p.ring.slot_of(unit);
+    const RankSet source = RankSet::only(arrival.seat);
     if (!wait(p.context, control.filled[slot], source, call.stamp(unit))) return false;
-    stage.load_packet(p.packet, peers.at(arrival.source, p.ring.part(slot)), piece);
+    stage.load_packet(p.packet, peers.at(arrival.seat, p.ring.part(slot)), piece, Cache::keep());
     stage.await_load();
     signal(peers, control.vacated[slot], source, call.stamp(unit));
     deliver(p, stage, arrival.row, piece);
@@ -88,10 +100,9 @@ __device__ inline void pull_rows(const DispatchParams& p, const Call& call, unsi
 
 // Splits a block's stages in proportion to the work. Staging a token takes longer than pulling one: it comes from DRAM,
 // and has to be seen complete.
-__device__ inline int count_stagers(const DispatchParams& p, int arrivals) {
+__device__ inline int count_stagers(const DispatchParams& p, int entries, int arrivals) {
   constexpr float kStagingCost = 1.5f;
-  const int tokens = p.route.tokens;
-  const float share = kStagingCost * tokens / fmaxf(kStagingCost * tokens + arrivals, 1);
+  const float share = kStagingCost * entries / fmaxf(kStagingCost * entries + arrivals, 1);
   return max(1, min(__float2int_rn(share * p.stages.count), p.stages.count - 1));
 }
 
@@ -102,20 +113,22 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
   __shared__ Noticeboard board;
   board.clear();
   const RouteSummary summary = *p.route.summary;
-  const Call call = open_call(p.context, p.route.tokens, summary.id, p.ring.slots);
+  const Call call = open_call(p.context, {p.route.tokens, summary.id, int(p.ring.slots)});
   if (call.ok) {
     if (blockIdx.x == 0) fill_with_ones(p.out.indices, summary.rows, p.route.capacity);
-    const int stagers = detail::count_stagers(p, summary.arrivals);
+    const int entries = p.route.entries(summary), stagers = detail::count_stagers(p, entries, summary.arrivals);
     if (warp() < stagers) {
-      detail::stage_tokens(p, call, board);
+      detail::stage_tokens(p, call, board, entries);
     } else if (warp() < p.stages.count) {
       detail::pull_rows(p, call, summary.arrivals);
+    } else if (kAcrossNodes && warp() > p.stages.count) {
+      export_tokens(p, call);
     } else {
       board.announce(p, call, stagers);
     }
     await_writes();
   }
-  if (close_call(p.context, call, call.most_tokens * p.packet.pieces)) poison(p.out, p.route.capacity);
+  if (close_transfer(p, call)) poison(p.out, p.route.capacity);
 }
 
 }  // namespace deep_ep

@@ -17,43 +17,78 @@ struct Call {
   __device__ uint64_t stamp(unsigned index) const { return last_stamp + 1 + index; }
 };
 
-__device__ inline uint64_t next_call_number(const Peers& peers) { return peers.control().progress.calls + 1; }
+__device__ inline uint64_t next_call_number(const Group& group) { return group.control().progress.calls + 1; }
+
+// Where to write our greeting for `peer`: into its window, or else where open_call will put it from.
+__device__ inline Greeting& greeting_for(const Group& group, uint64_t call, int peer) {
+  return group.is_mapped(peer) ? *group.at(peer, &group.control().greetings[call % 2][group.rank()])
+                               : link_control(group).greetings_out[call % 2][peer];
+}
+
+// What a kernel brings to the handshake.
+struct Opening {
+  int tokens;
+  uint64_t route = 0;
+  int slots = 0;
+  int greeting_bytes = sizeof(Hello);
+};
 
 namespace detail {
 
-__device__ inline Call shake_hands(const Context& context, int tokens, uint64_t route, int slots) {
-  const Peers& peers = context.peers;
-  Control& control = peers.control();
-  Call call{next_call_number(peers), control.progress.stamps, 0, false};
+// Our greeting of two calls ago has been read, source and flag alike, since every peer has greeted us after that call.
+__device__ inline void greet(const Group& group, const Hello& ours, int bytes) {
+  Control& control = group.control();
+  for (int band = 0; band < group.bands(); ++band) {
+    if (const int peer = lane_rank(band); peer < group.size()) greeting_for(group, ours.call, peer).hello = ours;
+  }
+  release_writes();
+
+  uint64_t* flag = control.arrived[ours.call % 2].from(group.rank());
+  for (int band = 0; band < group.bands() && lane_rank(band) < group.size(); ++band) {
+    const int peer = lane_rank(band);
+    if (group.is_mapped(peer)) {
+      signal_word(group, flag, peer, ours.call);
+    } else {
+      network::put_by_thread(&control.greetings[ours.call % 2][group.rank()], &greeting_for(group, ours.call, peer),
+                             bytes, {flag, ours.call}, group.directory.pe[peer]);
+    }
+  }
+}
+
+__device__ inline Call shake_hands(const Context& context, const Opening& opening) {
+  const Group& group = context.group;
+  Control& control = group.control();
+  Call call{next_call_number(group), control.progress.stamps, 0, false};
   if (lanes_where(has_failed(context))) return call;
 
-  const Hello ours{context.signature, call.number, route, slots, tokens};
-  Hello* hellos = control.hello[call.number % 2];
-  if (blockIdx.x == 0) {
-    if (lane() < peers.size) *peers.at(lane(), &hellos[peers.rank]) = ours;
-    publish(peers, control.arrived, peers.everyone(), call.number);
-  }
-  if (!wait(context, control.arrived, peers.everyone(), call.number)) return call;
+  const Hello ours{context.signature, call.number, opening.route, opening.slots, opening.tokens};
+  if (blockIdx.x == 0) greet(group, ours, opening.greeting_bytes);
 
-  const Hello theirs = lane() < peers.size ? hellos[lane()] : ours;
-  const bool agrees = theirs.signature == ours.signature && theirs.route == route && theirs.slots == slots;
-  if (const unsigned others = lanes_where(!agrees)) {
-    fail_by_mismatch(context, {others}, hellos);
-    return call;
+  for (int band = 0; band < group.bands(); ++band) {
+    const RankSet ranks = group.everyone_in(band);
+    if (!wait(context, control.arrived[call.number % 2].bands[band], ranks, call.number, {nullptr, band})) return call;
+
+    const Greeting* greetings = control.greetings[call.number % 2] + band * kWarpSize;
+    const Hello theirs = ranks.has(lane()) ? greetings[lane()].hello : ours;
+    const bool agrees = theirs.signature == ours.signature && theirs.route == ours.route && theirs.slots == ours.slots;
+    if (const unsigned others = lanes_where(!agrees)) {
+      fail_by_mismatch(context, band, {others}, greetings[lowest_bit(others)].hello);
+      return call;
+    }
+    call.most_tokens = max(call.most_tokens, __reduce_max_sync(kAllLanes, theirs.tokens));
   }
-  call.most_tokens = __reduce_max_sync(kAllLanes, theirs.tokens);
   call.ok = true;
   return call;
 }
 
 }  // namespace detail
 
-// By every block. The hello also publishes what block 0 has written to peers so far.
-__device__ inline Call open_call(const Context& context, int tokens, uint64_t route = 0, int slots = 0) {
+// By every block. The hello also publishes what block 0 has written into the greetings so far.
+__device__ inline Call open_call(const Context& context, const Opening& opening) {
   __shared__ Call call;
   __syncthreads();
   if (warp() == 0) {
-    const Call result = detail::shake_hands(context, tokens, route, slots);
+    const Call result = detail::shake_hands(context, opening);
     if (lane() == 0) call = result;
   }
   __syncthreads();
@@ -62,21 +97,27 @@ __device__ inline Call open_call(const Context& context, int tokens, uint64_t ro
 
 // By every block. The last one to finish prepares for the next call. If this call failed, that block alone is told so,
 // and can spoil the outputs with nobody else still writing them.
-[[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, unsigned stamps_used) {
-  Progress& progress = context.peers.control().progress;
+[[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, uint64_t stamps_used) {
+  Progress& progress = context.group.control().progress;
   bool must_poison = false;
   __syncthreads();
   if (threadIdx.x == 0) {
     __threadfence();  // Our outputs, and our failure if any, before our count.
     if (atomicAdd(&progress.blocks_done, 1) == gridDim.x - 1) {
       __threadfence();  // The other blocks' likewise.
-      progress.blocks_done = progress.producer_claims = progress.consumer_claims = 0;
+      progress.blocks_done = progress.producer_claims = progress.consumer_claims = progress.link_claims = 0;
       progress.calls = call.number;
       progress.stamps = call.last_stamp + stamps_used;
       must_poison = has_failed(context);
     }
   }
   return __syncthreads_or(must_poison);
+}
+
+// A dispatch or combine uses a stamp for each unit that any rank's ring could carry.
+[[nodiscard]] __device__ inline bool close_transfer(const Transfer& p, const Call& call) {
+  const uint64_t links = kAcrossNodes ? p.context.group.directory.most_links : 1;
+  return close_call(p.context, call, links * call.most_tokens * p.packet.pieces);
 }
 
 }  // namespace deep_ep

@@ -24,7 +24,7 @@ class Noticeboard {
 
   // The herald's whole job. Lane i serves producer i.
   __device__ void announce(const Transfer& p, const Call& call, int producers) {
-    const Peers& peers = p.context.peers;
+    const Peers& peers = p.context.group.peers;
     for (bool serving = lane() < producers; lanes_where(serving);) {
       const uint64_t note = serving ? load_acquire_block(&notes_[lane()]) : kEmpty;
       if (note != kEmpty) store_release_block(&notes_[lane()], kEmpty);

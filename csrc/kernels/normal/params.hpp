@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/context.hpp"
+#include "layout/links.hpp"
 #include "layout/ring.hpp"
-#include "layout/route.hpp"
 
 namespace deep_ep {
 
@@ -16,11 +16,12 @@ struct LayoutParams {
   Experts experts;
   const byte* ids;      // [tokens][topk]
   int32_t* per_rank;    // [ranks], zeroed
+  int32_t* per_node;    // [nodes], zeroed; only across nodes
   int32_t* per_expert;  // [ranks x experts.per_rank], zeroed
   bool* membership;     // [tokens][ranks]
 };
 
-constexpr int kRoutingThreads = kMaxRanks * kWarpSize;  // One block, with a warp for each rank.
+constexpr int kRoutingThreads = kWarpSize * kWarpSize;  // One block.
 
 struct CountParams {
   Context context;
@@ -45,26 +46,35 @@ struct Transfer {
   Packet packet;
   Ring ring;
   StageLayout stages;
+  Links links;
+
+  // Across nodes: where a unit of our own goes.
+  __device__ RankSet nodes_of(unsigned unit) const { return route.destinations()[unit / packet.pieces].nodes; }
 };
 
-// A dispatch block's warps: | stagers | pullers | herald |. All but the herald have one stage each.
+// A dispatch block's warps: | stagers | pullers | herald | exporters |. The first two kinds have one stage each.
 struct DispatchParams : Transfer {
   static constexpr int kMaxWarps = 32;
 
   Experts experts;
 };
 
-// A combine block's warps: | senders | herald | team | team | ..., where a team is | gatherer | summers |.
+// A combine block's warps: | senders | herald | team | team | ...
+// where a team is          | gatherer | summers | couriers |
 struct Crew {
-  static constexpr int kMaxWarps = 28;         // Leaves a summer the registers for
-  static constexpr int kVectorsPerSummer = 4;  // this many vectors in each lane.
+  static constexpr int kMaxWarps = kAcrossNodes ? 32 : 28;                   // Leaves a summer the registers for
+  static constexpr int kVectorsPerSummer = 4;                                // this many vectors in each lane.
+  static constexpr int kMaxTeamWarps = kMaxWarps - (kAcrossNodes ? 6 : 10);  // The rest send.
+  static constexpr int kMaxTeams = 4;
+  static constexpr int kCouriers = kAcrossNodes ? 4 : 0;         // In each team.
+  static constexpr int kHandoverBytes = kAcrossNodes ? 128 : 0;  // For each team, in shared memory behind the stages.
 
   int senders;  // One stage each.
   int teams;
   int summers;  // In each team.
   int depth;    // Stages of each team.
 
-  __host__ __device__ int team_size() const { return 1 + summers; }
+  __host__ __device__ int team_size() const { return 1 + summers + kCouriers; }
   __host__ __device__ int warps() const { return senders + 1 + teams * team_size(); }
   __host__ __device__ int stages() const { return senders + teams * depth; }
 };

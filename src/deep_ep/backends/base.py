@@ -23,6 +23,8 @@ class Options:
     num_nvl_bytes: int
     num_rdma_bytes: int
     enable_shrink: bool
+    low_latency_mode: bool
+    allow_nvlink_for_low_latency_mode: bool
 
 
 class Call(NamedTuple):
@@ -34,6 +36,7 @@ class Layout(NamedTuple):
     per_rank: torch.Tensor  # int32 [ranks]
     per_expert: torch.Tensor  # int32 [experts]
     membership: torch.Tensor  # bool [tokens, ranks]
+    per_node: torch.Tensor | None = None  # int32 [nodes], if there are several
 
 
 class Payload(NamedTuple):
@@ -84,7 +87,10 @@ class NormalMode(abc.ABC):
 
     @abc.abstractmethod
     def reduce(self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor]) -> Payload:
-        """For each token the sum in fp32 of the biases, then of the ranks in ascending order, rounded once."""
+        """For each token the sum in fp32 of the biases, then of the ranks in ascending order, rounded once.
+
+        On the nvshmem backend each node's ranks are added up and rounded first, and the nodes take their place.
+        """
 
 
 class Backend(abc.ABC):

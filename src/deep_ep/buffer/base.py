@@ -47,12 +47,14 @@ class BufferBase:
                 `Config.get_nvl_buffer_size_hint` gives a good size.
             num_rdma_bytes: Memory for low-latency mode, as given by `get_low_latency_rdma_size_hint`.
             low_latency_mode: Allows the low-latency calls. The normal ones work either way.
+            allow_nvlink_for_low_latency_mode: If False, a group that spans nodes sends all low-latency traffic through
+                NVSHMEM, even within a node.
             explicitly_destroy: Says that `destroy` will be called; it is then a warning to drop the buffer without.
             enable_shrink: Allows masks, and has low-latency calls mask a rank that times out instead of failing.
-            backend: "cuda" or "collective". By default `DEEP_EP_BACKEND`, or else the fastest that works.
+            backend: "cuda", "nvshmem" or "collective". By default `DEEP_EP_BACKEND`, or else the fastest that works.
             timeout: Seconds that any wait for a peer may last. By default `DEEP_EP_TIMEOUT`, or else 300.
 
-        The other arguments concern network hardware, and have no effect within a node.
+        The other arguments are accepted for DeepEP's sake, and have no effect.
         """
         if group is None and comm is not None:
             raise TypeError(
@@ -71,7 +73,8 @@ class BufferBase:
         self.enable_shrink = enable_shrink
         self.timeout = settings.timeout(timeout)
 
-        options = Options(self.num_nvl_bytes, self.num_rdma_bytes, bool(enable_shrink))
+        switches = map(bool, (enable_shrink, low_latency_mode, allow_nvlink_for_low_latency_mode))
+        options = Options(self.num_nvl_bytes, self.num_rdma_bytes, *switches)
         chosen = topology.open_backend(Mailbox(group, self.timeout), settings.backend(backend), options)
         self.backend = chosen.name
         self._id = object()

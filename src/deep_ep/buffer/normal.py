@@ -34,15 +34,15 @@ class NormalMethods(BufferBase):
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[torch.Tensor, None, torch.Tensor, torch.Tensor, EventOverlap]:
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor, EventOverlap]:
         """Works out where this rank's tokens go. No other rank takes part.
 
         Args:
             topk_idx: int64 or int32 `[tokens, top-k]`; -1 is no expert. Ranks hold equal runs of experts, in order.
 
         Returns:
-            Tokens per rank (int32 `[ranks]`); None, for tokens per node; tokens per expert (int32 `[experts]`);
-            `is_token_in_rank` (bool `[tokens, ranks]`); the event.
+            Tokens per rank (int32 `[ranks]`); tokens per node (int32 `[nodes]`), or None unless the nvshmem backend
+            joins several; tokens per expert (int32 `[experts]`); `is_token_in_rank` (bool `[tokens, ranks]`); the event.
         """
         backend = self._backend
         indices = checks.topk_idx(topk_idx, "tokens")
@@ -53,7 +53,7 @@ class NormalMethods(BufferBase):
         with self._scheduler.turn(indices.device, previous_event, async_finish) as turn:
             layout = backend.normal.layout(indices.contiguous(), experts)
             turn.tensors += [indices, *layout]
-        return layout.per_rank, None, layout.per_expert, layout.membership, turn.event
+        return layout.per_rank, layout.per_node, layout.per_expert, layout.membership, turn.event
 
     def dispatch(
         self,
@@ -108,7 +108,8 @@ class NormalMethods(BufferBase):
         call = Call(arguments.signature(Operation.DISPATCH, payload, len(layout.per_expert)), self._num_sms(config))
 
         with self._scheduler.turn(device, previous_event, async_finish) as turn:
-            aligned, dense = arguments.aligned_payload(payload), Layout(*(tensor.contiguous() for tensor in layout))
+            aligned = arguments.aligned_payload(payload)
+            dense = Layout(layout.per_rank, layout.per_expert.contiguous(), layout.membership.contiguous())
             with backend.communicating("dispatch"):
                 route = backend.normal.route(call, dense, aligned.indices, capacity)
                 out = backend.normal.scatter(call, route, aligned)
@@ -130,7 +131,8 @@ class NormalMethods(BufferBase):
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Returns each row to the token that it came from, and adds up each token's rows without weighting them.
 
-        The sum is taken in fp32, biases first and then ranks in ascending order, and is rounded once.
+        The sum is taken in fp32, biases first and then ranks in ascending order, and is rounded once. Across
+        nodes, each node's share of it is taken and rounded first.
 
         Args:
             x: bf16, fp16 or fp32 `[rows, hidden]`, with a row for each that the handle's dispatch returned.

@@ -48,7 +48,7 @@ class CombinePlan(NamedTuple):
     out: tuple[Blank]
 
 
-def size_hint(capacity: object, hidden: object, ranks: object, experts: object) -> int:
+def size_hint(capacity: object, hidden: object, ranks: object, experts: object, across_nodes: bool = True) -> int:
     num_ranks = checks.integer("num_ranks", ranks, 1)
     num_experts = checks.expert_count("num_experts", experts, num_ranks)
     most_tokens = min(limits.MAX_CAPACITY, limits.MAX_ROWS // num_experts)
@@ -57,6 +57,7 @@ def size_hint(capacity: object, hidden: object, ranks: object, experts: object) 
         checks.integer("hidden", hidden, 1, limits.MAX_HIDDEN),
         num_ranks,
         num_experts,
+        across_nodes,
     )
 
 
@@ -82,7 +83,7 @@ class Planner:
     num_rdma_bytes: int
 
     def check_room(self, capacity: object, hidden: object, experts: object) -> None:
-        needed = size_hint(capacity, hidden, self.ranks, experts)
+        needed = size_hint(capacity, hidden, self.ranks, experts, self.backend.name == "nvshmem")
         if self.num_rdma_bytes < needed:
             raise ValueError(
                 f"num_rdma_bytes is {self.num_rdma_bytes}, but this call needs at least {needed} bytes: "

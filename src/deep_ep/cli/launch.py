@@ -36,6 +36,7 @@ def launch(command: Command, options: argparse.Namespace) -> int:
     try:
         settings.backend(None)
         settings.timeout(None)
+        settings.ranks_per_node()
     except ValueError as error:
         return _complain(error, status=2)
 

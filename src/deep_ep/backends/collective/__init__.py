@@ -15,7 +15,6 @@ from deep_ep.mailbox import Mailbox
 
 class CollectiveBackend(Backend):
     name = "collective"
-    CHANNELS = 3  # Normal mode, low-latency mode, and its resets.
 
     def __init__(self, mailbox: Mailbox, channel: int, options: Options) -> None:
         super().__init__()

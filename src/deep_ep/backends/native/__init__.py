@@ -1,4 +1,4 @@
-"""The `cuda` backend: our own kernels, on windows that the ranks of one node map into each other."""
+"""Our own kernels: the `cuda` backend with the core module, and the `nvshmem` backend with the nvshmem module."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from deep_ep.backends.native.window import Window
 from deep_ep.errors import DeepEPError
 
 
-class CudaBackend(Backend):
-    name = "cuda"
-
-    def __init__(self, window: Window) -> None:
+class NativeBackend(Backend):
+    def __init__(self, name: str, window: Window) -> None:
         super().__init__()
+        self.name = name
         self.window = window
         self.normal = NativeNormalMode(window)
-        self.low_latency = NativeLowLatencyMode(window, window.options.enable_shrink)
+        self.low_latency = NativeLowLatencyMode(window)
 
     @property
     def device(self) -> torch.device:

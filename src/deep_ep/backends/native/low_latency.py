@@ -17,14 +17,13 @@ from deep_ep.shortcuts import Blank, allocate
 _address = torch.Tensor.data_ptr
 
 
-def _bits(ranks: Collection[int]) -> int:
-    return sum(1 << rank for rank in ranks)
-
-
 class NativeLowLatencyMode(LowLatencyMode):
-    def __init__(self, window: Window, shrink: bool) -> None:
+    def __init__(self, window: Window) -> None:
         self._window = window
-        self._kernels = window.core.LowLatencyMode(window.native, window.limits, shrink)
+        options = window.options
+        self._kernels = window.module.LowLatencyMode(
+            window.native, window.limits, options.enable_shrink, not options.allow_nvlink_for_low_latency_mode
+        )
         self._failure: DeepEPError | None = None
 
     def plan_dispatch(self, shape: Shape) -> tuple[StartDispatch, Launch]:
@@ -72,10 +71,10 @@ class NativeLowLatencyMode(LowLatencyMode):
         self._failure = None
 
     def update_mask(self, mask: Collection[int] = (), unmask: Collection[int] = ()) -> None:
-        self._kernels.update_mask(self._window.stream(), _bits(mask), _bits(unmask), 0)
+        self._kernels.update_mask(self._window.stream(), [*mask], [*unmask], 0)
 
     def query_mask(self, status: torch.Tensor) -> None:
-        self._kernels.update_mask(self._window.stream(), 0, 0, status.data_ptr())
+        self._kernels.update_mask(self._window.stream(), [], [], status.data_ptr())
 
     def raise_failure(self) -> None:
         if (record := self._window.native.take_low_latency_failure()) is not None:
@@ -90,10 +89,10 @@ class NativeLowLatencyMode(LowLatencyMode):
         self._window.raise_bad_expert()
 
     def _plan(self, operation: Operation, shape: Shape) -> Any:
-        core = self._window.core
-        experts = core.Experts(shape.local_experts, shape.topk, shape.index_dtype == torch.int64)
-        element, cast = self._window.element(shape.dtype), getattr(core.Cast, shape.cast.name)
-        sizes = core.Shape(shape.ranks, shape.capacity, shape.hidden, experts, element, cast)
+        module = self._window.module
+        experts = module.Experts(shape.local_experts, shape.topk, shape.index_dtype == torch.int64)
+        element, cast = self._window.element(shape.dtype), getattr(module.Cast, shape.cast.name)
+        sizes = module.Shape(shape.ranks, shape.capacity, shape.hidden, experts, element, cast)
         planner = (
             self._kernels.plan_dispatch if operation is Operation.LOW_LATENCY_DISPATCH else self._kernels.plan_combine
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from deep_ep import limits
 from deep_ep.backends.base import Call, Layout, NormalMode, Payload, Route
 from deep_ep.backends.native.window import Window
 from deep_ep.errors import DeepEPError
@@ -27,26 +28,27 @@ class NativeRoute(Route):
 class NativeNormalMode(NormalMode):
     def __init__(self, window: Window) -> None:
         self._window = window
-        self._core = window.core
-        self._kernels = self._core.NormalMode(window.native, window.limits)
+        self._module = window.module
+        self._kernels = self._module.NormalMode(window.native, window.limits)
         self._tickets = itertools.count(1)
-        self._absent = self._core.Matrix()
+        self._node_size = window.node_of.count(window.node_of[window.rank])
+        self._absent = self._module.Matrix()
 
     def layout(self, indices: torch.Tensor, experts: int) -> Layout:
-        tokens, ranks = len(indices), self._window.ranks
-        layout = Layout(
-            self._empty(torch.int32, ranks), self._empty(torch.int32, experts), self._empty(torch.bool, tokens, ranks)
-        )
-        addresses = (tensor.data_ptr() for tensor in (indices, *layout))
+        tokens, ranks, nodes = len(indices), len(self._window.node_of), max(self._window.node_of) + 1
+        counts = self._empty(torch.int32, ranks), self._empty(torch.int32, experts)
+        membership = self._empty(torch.bool, tokens, ranks)
+        per_node = self._empty(torch.int32, nodes) if self._module.across_nodes else None
+        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (indices, *counts, membership, per_node))
         self._kernels.layout(self._window.stream(), tokens, self._experts(experts // ranks, indices), *addresses)
-        return layout
+        return Layout(*counts, membership, per_node if nodes > 1 else None)
 
     def route(self, call: Call, layout: Layout, indices: torch.Tensor | None, capacity: int | None) -> Route:
         (tokens, ranks), request = layout.membership.shape, self._request(call)
         local_experts = len(layout.per_expert) // ranks
-        outbound = self._empty(torch.uint8, self._core.Route.outbound_bytes(tokens))
+        outbound = self._empty(torch.uint8, self._module.Route.outbound_bytes(tokens))
         rank_prefix = self._empty(torch.int32, ranks, ranks)
-        native = self._core.Route(tokens, outbound.data_ptr(), rank_prefix.data_ptr())
+        native = self._module.Route(tokens, outbound.data_ptr(), rank_prefix.data_ptr())
 
         ticket = next(self._tickets) if capacity is None else 0
         self._kernels.count(
@@ -58,11 +60,14 @@ class NativeNormalMode(NormalMode):
             0 if indices is None else indices.data_ptr(),
             ticket,
         )
-        rows, per_expert = self._await_counts(ticket, local_experts) if capacity is None else (capacity, [])
+        if capacity is None:
+            rows, entries, per_expert = self._await_counts(ticket, local_experts)
+        else:  # Each token that enters the node through us is a row on one of its ranks.
+            rows, entries, per_expert = capacity, min(tokens + capacity * self._node_size, limits.MAX_ROWS), []
 
-        inbound = self._empty(torch.uint8, self._core.Route.inbound_bytes(rows))
+        inbound = self._empty(torch.uint8, self._module.Route.inbound_bytes(rows, entries))
         source_tokens = self._empty(torch.int32, rows)
-        native.set_inbound(rows, inbound.data_ptr(), source_tokens.data_ptr())
+        native.set_inbound(rows, entries, inbound.data_ptr(), source_tokens.data_ptr())
         self._kernels.place(request, native)
         return NativeRoute(
             tokens, rows, local_experts, per_expert, rank_prefix, source_tokens, native, outbound, inbound
@@ -85,7 +90,7 @@ class NativeNormalMode(NormalMode):
         )
         return out
 
-    def _await_counts(self, ticket: int, local_experts: int) -> tuple[int, list[int]]:
+    def _await_counts(self, ticket: int, local_experts: int) -> tuple[int, int, list[int]]:
         # The kernel keeps the real deadline. This one is for a kernel that is stuck behind other work.
         limit = 2 * self._window.timeout + 10
         deadline = time.monotonic() + limit
@@ -97,26 +102,25 @@ class NativeNormalMode(NormalMode):
                 raise DeepEPError(
                     f"dispatch did not start within {limit:g} s: earlier work on its stream has not ended"
                 )
-        rows, per_expert = counts
-        return rows, per_expert
+        return counts
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self._window.device)
 
     def _request(self, call: Call) -> Any:
-        return self._core.Request(self._window.stream(), call.signature, call.num_sms)
+        return self._module.Request(self._window.stream(), call.signature, call.num_sms)
 
     def _experts(self, per_rank: int, indices: torch.Tensor | None) -> Any:
         if indices is None:
-            return self._core.Experts(per_rank, 0, True)
-        return self._core.Experts(per_rank, indices.size(1), indices.dtype == torch.int64)
+            return self._module.Experts(per_rank, 0, True)
+        return self._module.Experts(per_rank, indices.size(1), indices.dtype == torch.int64)
 
     def _matrix(self, tensor: torch.Tensor | None) -> Any:
         if tensor is None:
             return self._absent
         (row_stride, column_stride), size = tensor.stride(), tensor.element_size()
         word_stride = 4 * column_stride if size == 4 else 4
-        return self._core.Matrix(tensor.data_ptr(), row_stride * size, word_stride, tensor.size(1) * size)
+        return self._module.Matrix(tensor.data_ptr(), row_stride * size, word_stride, tensor.size(1) * size)
 
     def _payload(self, payload: Payload) -> Any:
-        return self._core.Payload(*map(self._matrix, payload))
+        return self._module.Payload(*map(self._matrix, payload))

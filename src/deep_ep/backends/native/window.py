@@ -25,43 +25,40 @@ class _View:
 
 
 class Window:
-    def __init__(self, rank: int, ranks: int, options: Options, timeout: float) -> None:
-        self.core = loader.core()
+    """Made in two steps, between which the ranks allocate their memory and exchange their descriptions."""
+
+    def __init__(self, module: Any, rank: int, node_of: Sequence[int], options: Options, timeout: float) -> None:
+        self.module = module
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self.rank, self.ranks, self.options, self.timeout = rank, ranks, options, timeout
-        self._load_kernels()
-        self.native = self.core.Window(
-            self.device.index, rank, ranks, options.num_nvl_bytes, options.num_rdma_bytes, timeout
+        self.rank, self.node_of, self.options, self.timeout = rank, node_of, options, timeout
+        self._nodes = module.Nodes(node_of)
+        self._layout = module.WindowLayout(
+            self._nodes, options.num_nvl_bytes, options.num_rdma_bytes, options.low_latency_mode
         )
-        self.limits: Any = None  # Known once connected.
+        self.bytes: int = self._layout.bytes
+        self.native: Any = None
+        self.limits: Any = None
+        loader.load_kernels(module, self.device)
 
-    def _load_kernels(self) -> None:
-        try:
-            self.core.load_kernels(self.device.index)
-        except self.core.CudaError as error:
-            major, minor = torch.cuda.get_device_capability(self.device)
-            raise errors.DeepEPError(
-                f"{error}. The GPU is sm{major}{minor}, and this build has code for {self.core.architectures}"
-            ) from error
+    def describe(self, sharers: int) -> dict[str, int]:
+        """What our GPU offers each of the `sharers` ranks that run on it."""
+        limits = self.module.query_limits(self.device.index, sharers)
+        return {name: getattr(limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
 
-    def describe(self, sharers: int) -> dict[str, Any]:
-        """What the other ranks need in order to connect. `sharers` ranks run on our GPU."""
-        limits = self.core.query_limits(self.device.index, sharers)
-        return {
-            "handle": self.native.ipc_handle().hex() if self.ranks > 1 else "",
-            "limits": {name: getattr(limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")},
-        }
-
-    def connect(self, descriptions: Sequence[dict[str, Any]]) -> None:
-        self.native.connect([bytes.fromhex(description["handle"]) for description in descriptions])
-        limits = [description["limits"] for description in descriptions]
-        self.limits = self.core.Limits(**{name: min(each[name] for each in limits) for name in limits[0]})
+    def open(
+        self, owner: object, addresses: Sequence[int], descriptions: Sequence[dict[str, int]], pes: Sequence[int] = ()
+    ) -> None:
+        """`addresses` has the window of each rank on our node. `owner` is kept for as long as ours is in use."""
+        self.limits = self.module.Limits(**{name: min(each[name] for each in descriptions) for name in descriptions[0]})
+        self.native = self.module.Window(
+            self.device.index, self.rank, self._nodes, pes, addresses, self._layout, self.timeout, owner
+        )
 
     def stream(self) -> int:
         return current_stream(self.device.index)
 
     def element(self, dtype: torch.dtype) -> Any:
-        return getattr(self.core.Element, _ELEMENTS[dtype])
+        return getattr(self.module.Element, _ELEMENTS[dtype])
 
     def memory(self, rdma: bool) -> torch.Tensor:
         if rdma:
@@ -79,8 +76,7 @@ class Window:
         return None if (record := self.native.failure()) is None else self.explain(record)
 
     def explain(self, record: Any) -> errors.DeepEPError:
-        causes, operation = self.core.Cause, Signature(*record.ours).name
-        ranks = [rank for rank in range(self.ranks) if record.rank_bits >> rank & 1]
+        causes, operation, ranks = self.module.Cause, Signature(*record.ours).name, record.ranks
         if record.cause == causes.MISMATCH:
             return mismatch(self.rank, record.ours, ranks[0], record.theirs)
         if record.cause == causes.OVERWRITTEN:

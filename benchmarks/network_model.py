@@ -1,0 +1,102 @@
+"""What one rank sends to other nodes in a call, and how long a network would take for it. A model, not a measurement.
+
+Sizes come from the nvshmem module's layout code, so that must be installed; no GPU is needed. The tests count what the
+kernels really send, and compare it with `normal` and `low_latency` here.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import NamedTuple
+
+from deep_ep import Buffer, Config
+from deep_ep.backends.native import loader
+
+
+class Traffic(NamedTuple):
+    puts: float  # Each with its signal.
+    signals: float  # Alone.
+    bytes: float
+
+    def plus(self, other: Traffic) -> Traffic:
+        return Traffic(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+def normal(remote_ranks: int, sent: float, answered: float, packet_bytes: int) -> Traffic:
+    """A cached dispatch or a combine: a hello for each rank, our packets, and our answers to those of others."""
+    return Traffic(remote_ranks + sent, answered, remote_ranks * loader.nvshmem().message_bytes(1, 1)["hello"] + sent * packet_bytes)
+
+
+def routing(ranks: int, remote_ranks: int, remote_nodes: int, local_experts: int, most_tokens: int) -> Traffic:
+    """What a dispatch without a handle adds: a tally and a hello for each rank, and its bitmaps through a gateway."""
+    sizes = loader.nvshmem().message_bytes(ranks, local_experts)
+    rounds = math.ceil(most_tokens / sizes["bitmap_tokens"])
+    per_rank = sizes["tally"] + sizes["hello"] + rounds * sizes["bitmap"]
+    return Traffic(2 * remote_ranks + rounds * remote_nodes, 0, remote_ranks * per_rank)
+
+
+def low_latency(remote_ranks: int, rows: float, row_bytes: int, header_bytes: int = 0) -> Traffic:
+    """A hello for each rank, in a dispatch also its counts and records, and the rows."""
+    per_rank = loader.nvshmem().message_bytes(1, 1)["hello"] + header_bytes
+    return Traffic(remote_ranks * (1 + bool(header_bytes)) + rows, 0, remote_ranks * per_rank + rows * row_bytes)
+
+
+def fp8_put_bytes(ranks: int, tokens: int, hidden: int, local_experts: int, topk: int) -> dict[str, int]:
+    module = loader.nvshmem()
+    experts = module.Experts(local_experts, topk, True)
+    return module.low_latency_put_bytes(module.Shape(ranks, tokens, hidden, experts, module.Element.BFLOAT16, module.Cast.FP8), tokens)
+
+
+def _report(ranks: int, options: argparse.Namespace) -> None:
+    module, hidden, topk, per_node = loader.nvshmem(), options.hidden, options.topk, options.ranks_per_node
+    local, remote, nodes = options.experts // ranks, ranks - per_node, ranks // per_node
+
+    def reached(experts: int) -> float:
+        """The chance that a token has one of these experts."""
+        return 1 - math.comb(options.experts - experts, topk) / math.comb(options.experts, topk)
+
+    crossings = options.tokens * (nodes - 1) * reached(local * per_node)
+    decoding, puts = options.decode_tokens, fp8_put_bytes(ranks, options.decode_tokens, hidden, local, topk)
+    calls = {
+        "dispatch": normal(remote, crossings, crossings, 2 * hidden + 12 * topk).plus(routing(ranks, remote, nodes - 1, local, options.tokens)),
+        "combine": normal(remote, crossings, crossings, 2 * hidden),
+        "low_latency_dispatch": low_latency(remote, decoding * remote * reached(local), puts["message"], puts["header"]),
+        "low_latency_combine": low_latency(remote, decoding * topk * remote / ranks, 2 * hidden),
+    }
+    layout = module.Nodes([rank // per_node for rank in range(ranks)])
+    hints = Config().get_nvl_buffer_size_hint(2 * hidden, ranks), Buffer.get_low_latency_rdma_size_hint(decoding, hidden, ranks, options.experts)
+    windows = module.WindowLayout(layout, hints[0], 0, False).bytes, module.WindowLayout(layout, 0, hints[1], True).bytes
+    for name, traffic in calls.items():
+        by_bytes = traffic.bytes / options.gigabytes / 1e3
+        by_messages = (traffic.puts + traffic.signals) / options.million_messages
+        print(
+            f"| {ranks} | `{name}` | {windows[name.startswith('low')] / 1e6:.0f} | {traffic.puts:.0f} | "
+            f"{traffic.signals:.0f} | {traffic.bytes / 1e6:.1f} | {by_bytes:.0f} | {by_messages:.0f} |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[16, 64, 256], help="group sizes")
+    parser.add_argument("--ranks-per-node", type=int, default=8, help="must divide them")
+    parser.add_argument("--tokens", type=int, default=4096, help="on each rank, in normal mode")
+    parser.add_argument("--decode-tokens", type=int, default=128, help="on each rank, in low-latency mode")
+    parser.add_argument("--hidden", type=int, default=7168, help="bf16 elements")
+    parser.add_argument("--experts", type=int, default=256, help="chosen uniformly")
+    parser.add_argument("--topk", type=int, default=8, help="experts for each token")
+    parser.add_argument("--gigabytes", type=float, default=50, help="that a rank's NIC sends in a second")
+    parser.add_argument("--million-messages", type=float, default=5, help="that it sends in a second")
+    options = parser.parse_args()
+    for ranks in options.ranks:
+        if ranks % options.ranks_per_node or options.experts % ranks:
+            parser.error(f"--ranks has {ranks}; it must be a multiple of --ranks-per-node and divide --experts")
+
+    print("| Ranks | Call | Window, MB | Puts | Signals | MB sent | us, by bytes | us, by messages |")
+    print("|---|---|---|---|---|---|---|---|")
+    for ranks in options.ranks:
+        _report(ranks, options)
+
+
+if __name__ == "__main__":
+    main()

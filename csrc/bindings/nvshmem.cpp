@@ -1,0 +1,28 @@
+// The nvshmem module. Importing it needs NVSHMEM's host library, but makes no call to it or to CUDA.
+#include <non_abi/nvshmem_version.h>
+
+#include "bindings/bindings.hpp"
+#include "host/kernels.hpp"
+#include "host/network.hpp"
+
+using namespace deep_ep;
+using namespace pybind11::literals;
+
+// Waits until all that this rank has sent has landed.
+static void drain_network(int device) {
+  const DeviceGuard guard(device);
+  kDrainKernel.launch({1, kWarpSize}, cudaStreamPerThread, {});
+  check(cudaStreamSynchronize(cudaStreamPerThread), "drain the network");
+}
+
+PYBIND11_MODULE(_nvshmem, module) {
+  bind_common(module);
+  module.attr("nvshmem_version") =
+      py::make_tuple(NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION, NVSHMEM_VENDOR_PATCH_VERSION);
+  module.def("join_network", &join_network, kUnlocked);
+  module.def("drain_network", &drain_network, "device"_a, kUnlocked);
+  module.def("message_bytes", [](int ranks, int local_experts) {
+    return py::dict("hello"_a = sizeof(Hello), "tally"_a = Greeting::bytes_with_tally(ranks, local_experts),
+                    "bitmap"_a = sizeof(LinkControl::NodeBitmaps) / kWarpSize, "bitmap_tokens"_a = Numbering::kTokens);
+  });
+}

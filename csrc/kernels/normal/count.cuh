@@ -1,0 +1,132 @@
+// A route is made by two kernels of one block each. This is the first. After it the host learns how many rows will
+// arrive, and allocates.
+#pragma once
+
+#include "kernels/normal/handshake.cuh"
+#include "kernels/normal/layout.cuh"
+
+namespace deep_ep {
+
+namespace detail {
+
+// Our own tokens.
+struct OwnCounts {
+  int per_rank[kMaxRanks];
+  int per_node[kMaxNodes];
+};
+
+// Packs the membership matrix into the route, and adds up its columns.
+__device__ inline void pack_membership(const CountParams& p, OwnCounts& own) {
+  const Group& group = p.context.group;
+  const int ranks = group.size();
+  for (int64_t token = threadIdx.x; token - lane() < p.route.tokens; token += blockDim.x) {
+    const bool exists = token < p.route.tokens;
+    GroupSet members{};
+    for (int band = 0; exists && band < group.bands(); ++band) {
+      const bool* row = p.membership + token * ranks + band * kWarpSize;
+      unsigned bits = 0;
+      for (int i = 0; i < group.band_size(band); ++i) bits |= unsigned{row[i]} << i;
+      members.bands[band] = {bits};
+    }
+    const RankSet nodes = count_members(group, members, own.per_rank, own.per_node);
+    if (!exists) continue;
+    if constexpr (kAcrossNodes) {
+      p.route.destinations()[token] = {members, nodes};
+    } else {
+      p.route.departures()[token] = {members.bands[0], -1};
+    }
+  }
+}
+
+template <class Id>
+__device__ void check_expert_ids(const CountParams& p) {
+  const Id* ids = reinterpret_cast<const Id*>(p.ids);
+  const int experts = p.context.group.size() * p.experts.per_rank;
+  const int64_t entries = int64_t{p.route.tokens} * p.experts.topk;
+  constexpr int kBatch = 16;  // One block has only its loads in flight to hide the latency of DRAM.
+  for (int64_t first = threadIdx.x; first < entries; first += kBatch * kRoutingThreads) {
+    int bad = -1;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const Id id = ids[min(first + i * kRoutingThreads, entries - 1)];
+      if (id < -1 || id >= experts) bad = i;
+    }
+    const int64_t at = min(first + bad * kRoutingThreads, entries - 1);
+    if (bad >= 0) report_bad_expert(p.context, ids[at], at / p.experts.topk, experts);
+  }
+}
+
+__device__ inline void write_tally(const CountParams& p, const OwnCounts& own, int peer) {
+  const Group& group = p.context.group;
+  Tally& tally = greeting_for(group, next_call_number(group), peer).tally;
+  if (kAcrossNodes && lane() == 0) {
+    tally.entries = group.is_mapped(peer) ? p.route.tokens : own.per_node[group.directory.node_of[peer]];
+  }
+  for (int band = 0; band < group.bands(); ++band) {
+    if (const int rank = lane_rank(band); rank < group.size()) tally.per_rank()[rank] = own.per_rank[rank];
+  }
+  for (int expert = lane(); expert < p.experts.per_rank; expert += kWarpSize) {
+    tally.per_expert(group.size())[expert] = p.per_expert[peer * p.experts.per_rank + expert];
+  }
+}
+
+// Fills in one column of `rank_prefix`, and for our own also the summary.
+__device__ inline void add_up_sources(const CountParams& p, const Call& call, Greeting* greetings, int target) {
+  const Group& group = p.context.group;
+  RouteSummary summary{call.number};
+  for (int band = 0; band < group.bands(); ++band) {
+    const int source = lane_rank(band);
+    const bool counts = call.ok && source < group.size();
+    const int rows = counts ? greetings[source].tally.per_rank()[target] : 0;
+    const int prefix = summary.rows + inclusive_sum(rows);
+    if (source < group.size()) p.route.rank_prefix[source * group.size() + target] = prefix;
+    summary.rows = from_lane(kWarpSize - 1, prefix);
+
+    const bool is_link = counts && group.gateway_seat(source) == group.peers.rank;
+    summary.arrivals += __reduce_add_sync(kAllLanes, is_link ? 0 : rows);
+    if (kAcrossNodes) summary.entries += __reduce_add_sync(kAllLanes, is_link ? greetings[source].tally.entries : 0);
+  }
+  if (target != group.rank() || lane() != 0) return;
+  *p.route.summary = summary;
+  if (p.ticket) p.context.report->counts.rows = summary.rows, p.context.report->counts.entries = summary.entries;
+}
+
+}  // namespace detail
+
+// Tells every rank how many tokens it will get from us, and adds up what they tell us.
+__global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_constant__ CountParams p) {
+  const Group& group = p.context.group;
+  __shared__ detail::OwnCounts own;
+  if (threadIdx.x < kMaxRanks) own.per_rank[threadIdx.x] = 0;
+  if (threadIdx.x < kMaxNodes) own.per_node[threadIdx.x] = 0;
+  __syncthreads();
+  detail::pack_membership(p, own);
+  p.experts.wide ? detail::check_expert_ids<int64_t>(p) : detail::check_expert_ids<int32_t>(p);
+  __syncthreads();
+
+  for_each_rank(group, [&](int peer) {
+    if (!has_failed(p.context)) detail::write_tally(p, own, peer);
+  });
+  const Call call =
+      open_call(p.context, {p.route.tokens, 0, 0, Greeting::bytes_with_tally(group.size(), p.experts.per_rank)});
+
+  Greeting* greetings = group.control().greetings[call.number % 2];
+  for_each_rank(group, [&](int target) { detail::add_up_sources(p, call, greetings, target); });
+  if (call.ok && p.ticket) {
+    Counts& counts = p.context.report->counts;
+    if (const int expert = threadIdx.x; expert < p.experts.per_rank) {
+      int total = 0;
+      for (int source = 0; source < group.size(); ++source)
+        total += greetings[source].tally.per_expert(group.size())[expert];
+      counts.per_expert[expert] = total;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      fence_release();  // The host reads the counts once it sees its ticket.
+      store_relaxed(&counts.ticket, p.ticket);
+    }
+  }
+  (void)close_call(p.context, call, 0);
+}
+
+}  // namespace deep_ep

@@ -1,0 +1,43 @@
+// The network, through NVSHMEM's public device API. Each of its calls expands to a page of code, so none is inlined.
+#pragma once
+
+#include <nvshmem.h>
+#include <nvshmemx.h>
+
+#include "device/warp.cuh"
+#include "transport/network.cuh"
+
+namespace deep_ep::network {
+
+__device__ inline int operation(Signal signal) {
+  return signal.update == Signal::kSet ? NVSHMEM_SIGNAL_SET : NVSHMEM_SIGNAL_ADD;
+}
+
+__device__ __noinline__ void put_by_warp(void* to, const void* from, int bytes, Signal signal, int pe) {
+  nvshmemx_putmem_signal_nbi_warp(to, from, bytes, signal.word, signal.value, operation(signal), pe);
+}
+
+__device__ __noinline__ void put_by_thread(void* to, const void* from, int bytes, Signal signal, int pe) {
+  nvshmem_putmem_signal_nbi(to, from, bytes, signal.word, signal.value, operation(signal), pe);
+}
+
+__device__ __noinline__ void signal(Signal signal, int pe) {
+  nvshmemx_signal_op(signal.word, signal.value, operation(signal), pe);
+}
+
+// Both of these act for one thread, and cover those that it has met at a barrier.
+__device__ __noinline__ void fence() {
+  __syncwarp();
+  if (lane() == 0) nvshmem_fence();
+  __syncwarp();
+}
+
+__device__ __noinline__ void quiet() {
+  __syncwarp();
+  if (lane() == 0) nvshmem_quiet();
+  __syncwarp();
+}
+
+__device__ inline void progress() {}
+
+}  // namespace deep_ep::network

@@ -1,0 +1,120 @@
+"""The strict network catches what it is there to catch, and counts what crosses between nodes."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks import network_model as model
+from deep_ep import DeepEPError
+from tests import oracle
+from tests.cases import Case, Inputs, combine, dispatch
+from tests.low_latency_cases import Step, clean, make_buffer
+from tests.pool import on_ranks
+
+pytestmark = pytest.mark.platforms("strict")
+
+
+def goes_wrong_somewhere(rank, check):
+    try:
+        check()
+        wrong = torch.tensor(0)
+    except (AssertionError, DeepEPError):
+        wrong = torch.tensor(1)
+    dist.all_reduce(wrong, group=rank.group)
+    return bool(wrong)
+
+
+def in_turn(rank, buffer, call):
+    """All ranks send before any receives, so that nothing is delivered early."""
+    result = call()
+    buffer.check()
+    rank.barrier()
+    result[-1]()
+    return result
+
+
+@on_ranks(4)
+def test_a_source_outside_the_heap_is_refused(rank):
+    rank.buffer()
+    rank.network.put_from(torch.zeros(4, device=rank.device))
+    meter = rank.network.read_meter()
+    assert (meter.refused, meter.puts) == (1, 0)
+
+
+@pytest.mark.parametrize("fault", ["none", "no_fence"])
+@on_ranks(4)
+def test_a_clean_without_its_fence_is_caught(rank, fault):
+    """The barrier's signal overtakes a send that nobody has received, which then lands in the zeroed region."""
+    buffer = make_buffer(rank, timeout=5)
+    with rank.network.fault(fault):
+        if rank.index == 0:
+            buffer.low_latency_dispatch(**Step(rank, seed=1).dispatch_arguments(), return_recv_hook=True)
+            buffer.check()
+        rank.barrier()
+        time.sleep(0.2 * (rank.index != 0))
+        clean(buffer)
+        buffer.check()
+        time.sleep(0.5 * (rank.index == 0))
+        assert goes_wrong_somewhere(rank, lambda: Step(rank, seed=2).dispatch(buffer)) == (fault != "none")
+
+
+@pytest.mark.parametrize("fault", ["none", "signal_apart"])
+@on_ranks(4)
+def test_a_signal_without_a_fence_after_its_data_is_caught(rank, fault):
+    buffer, inputs = rank.buffer(timeout=5), Inputs(rank, Case(tokens=200, hidden=4096))
+    handle = dispatch(buffer, inputs)
+    with rank.network.fault(fault):
+        assert goes_wrong_somewhere(rank, lambda: combine(buffer, inputs, handle)) == (fault != "none")
+
+
+@pytest.mark.parametrize("fault", ["none", "no_quiet"])
+@on_ranks(4)
+def test_a_source_that_is_reused_early_is_caught(rank, fault):
+    """One rank returns four times as many rows as it can stage."""
+    buffer = make_buffer(rank, 4, local_experts=32)
+    step = Step(rank, Case(4, 512, topk=32, local_experts=32, routing="one_rank"), 4)
+    arguments = step.combine_arguments() | {"handle": step.dispatch(buffer), "return_recv_hook": True}
+    with rank.network.fault(fault):
+        x, _, _ = in_turn(rank, buffer, lambda: buffer.low_latency_combine(**arguments))
+        assert goes_wrong_somewhere(rank, lambda: step.check_combined(x)) == (fault != "none")
+
+
+def measure(rank, call):
+    rank.network.read_meter()
+    result = call()
+    meter = rank.network.read_meter()
+    assert meter.refused == 0
+    return result, model.Traffic(meter.puts, meter.signals, meter.bytes)
+
+
+@on_ranks(4)
+def test_a_token_crosses_to_a_node_once_and_one_sum_comes_back(rank):
+    case = Case(tokens=(90, 60, 75), hidden=1024, topk=8, routing="sparse")
+    buffer, inputs, me = rank.buffer(), Inputs(rank, case), rank.index
+    on_nodes = [oracle.node_membership(membership, rank.node_of) for membership in inputs.memberships]
+    home, partner = rank.node_of[me], me ^ 2  # Each is the other's gateway.
+    ours, theirs = int(on_nodes[me][:, 1 - home].sum()), int(on_nodes[partner][:, home].sum())
+    assert 0 < ours < inputs.memberships[me][:, partner & 2 :][:, :2].sum()  # Fewer than one for each rank.
+
+    handle, traffic = measure(rank, lambda: dispatch(buffer, inputs))
+    assert traffic == model.normal(2, ours, theirs, 2048 + 8 * 12).plus(model.routing(4, 2, 1, 4, 90))
+    assert measure(rank, lambda: buffer.dispatch(inputs.x, handle))[1] == model.normal(2, ours, theirs, 2048)
+    # A slot's first token needs no invitation, and these all have a slot of their own.
+    assert measure(rank, lambda: combine(buffer, inputs, handle, weights=False))[1] == model.normal(2, theirs, 0, 2048)
+
+
+@pytest.mark.parametrize("nvlink", [True, False])
+@on_ranks(4)
+def test_a_low_latency_token_crosses_to_a_rank_once(rank, nvlink):
+    buffer, step = make_buffer(rank, allow_nvlink_for_low_latency_mode=nvlink), Step(rank, Case(40, 512, topk=8))
+    remote = [r for r in range(4) if r != rank.index and not (nvlink and rank.node_of[r] == rank.node_of[rank.index])]
+    sizes = model.fp8_put_bytes(4, 40, 512, 4, 8)
+    assert sizes["message"] == 512 + 16
+
+    handle, traffic = measure(rank, lambda: step.dispatch(buffer))
+    messages = int(step.memberships[rank.index][:, remote].sum())
+    assert traffic == model.low_latency(len(remote), messages, sizes["message"], sizes["header"])
+    rows = sum(int((step.indices[source] // 4 == rank.index).sum()) for source in remote)
+    assert measure(rank, lambda: step.combine(buffer, handle))[1] == model.low_latency(len(remote), rows, 1024)

@@ -1,0 +1,107 @@
+"""Compiles a native module: its kernels with nvcc, and the rest with the C++ compiler.
+
+Objects are kept in build/objects under a hash of all that goes into them. So variants share those that are equal, and
+none can be stale.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import runpy
+import shlex
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from wheels.toolchain import Cuda, Nvshmem
+from wheels.variants import Variant
+
+ROOT = Path(__file__).resolve().parents[1]
+CSRC = ROOT / "csrc"
+OBJECTS = ROOT / "build" / "objects"
+VERSION: str = runpy.run_path(str(ROOT / "src/deep_ep/version.py"))["__version__"]
+
+# Every other .cpp file is in both modules.
+OWN_SOURCES = {"core": ("bindings/core.cpp", "host/ipc.cpp"), "nvshmem": ("bindings/nvshmem.cpp",)}
+
+
+def _run(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def _compile(compiler: Sequence[str], flags: Sequence[str], includes: Sequence[object], source: Path) -> Path:
+    """The hash has contents but no paths, which differ from one isolated build to the next."""
+    command = [*compiler, *flags, *(f"-I{folder}" for folder in includes), source]
+    rule = _run(*command, "-M").replace("\\\n", " ")
+    digest = hashlib.sha256(repr((_run(*compiler, "--version"), _run(*_cxx(), "--version"), flags)).encode())
+    for name in shlex.split(rule.partition(":")[2]):
+        digest.update(hashlib.sha256(Path(name).read_bytes()).digest())
+
+    result = OBJECTS / f"{source.stem}-{digest.hexdigest()[:24]}.o"
+    if not result.exists():
+        print(f"compiling {source.name}", flush=True)
+        OBJECTS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=OBJECTS) as folder:  # A broken-off build leaves no half object.
+            _run(*command, "-c", "-o", Path(folder, result.name))
+            Path(folder, result.name).replace(result)
+    return result
+
+
+def _cxx() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "").strip() or "g++")
+
+
+def _gencode(module: str, variant: Variant) -> list[str]:
+    return [
+        f"-gencode=arch=compute_{target.number},code={kind}_{target.number}"
+        for target in variant.targets_of(module)
+        for kind in (("sm", "compute") if target.ptx else ("sm",))
+    ]
+
+
+def build_module(module: str, variant: Variant, output: Path, kernels: Path | None = None) -> None:
+    """`kernels` stands in for the module's file in csrc/modules."""
+    import pybind11  # Not installed yet when the add-on's requirements are worked out.
+
+    cuda = Cuda.find()
+    nvshmem = Nvshmem.find(cuda) if module == "nvshmem" else None
+    includes: list[object] = [CSRC, cuda.include, *([nvshmem.include] if nvshmem else [])]
+    common = ["-std=c++17", f"-DDEEP_EP_ACROSS_NODES={int(bool(nvshmem))}"]
+
+    device_flags = [*common, "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden", *_gencode(module, variant)]
+    if not variant.sm90_features:
+        device_flags.append("-DDISABLE_SM90_FEATURES")
+    if nvshmem:  # Its device library is linked in. What a block of 1024 threads calls must fit in 64 registers.
+        device_flags += ["-rdc=true", "-maxrregcount=64"]
+    jobs = [functools.partial(_compile, [str(cuda.nvcc)], device_flags, includes, kernels or CSRC / f"modules/{module}.cu")]
+
+    host_flags = [*common, "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    about = [
+        f'-DDEEP_EP_VERSION="{VERSION}"',
+        f'-DDEEP_EP_ARCHITECTURES="{", ".join(map(str, variant.targets_of(module)))}"',
+        f"-DDEEP_EP_HAS_SM90_FEATURES={int(any(map(variant.uses_tma, variant.targets)))}",
+    ]
+    includes = [*includes, pybind11.get_include(), sysconfig.get_path("include")]
+    foreign = {CSRC / name for other, names in OWN_SOURCES.items() if other != module for name in names}
+    for source in sorted(set(CSRC.rglob("*.cpp")) - foreign):
+        flags = [*host_flags, *(about if source.name == "common.cpp" else ())]
+        jobs.append(functools.partial(_compile, _cxx(), flags, includes, source))
+
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", "").strip() or len(os.sched_getaffinity(0)))) as pool:
+        inputs: list[object] = list(pool.map(lambda job: job(), jobs))
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        if nvshmem:
+            linked, device_code = Path(folder, "linked.o"), [inputs[0], nvshmem.device_library]
+            flags = ["-dlink", "-Xcompiler=-fPIC,-fvisibility=hidden", "-cudadevrt=none", *_gencode(module, variant)]
+            _run(cuda.nvcc, *flags, f"-L{cuda.runtime.parent}", *device_code, "-o", linked)
+            inputs += [linked, nvshmem.device_library, nvshmem.host_library]
+        # Hides the static libraries' symbols, which must not be confused with those of torch's own copies.
+        flags = ["-shared", "-s", "-Wl,--exclude-libs,ALL", *shlex.split(os.environ.get("LDFLAGS", ""))]
+        _run(*_cxx(), *flags, *inputs, cuda.runtime, "-ldl", "-lpthread", "-lrt", "-o", output)
