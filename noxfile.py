@@ -1,44 +1,149 @@
-"""`nox` builds the package, tests it and lints it. `nox -s gpu` runs the tests that need a GPU."""
+"""`nox` lints, and builds, audits and tests every variant. `nox -l` lists the sessions."""
 
+import dataclasses
+import shutil
 import sys
 from pathlib import Path
 
 import nox
 
-sys.path.insert(0, str(Path(__file__).parent))
-from wheels.variants import VARIANTS
+ROOT = Path(__file__).parent.resolve()
+sys.path.insert(0, str(ROOT))
+from wheels import toolchain  # noqa: E402
+from wheels.variants import MATRIX, RELEASED, VARIANTS, Variant  # noqa: E402
 
-nox.options.sessions = ["lint", "tests"]
-nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "variant", "tests"]
 
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5"]
+AUDIT = nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), "audit")
+OLDEST_TORCH = "2.5.1"
+
+# Hopper can run all four, and so test both paths of both modules.
+GPU_BUILDS = {
+    "base": VARIANTS["base"],
+    "sm80": VARIANTS["base-sm80"],
+    "nvshmem": VARIANTS["source"],
+    "nvshmem-no-tma": dataclasses.replace(VARIANTS["source"], sm90_features=False),
+}
 
 
-def install(session: nox.Session, variant: str) -> None:
-    """Builds a wheel and installs it. The sources are under src/, so tests see only what was installed."""
-    session.install(".[test]", env=VARIANTS[variant].environment(), silent=False)
+def build(session: nox.Session, variant: Variant) -> Path:
+    """Into a folder of its own, since all variants of a distribution have one file name."""
+    folder = Path(session.create_tmp(), variant.name).resolve()
+    shutil.rmtree(folder, ignore_errors=True)
+    session.install("pip")  # A backend such as uv makes environments without.
+    command = ["python", "-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}", ROOT / variant.project]
+    session.run(*map(str, command), env=variant.environment())
+    return next(folder.glob("*.whl"))
 
 
-@nox.session
+def install(session: nox.Session, wheel: Path, *addon: Path, nvshmem: bool) -> None:
+    session.install(f"{wheel}[test{',nvshmem' * nvshmem}]", *map(str, addon), *AUDIT)
+
+
+def audit(session: nox.Session, wheels: dict[str, Path]) -> None:
+    session.run("python", "-m", "wheels.audit", *(f"{row}={wheel}" for row, wheel in wheels.items()))
+
+
+def pytest(session: nox.Session, variant: Variant, folder: str, *options: str) -> None:
+    """From outside the tree, so that only what was installed can be found."""
+    with session.chdir(session.create_tmp()):
+        session.run("pytest", str(ROOT / folder), *options, *session.posargs, env=variant.environment())
+
+
+@nox.session(reuse_venv=True)
 def lint(session: nox.Session) -> None:
-    """ruff, mypy and clang-format."""
-    session.install(*LINTERS, "torch", "numpy", "nox", "pybind11", "types-setuptools")
+    """ruff, mypy, clang-format and actionlint."""
+    session.install(*LINTERS, "torch", "numpy", "nox", "pybind11", "types-setuptools", "pyelftools")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
-    session.run("clang-format", "--dry-run", "--Werror", *map(str, Path("csrc").rglob("*.*")), log=False)
+    sources = [*Path("csrc").rglob("*.*"), *Path("tests").rglob("*.cu")]
+    session.run("clang-format", "--dry-run", "--Werror", *map(str, sources), log=False)
+    if shutil.which("actionlint"):
+        session.run("actionlint", external=True)
+    else:
+        session.warn("actionlint is not on PATH, so the workflows were not checked")
+
+
+@nox.session
+@nox.parametrize("row", list(MATRIX), ids=list(MATRIX))
+def variant(session: nox.Session, row: str) -> None:
+    """One variant: its audit, import, guards and demo, and its kernels if there is a GPU that can run them."""
+    chosen = MATRIX[row]
+    wheel = build(session, chosen)
+    install(session, wheel, nvshmem="nvshmem" in chosen.modules)
+    audit(session, {row: wheel})
+
+    ask = "import torch; print(*torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0))"
+    major, minor = map(int, str(session.run("python", "-c", ask, silent=True, stderr=None)).split())
+    if not chosen.runs_on("core", major, minor):
+        session.env["CUDA_VISIBLE_DEVICES"] = ""
+    pytest(session, chosen, "tests/installed")
+    if chosen.runs_on("core", major, minor):
+        across_nodes = chosen.runs_on("nvshmem", major, minor)
+        pytest(session, chosen, "tests", "--gpu", *([] if across_nodes else ["-k", "not nvshmem and not strict"]))
+
+
+def released_pair(session: nox.Session) -> dict[str, Path]:
+    """Built, repaired, installed and audited."""
+    session.install("auditwheel", "patchelf")
+    pair = {}
+    for row, each in RELEASED.items():
+        repaired = (wheel := build(session, each)).parent / "repaired"
+        session.run("auditwheel", "repair", "--exclude=libnvshmem_host.so.3", f"--wheel-dir={repaired}", str(wheel))
+        pair[row] = next(repaired.glob("*.whl"))
+    install(session, pair["base"], pair["addon"], nvshmem=True)
+    audit(session, pair)
+    return pair
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The whole suite. Tests that need a GPU skip where there is none."""
-    install(session, "base")
-    session.run("pytest", *session.posargs)
+    """The whole suite, on the released pair. Tests that need a GPU skip where there is none."""
+    released_pair(session)
+    session.install(*toolchain.build_requirements(VARIANTS["base"]))  # Some tests compile.
+    pytest(session, VARIANTS["source"], "tests")
 
 
 @nox.session
-@nox.parametrize("variant", ["base", "base-sm80"], ids=["base", "sm80"])
-def gpu(session: nox.Session, variant: str) -> None:
-    """The tests that need a GPU: on the released build, and on the sm80 path, which any newer GPU can run."""
-    install(session, variant)
-    session.run("pytest", "--gpu", *session.posargs)
+def wheels(session: nox.Session) -> None:
+    """The released pair for this Python, in dist/."""
+    pair = released_pair(session)
+    pytest(session, VARIANTS["source"], "tests/installed")
+    (ROOT / "dist").mkdir(exist_ok=True)
+    for wheel in pair.values():
+        session.log(shutil.copy(wheel, ROOT / "dist"))
+
+
+@nox.session
+def sdist(session: nox.Session) -> None:
+    """Builds both variants of the package from its source distribution."""
+    session.install("build")
+    folder = Path(session.create_tmp()).resolve()
+    for row in ("base-sm90", "nvshmem-sm90"):
+        session.run("python", "-m", "build", f"--outdir={folder / row}", env=MATRIX[row].environment(), silent=True)
+    built = {wheel.parent.name: wheel for wheel in folder.glob("*/*.whl")}
+    install(session, built["nvshmem-sm90"], nvshmem=True)
+    audit(session, built)
+
+
+@nox.session
+def torch_versions(session: nox.Session) -> None:
+    """One wheel file, with the torch that pip chooses and then with the oldest that we support."""
+    wheel = build(session, VARIANTS["base"])
+    install(session, wheel, nvshmem=False)
+    pytest(session, VARIANTS["base"], "tests/api", str(ROOT / "tests/installed"))
+    session.install(f"torch=={OLDEST_TORCH}", env={"PIP_CONSTRAINT": ""})
+    pytest(session, VARIANTS["base"], "tests/api", str(ROOT / "tests/installed"))
+
+
+@nox.session
+@nox.parametrize("build_name", list(GPU_BUILDS), ids=list(GPU_BUILDS))
+def gpu(session: nox.Session, build_name: str) -> None:
+    """The tests that need a GPU."""
+    chosen = GPU_BUILDS[build_name]
+    install(session, build(session, chosen), nvshmem="nvshmem" in chosen.modules)
+    if "nvshmem" in chosen.modules:
+        session.install(*toolchain.build_requirements(VARIANTS["base"]))  # To compile the strict network.
+    pytest(session, chosen, "tests", "--gpu")

@@ -25,7 +25,11 @@ class Traffic(NamedTuple):
 
 def normal(remote_ranks: int, sent: float, answered: float, packet_bytes: int) -> Traffic:
     """A cached dispatch or a combine: a hello for each rank, our packets, and our answers to those of others."""
-    return Traffic(remote_ranks + sent, answered, remote_ranks * loader.nvshmem().message_bytes(1, 1)["hello"] + sent * packet_bytes)
+    return Traffic(
+        remote_ranks + sent,
+        answered,
+        remote_ranks * loader.nvshmem().message_bytes(1, 1)["hello"] + sent * packet_bytes,
+    )
 
 
 def routing(ranks: int, remote_ranks: int, remote_nodes: int, local_experts: int, most_tokens: int) -> Traffic:
@@ -45,7 +49,9 @@ def low_latency(remote_ranks: int, rows: float, row_bytes: int, header_bytes: in
 def fp8_put_bytes(ranks: int, tokens: int, hidden: int, local_experts: int, topk: int) -> dict[str, int]:
     module = loader.nvshmem()
     experts = module.Experts(local_experts, topk, True)
-    return module.low_latency_put_bytes(module.Shape(ranks, tokens, hidden, experts, module.Element.BFLOAT16, module.Cast.FP8), tokens)
+    return module.low_latency_put_bytes(
+        module.Shape(ranks, tokens, hidden, experts, module.Element.BFLOAT16, module.Cast.FP8), tokens
+    )
 
 
 def _report(ranks: int, options: argparse.Namespace) -> None:
@@ -59,14 +65,24 @@ def _report(ranks: int, options: argparse.Namespace) -> None:
     crossings = options.tokens * (nodes - 1) * reached(local * per_node)
     decoding, puts = options.decode_tokens, fp8_put_bytes(ranks, options.decode_tokens, hidden, local, topk)
     calls = {
-        "dispatch": normal(remote, crossings, crossings, 2 * hidden + 12 * topk).plus(routing(ranks, remote, nodes - 1, local, options.tokens)),
+        "dispatch": normal(remote, crossings, crossings, 2 * hidden + 12 * topk).plus(
+            routing(ranks, remote, nodes - 1, local, options.tokens)
+        ),
         "combine": normal(remote, crossings, crossings, 2 * hidden),
-        "low_latency_dispatch": low_latency(remote, decoding * remote * reached(local), puts["message"], puts["header"]),
+        "low_latency_dispatch": low_latency(
+            remote, decoding * remote * reached(local), puts["message"], puts["header"]
+        ),
         "low_latency_combine": low_latency(remote, decoding * topk * remote / ranks, 2 * hidden),
     }
     layout = module.Nodes([rank // per_node for rank in range(ranks)])
-    hints = Config().get_nvl_buffer_size_hint(2 * hidden, ranks), Buffer.get_low_latency_rdma_size_hint(decoding, hidden, ranks, options.experts)
-    windows = module.WindowLayout(layout, hints[0], 0, False).bytes, module.WindowLayout(layout, 0, hints[1], True).bytes
+    hints = (
+        Config().get_nvl_buffer_size_hint(2 * hidden, ranks),
+        Buffer.get_low_latency_rdma_size_hint(decoding, hidden, ranks, options.experts),
+    )
+    windows = (
+        module.WindowLayout(layout, hints[0], 0, False).bytes,
+        module.WindowLayout(layout, 0, hints[1], True).bytes,
+    )
     for name, traffic in calls.items():
         by_bytes = traffic.bytes / options.gigabytes / 1e3
         by_messages = (traffic.puts + traffic.signals) / options.million_messages

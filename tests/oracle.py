@@ -30,7 +30,7 @@ def node_membership(membership, node_of):
 
 
 def combined(per_rank, membership, biases=(), node_of=None):
-    """`per_rank[r]` has rank r's rows for the tokens that it got from us. With nodes, each is summed on its own first."""
+    """`per_rank[r]` has rank r's rows for the tokens that it got from us. Any nodes are summed first."""
     if node_of is not None:
         on_node, per_node = node_membership(membership, node_of), []
         for node in range(on_node.size(1)):

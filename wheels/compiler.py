@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 CSRC = ROOT / "csrc"
 OBJECTS = ROOT / "build" / "objects"
 VERSION: str = runpy.run_path(str(ROOT / "src/deep_ep/version.py"))["__version__"]
+NVSHMEM_LICENCE = "NVSHMEM-LICENSE.txt"  # Beside the module that has a part of NVSHMEM linked in.
 
 # Every other .cpp file is in both modules.
 OWN_SOURCES = {"core": ("bindings/core.cpp", "host/ipc.cpp"), "nvshmem": ("bindings/nvshmem.cpp",)}
@@ -34,7 +35,7 @@ def _run(*command: object) -> str:
     return subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def _compile(compiler: Sequence[str], flags: Sequence[str], includes: Sequence[object], source: Path) -> Path:
+def compile_object(compiler: Sequence[str], flags: Sequence[str], includes: Sequence[object], source: Path) -> Path:
     """The hash has contents but no paths, which differ from one isolated build to the next."""
     command = [*compiler, *flags, *(f"-I{folder}" for folder in includes), source]
     rule = _run(*command, "-M").replace("\\\n", " ")
@@ -78,9 +79,20 @@ def build_module(module: str, variant: Variant, output: Path, kernels: Path | No
         device_flags.append("-DDISABLE_SM90_FEATURES")
     if nvshmem:  # Its device library is linked in. What a block of 1024 threads calls must fit in 64 registers.
         device_flags += ["-rdc=true", "-maxrregcount=64"]
-    jobs = [functools.partial(_compile, [str(cuda.nvcc)], device_flags, includes, kernels or CSRC / f"modules/{module}.cu")]
+    jobs = [
+        functools.partial(
+            compile_object, [str(cuda.nvcc)], device_flags, includes, kernels or CSRC / f"modules/{module}.cu"
+        )
+    ]
 
-    host_flags = [*common, "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    host_flags = [
+        *common,
+        "-O2",
+        "-DNDEBUG",
+        "-fPIC",
+        "-fvisibility=hidden",
+        *shlex.split(os.environ.get("CXXFLAGS", "")),
+    ]
     about = [
         f'-DDEEP_EP_VERSION="{VERSION}"',
         f'-DDEEP_EP_ARCHITECTURES="{", ".join(map(str, variant.targets_of(module)))}"',
@@ -90,7 +102,7 @@ def build_module(module: str, variant: Variant, output: Path, kernels: Path | No
     foreign = {CSRC / name for other, names in OWN_SOURCES.items() if other != module for name in names}
     for source in sorted(set(CSRC.rglob("*.cpp")) - foreign):
         flags = [*host_flags, *(about if source.name == "common.cpp" else ())]
-        jobs.append(functools.partial(_compile, _cxx(), flags, includes, source))
+        jobs.append(functools.partial(compile_object, _cxx(), flags, includes, source))
 
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", "").strip() or len(os.sched_getaffinity(0)))) as pool:
         inputs: list[object] = list(pool.map(lambda job: job(), jobs))

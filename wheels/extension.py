@@ -14,8 +14,6 @@ from setuptools.command.build_ext import build_ext
 
 from wheels import compiler, toolchain, variants
 
-NVSHMEM_LICENCE = "NVSHMEM-LICENSE.txt"
-
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
@@ -38,8 +36,10 @@ def setup_arguments(variant: variants.Variant) -> dict[str, Any]:
             module, output = ext.name.rpartition("._")[2], Path(self.get_ext_fullpath(ext.name))
             with one_line_errors():
                 compiler.build_module(module, variant, output)
-            if module == "nvshmem":  # It has a part of NVSHMEM linked in.
-                shutil.copyfile(toolchain.Nvshmem.find(toolchain.Cuda.find()).licence, output.with_name(NVSHMEM_LICENCE))
+            if module == "nvshmem":
+                shutil.copyfile(
+                    toolchain.Nvshmem.find(toolchain.Cuda.find()).licence, output.with_name(compiler.NVSHMEM_LICENCE)
+                )
 
     return {
         "ext_modules": [Extension(f"{variant.package}._{module}", sources=[]) for module in variant.modules],

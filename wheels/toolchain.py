@@ -22,7 +22,9 @@ def _setting(name: str) -> str:
 
 
 def _packaged(distribution: str, folder: str) -> Path | None:
-    return next((Path(str(each.locate_file(folder))) for each in importlib.metadata.distributions(name=distribution)), None)
+    return next(
+        (Path(str(each.locate_file(folder))) for each in importlib.metadata.distributions(name=distribution)), None
+    )
 
 
 def _find(root: Path, variable: str, name: str, *folders: str) -> Path:
@@ -40,10 +42,14 @@ class Cuda:
 
     @classmethod
     def find(cls) -> Cuda:
-        root = Path(home).expanduser() if (home := _setting("CUDA_HOME")) else _packaged("nvidia-cuda-nvcc", "nvidia/cu13")
+        root = (
+            Path(home).expanduser() if (home := _setting("CUDA_HOME")) else _packaged("nvidia-cuda-nvcc", "nvidia/cu13")
+        )
         if root is None:
             if (nvcc := shutil.which("nvcc")) is None:
-                raise FileNotFoundError("no CUDA compiler was found; set CUDA_HOME, or build without --no-build-isolation")
+                raise FileNotFoundError(
+                    "no CUDA compiler was found; set CUDA_HOME, or build without --no-build-isolation"
+                )
             # Often a wrapper script, so its own path says little. A dry run prints where the toolkit is.
             plan = subprocess.run([nvcc, "--dryrun", "-E", "none.cu"], capture_output=True, text=True, check=True)
             root = Path(re.findall(r"_HERE_=(.*)", plan.stderr)[0]).parent
@@ -55,7 +61,10 @@ class Cuda:
 
     @property
     def major(self) -> int:
-        return int(re.findall(r"define CUDART_VERSION +(\d+)", (self.include / "cuda_runtime_api.h").read_text())[0]) // 1000
+        return (
+            int(re.findall(r"define CUDART_VERSION +(\d+)", (self.include / "cuda_runtime_api.h").read_text())[0])
+            // 1000
+        )
 
 
 @dataclass(frozen=True)
@@ -70,13 +79,17 @@ class Nvshmem:
         distribution = f"nvidia-nvshmem-cu{cuda.major}"
         if home := _setting("NVSHMEM_DIR"):
             root = Path(home).expanduser()
-            licence = _find(root, "NVSHMEM_DIR", "[Ll][Ii][Cc][Ee][Nn][Ss][Ee]*", ".", "share", "../../nvidia_nvshmem*/licenses")
+            licence = _find(
+                root, "NVSHMEM_DIR", "[Ll][Ii][Cc][Ee][Nn][Ss][Ee]*", ".", "share", "../../nvidia_nvshmem*/licenses"
+            )
         elif packaged := _packaged(distribution, "nvidia/nvshmem"):
             root = packaged
             files = importlib.metadata.files(distribution) or ()
             licence = next(Path(str(file.locate())) for file in files if file.name.lower().startswith("license"))
         else:
-            raise FileNotFoundError(f"NVSHMEM was not found; install {distribution}, set NVSHMEM_DIR, or set DISABLE_NVSHMEM=1")
+            raise FileNotFoundError(
+                f"NVSHMEM was not found; install {distribution}, set NVSHMEM_DIR, or set DISABLE_NVSHMEM=1"
+            )
         return cls(
             _find(root, "NVSHMEM_DIR", "nvshmem.h", "include").parent,
             _find(root, "NVSHMEM_DIR", "libnvshmem_device.a", "lib64", "lib"),

@@ -22,7 +22,8 @@ TARGETS = {
 }
 
 # What a source build can be asked for.
-CAPABILITIES = ("8.0", "8.6", "8.7", "8.9", "9.0", "9.0a", "10.0", "10.0a", "10.3", "10.3a", "12.0", "12.0a", "12.1")
+_OTHERS = ("8.7", "8.9", "9.0a", "10.0", "10.0a", "10.3", "10.3a", "12.0", "12.0a", "12.1")
+CAPABILITIES = sorted({*TARGETS, *_OTHERS}, key=lambda capability: (float(capability.rstrip("a")), capability))
 FAMILIES = {"ampere": "8.0 8.6+PTX", "ada": "8.9+PTX", "hopper": "9.0+PTX", "blackwell": "10.0 12.0+PTX"}
 SWITCH_VALUES = {
     "1": True,
@@ -111,6 +112,16 @@ class Variant:
         """NVSHMEM's device library cannot be linked as PTX."""
         return self.targets if module == "core" else tuple(Target(target.capability) for target in self.targets)
 
+    def runs_on(self, module: str, major: int, minor: int) -> bool:
+        """Machine code runs on later GPUs of its own generation, and PTX on any later GPU."""
+        gpu = 10 * major + minor
+        return module in self.modules and any(
+            int(t.number[:-1]) == gpu
+            if t.number.endswith("a")
+            else int(t.number) <= gpu and (t.ptx or t.major == major)
+            for t in self.targets_of(module)
+        )
+
     def environment(self) -> dict[str, str]:
         """The variables that select this variant."""
         return {
@@ -130,7 +141,7 @@ MATRIX = {
     for capability in TARGETS
 }
 RELEASED = {"base": Variant(_ALL), "addon": Variant(_ALL, ("nvshmem",))}
-VARIANTS = MATRIX | RELEASED
+VARIANTS = MATRIX | RELEASED | {"source": Variant(_ALL, ("core", "nvshmem"))}  # What `pip install .` builds.
 
 
 def from_environment(environment: Mapping[str, str], addon: bool = False) -> Variant:

@@ -1,7 +1,27 @@
 #include "bindings/bindings.hpp"
-#include "host/cuda.hpp"
+#include "host/kernels.hpp"
 
 namespace deep_ep {
+
+// For the wheel audit: each kernel's most threads, most dynamic shared memory, and the blocks that must fit an SM.
+// Those of dispatch and combine follow from their geometry.
+static py::dict launch_bounds() {
+  using Dispatch = LowLatencyDispatchParams;
+  using Combine = LowLatencyCombineParams;
+  const auto with_doorman = [](int workers) { return (workers + 1) * kWarpSize; };
+  py::dict bounds;
+  const auto add = [&](const char* kernel, int threads, int shared_bytes = 0, int blocks = 1) {
+    bounds[kernel] = py::make_tuple(threads, shared_bytes, blocks);
+  };
+  add("layout", LayoutParams::kThreads);
+  for (const char* kernel : {"count", "place"}) add(kernel, kRoutingThreads);
+  add("dispatch_send", with_doorman(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts), 2);
+  add("dispatch_receive", with_doorman(Dispatch::kMaxReceiveWorkers));
+  add("combine_send", with_doorman(Combine::kMaxSendWorkers));
+  add("combine_receive", with_doorman(Combine::kMaxReceiveWorkers));
+  for (const char* kernel : {"clean", "mask", "drain"}) add(kernel, kWarpSize);
+  return bounds;
+}
 
 void bind_common(py::module_& module) {
   module.attr("version") = DEEP_EP_VERSION;
@@ -9,6 +29,7 @@ void bind_common(py::module_& module) {
   module.attr("has_sm90_features") = bool(DEEP_EP_HAS_SM90_FEATURES);
   module.attr("across_nodes") = kAcrossNodes;
   module.attr("cuda_version") = py::make_tuple(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  module.def("launch_bounds", &launch_bounds);
   py::register_local_exception<CudaError>(module, "CudaError", PyExc_RuntimeError);
   bind_window(module);
   bind_normal(module);

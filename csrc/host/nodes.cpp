@@ -44,8 +44,8 @@ int Nodes::link(int source, int node) const {
 Group Nodes::group(int rank, const std::vector<int>& pes, const std::vector<byte*>& windows) const {
   const int home = node_of_.at(rank), nodes = members_.size();
   const std::vector<int>& neighbours = members_[home];
-  Group group{{seat_of_[rank], int(neighbours.size())}};
-  for (int neighbour : neighbours) group.peers.windows[seat_of_[neighbour]] = windows.at(neighbour);
+  Group group{{seat_of_[rank], int(neighbours.size()), windows.at(rank)}};
+  for (int neighbour : neighbours) group.peers.distances[seat_of_[neighbour]] = windows.at(neighbour) - windows[rank];
   if (!kAcrossNodes) return group;
 
   Directory& directory = group.directory;

@@ -32,7 +32,7 @@ class Window {
   void abandon();  // Stops normal mode's waiting kernels.
 
  private:
-  byte* base() const { return group_.peers.windows[group_.peers.rank]; }
+  byte* base() const { return group_.peers.window; }
 
   int device_;
   Group group_;

@@ -26,25 +26,26 @@ __host__ __device__ constexpr T round_up(T value, T unit) {
   return ceil_div(value, unit) * unit;
 }
 
-// Divides by a number that the host knows, in three instructions and not twenty.
+// Divides numbers below 2^31 by one that the host knows, in two instructions and not twenty.
 class Divisor {
  public:
   Divisor() = default;
-  explicit Divisor(unsigned value) : reciprocal_((uint64_t{1} << 63) / value + 1), value_(value) {}
+  explicit Divisor(unsigned value) : value_(value), shift_(31) {
+    while (uint64_t{1} << (shift_ - 31) < value) ++shift_;
+    factor_ = ceil_div<uint64_t>(uint64_t{1} << shift_, value);
+  }
 
   __host__ __device__ operator unsigned() const { return value_; }
 
   __host__ __device__ friend unsigned operator/(unsigned dividend, const Divisor& divisor) {
-    const uint64_t low = (divisor.reciprocal_ & 0xffffffff) * dividend, high = (divisor.reciprocal_ >> 32) * dividend;
-    return (high + (low >> 32)) >> 31;
+    return uint64_t{dividend} * divisor.factor_ >> divisor.shift_;
   }
   __host__ __device__ friend unsigned operator%(unsigned dividend, const Divisor& divisor) {
     return dividend - dividend / divisor * divisor.value_;
   }
 
  private:
-  uint64_t reciprocal_;
-  unsigned value_;
+  unsigned value_, shift_, factor_;
 };
 
 // A two-dimensional tensor of the caller's. All sizes are in bytes; an absent tensor has no `row_bytes`.

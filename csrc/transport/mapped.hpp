@@ -8,15 +8,16 @@ namespace deep_ep {
 struct Peers {
   int rank;
   int size;
-  byte* windows[kWarpSize];
+  byte* window;                    // Our own.
+  ptrdiff_t distances[kWarpSize];  // From there to each of theirs.
 
   __host__ __device__ RankSet everyone() const { return RankSet::first(size); }
-  __host__ __device__ Control& control() const { return *reinterpret_cast<Control*>(windows[rank]); }
+  __host__ __device__ Control& control() const { return *reinterpret_cast<Control*>(window); }
 
   // The place in `peer`'s window that corresponds to `ours`.
   template <class T>
   __host__ __device__ T* at(int peer, T* ours) const {
-    return reinterpret_cast<T*>(windows[peer] + (reinterpret_cast<const byte*>(ours) - windows[rank]));
+    return reinterpret_cast<T*>(reinterpret_cast<byte*>(ours) + distances[peer]);
   }
 };
 

@@ -37,7 +37,7 @@ class SetupError(DeepEPError):
         self.reason, self.fix = reason, fix
 
     def __str__(self) -> str:
-        return f"{self.reason}. To fix that, {self.fix}; or set DEEP_EP_BACKEND=collective to use torch.distributed instead"
+        return f"{self.reason}. To fix that, {self.fix}; or set DEEP_EP_BACKEND=collective to use torch.distributed"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

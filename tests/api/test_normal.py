@@ -92,7 +92,11 @@ def test_expert_alignment_changes_only_the_counts(rank):
 @pytest.mark.parametrize("routing", ["sparse", "everywhere", "nowhere"])
 @on_ranks(3)
 def test_num_worst_tokens(rank, routing):
-    buffer, inputs, capacity = rank.buffer(), Inputs(rank, Case(tokens=40, routing=routing)), 40 * rank.size + rank.index
+    buffer, inputs, capacity = (
+        rank.buffer(),
+        Inputs(rank, Case(tokens=40, routing=routing)),
+        40 * rank.size + rank.index,
+    )
     handle = dispatch(buffer, inputs, num_worst_tokens=capacity)
     inputs.check_rows(buffer.dispatch(inputs.x, handle)[0], capacity)
     combine(buffer, inputs, handle, capacity=capacity)

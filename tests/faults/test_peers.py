@@ -127,11 +127,12 @@ if rank == 1:
 buffer.dispatch(x, None, per_rank, None, in_rank, per_expert)
 """
     command = [sys.executable, "-c", program, tmp_path / "store"]
-    options = {"stderr": subprocess.PIPE, "text": True, "env": os.environ | {"DEEP_EP_RANKS_PER_NODE": "1" * bool(platform.nodes)}}
-    ranks = [
-        subprocess.Popen([*command, str(r), platform.backend, platform.device], **options)
-        for r in range(2)
-    ]
+    options = {
+        "stderr": subprocess.PIPE,
+        "text": True,
+        "env": os.environ | {"DEEP_EP_RANKS_PER_NODE": "1" * bool(platform.nodes)},
+    }
+    ranks = [subprocess.Popen([*command, str(r), platform.backend, platform.device], **options) for r in range(2)]
     try:
         complaints = [process.communicate(timeout=90)[1] for process in ranks]
     finally:

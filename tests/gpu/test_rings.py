@@ -40,7 +40,9 @@ SCHEDULES = {
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("hidden", [136, 20000], ids=["whole", "in_pieces"])
 def test_one_slot(pool, platform, schedule, hidden):
-    pool.run(follow_schedule, len(SCHEDULES[schedule]), platform, exactly=True, per_source=SCHEDULES[schedule], hidden=hidden)
+    pool.run(
+        follow_schedule, len(SCHEDULES[schedule]), platform, exactly=True, per_source=SCHEDULES[schedule], hidden=hidden
+    )
 
 
 def follow_schedule(rank, per_source, hidden):

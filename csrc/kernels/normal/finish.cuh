@@ -56,7 +56,7 @@ class Invitation {
                                       : p.links.in(node, slot);
     const int bytes = is_bias ? packet.bytes_of_row(piece) : packet.bytes_on_wire(piece);
     pipeline.push({unit, {}, is_bias ? Term::kBias : Term::kRow, !left.any(), Sum::kTotal, unit},
-                  [&](byte* to, Barrier& landed) { copy_in(to, from, bytes, Cache::stream(), landed); });
+                  [&](byte* to, Barrier& landed) { copy_in(to, from, bytes, Cache::keep(), landed); });
   }
   return true;
 }

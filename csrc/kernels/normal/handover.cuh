@@ -24,18 +24,18 @@ class Handover {
   }
 
   // By every summer, which releases its stores to the courier.
-  __device__ void give(const Sum& sum) {
+  __device__ void give(Sum sum) {
     if (!kAcrossNodes) return;
     Tray& next = desk_.trays[given_ % kTrays];
     next.taken.wait((given_++ / kTrays & 1) ^ 1);  // Passes at once on the first lap.
     __syncwarp();
-    if (lane() != 0) return;
-    if (is_first_summer_) next.sum = sum;
-    next.filled.arrive();
+    if (lane() == 0 && is_first_summer_) next.sum = sum;
+    if (lane() == 0) next.filled.arrive();
   }
 
   __device__ void close() {
-    for (int i = 0; i < Crew::kCouriers; ++i) give({Sum::kNoMore});
+#pragma unroll 1
+    for (int i = 0; kAcrossNodes && i != Crew::kCouriers; ++i) give({Sum::kNoMore});
   }
 
   __device__ Sum take() const {

@@ -42,7 +42,8 @@ class NormalMethods(BufferBase):
 
         Returns:
             Tokens per rank (int32 `[ranks]`); tokens per node (int32 `[nodes]`), or None unless the nvshmem backend
-            joins several; tokens per expert (int32 `[experts]`); `is_token_in_rank` (bool `[tokens, ranks]`); the event.
+            joins several; tokens per expert (int32 `[experts]`); `is_token_in_rank` (bool `[tokens, ranks]`); the
+            event.
         """
         backend = self._backend
         indices = checks.topk_idx(topk_idx, "tokens")

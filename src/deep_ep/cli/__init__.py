@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from deep_ep.cli import demo
-from deep_ep.cli.launch import launch
+from deep_ep.cli import demo, doctor
 from deep_ep.version import __version__
 
 
@@ -15,5 +14,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"deep-ep {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     demo.add_to(commands)
+    doctor.add_to(commands)
     options = parser.parse_args(argv)
-    return launch(options.command, options)
+    return options.command(options)

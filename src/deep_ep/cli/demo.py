@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import statistics
+import sys
 import time
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep import Buffer, Config, NvshmemUnavailableError, settings
-from deep_ep.cli.launch import add_ranks_option
+from deep_ep.cli.launch import add_ranks_option, launch
 
 TOKENS, HIDDEN, INNER, LOCAL_EXPERTS, TOPK = 128, 512, 128, 4, 4
 REPEATS = 5
@@ -99,9 +101,11 @@ def _open_buffer(mode: str, experts: int) -> Buffer:
         sizes = 0, Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, group.size(), experts)
     try:
         return Buffer(group, *sizes, low_latency_mode=mode != "normal")
-    except NvshmemUnavailableError:  # GPUs on several hosts.
+    except NvshmemUnavailableError as error:
         if settings.backend(None) != "auto":
             raise
+        if group.rank() == 0:
+            print(f"deep-ep: going on with the collective backend, since {error}", file=sys.stderr)
         return Buffer(group, *sizes, low_latency_mode=mode != "normal", backend="collective")
 
 
@@ -160,4 +164,4 @@ def add_to(commands: Any) -> None:
         default="normal",
         help="default: normal",
     )
-    parser.set_defaults(command=run_rank)
+    parser.set_defaults(command=functools.partial(launch, run_rank))

@@ -44,7 +44,9 @@ def nvshmem_package() -> str | None:
 def nvshmem_library_version() -> tuple[int, ...]:
     """Loads NVSHMEM's host library, found as nvshmem4py finds it so that both use the same."""
     try:
-        library = ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvshmem_host").abs_path)
+        library = ctypes.CDLL(
+            importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvshmem_host").abs_path
+        )
     except (ImportError, OSError, RuntimeError) as error:
         reason = f"NVSHMEM's library, libnvshmem_host.so.3, does not load ({str(error).splitlines()[0]})"
         raise SetupError(reason, INSTALL_NVSHMEM) from error

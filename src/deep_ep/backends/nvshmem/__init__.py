@@ -25,7 +25,9 @@ def check_nodes(node_of: Sequence[int]) -> None:
     if ranks > loader.MAX_RANKS:
         raise SetupError(f"the group has {ranks} ranks", f"use at most {loader.MAX_RANKS}")
     if max(sizes) > loader.MAX_NODE_RANKS:
-        raise SetupError(f"a node has {max(sizes)} ranks", f"set DEEP_EP_RANKS_PER_NODE={loader.MAX_NODE_RANKS} or less")
+        raise SetupError(
+            f"a node has {max(sizes)} ranks", f"set DEEP_EP_RANKS_PER_NODE={loader.MAX_NODE_RANKS} or less"
+        )
     if ranks > loader.MAX_LINKS * min(sizes):
         raise SetupError(
             f"the smallest node has {min(sizes)} of the group's {ranks} ranks",

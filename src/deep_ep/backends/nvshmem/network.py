@@ -54,7 +54,9 @@ def check_nic() -> None:
     if not any(ROOT.glob("dev/infiniband/uverbs*")):
         raise SetupError("the RDMA NIC has no device in /dev/infiniband", "give the container --device=/dev/infiniband")
     if ctypes.util.find_library("ibverbs") is None:
-        raise SetupError("the RDMA NIC's library, libibverbs, is missing", "install rdma-core (apt install ibverbs-providers)")
+        raise SetupError(
+            "the RDMA NIC's library, libibverbs, is missing", "install rdma-core (apt install ibverbs-providers)"
+        )
 
 
 def needs_nic(hosts: int) -> bool:
@@ -71,6 +73,16 @@ def ibgda_obstacle() -> SetupError | None:
         f"{loader.dotted(running)} that is installed",
         f"build deep-ep[nvshmem] with DEEP_EP_NVSHMEM_VERSION={loader.dotted(running)}",
     )
+
+
+def check_ibgda_driver() -> None:
+    """IBGDA needs the GPU to reach the NIC's registers, or else GDRCopy to ring them from the CPU."""
+    options = ROOT / "proc/driver/nvidia/params"
+    if not (options.exists() and "PeerMappingOverride=1" in options.read_text()) and not (ROOT / "dev/gdrdrv").exists():
+        raise SetupError(
+            "the driver does not let the GPU map the NIC, so NVSHMEM will use its proxy transport",
+            "load it with NVreg_RegistryDwords=PeerMappingOverride=1, or install GDRCopy (modprobe gdrdrv)",
+        )
 
 
 def check_running_transport() -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import deep_ep
+
 BACKEND = "cuda" if torch.cuda.is_available() else "collective"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -73,3 +75,15 @@ if __name__ == "__main__":
 def test_bad_usage_is_one_line(tmp_path, arguments, environment, complaint):
     result = run(tmp_path, sys.executable, "-m", "deep_ep", "demo", *arguments, **environment)
     assert result.returncode == 2 and complaint in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["normal", "low-latency"])
+def test_virtual_nodes_use_nvshmem_or_say_why_not(tmp_path, mode):
+    command = [sys.executable, "-m", "deep_ep", "demo", "--ranks", "4", "--mode", mode]
+    result = run(tmp_path, *command, DEEP_EP_RANKS_PER_NODE="2")
+    has_module = "nvshmem" in deep_ep.build_info()["modules"]
+    assert result.returncode == 0 and f"backend  {'nvshmem' if has_module else 'collective'}" in result.stdout, (
+        result.stderr
+    )
+    assert ("deep-ep[nvshmem]" in result.stderr) != has_module

@@ -1,0 +1,174 @@
+"""Every rule of the audit passes on a copy of the installed package, and fails once that is spoilt."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import deep_ep
+from wheels import compiler, toolchain, variants
+
+pytest.importorskip("elftools", reason="needs the audit dependency group")
+from wheels import audit
+from wheels.audit import kernels, package
+from wheels.audit.wheel import Wheel
+
+MODULE = """
+#include <Python.h>
+extern "C" int nvshmem_my_pe();
+static PyObject* update_mask(PyObject*, PyObject*) { return PyLong_FromLong(%s); }
+static PyMethodDef methods[] = {{"low_latency_update_mask_buffer", update_mask, METH_VARARGS}, {}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_core", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit__core() { return PyModule_Create(&definition); }
+"""
+# It keeps 96 values in registers.
+GREEDY_KERNEL = """
+namespace deep_ep {
+__global__ void dispatch_kernel(volatile float* data) {
+  float values[96];
+  for (int i = 0; i < 96; ++i) values[i] = data[i];
+  for (int i = 0; i < 96; ++i) data[i] = values[95 - i];
+}
+}
+"""
+
+
+def describe(root, name, *requirements):
+    (folder := root / f"{name.replace('-', '_')}-1.dist-info").mkdir(parents=True, exist_ok=True)
+    (folder / "METADATA").write_text(
+        "".join([f"Name: {name}\n", *(f"Requires-Dist: {each}\n" for each in requirements)])
+    )
+
+
+@pytest.fixture
+def wheel(tmp_path):
+    """A base wheel, unpacked."""
+    root, unwanted = tmp_path / "wheel", shutil.ignore_patterns("_nvshmem.*", "NVSHMEM*", "__pycache__")
+    shutil.copytree(Path(deep_ep.__file__).parent, root / "deep_ep", ignore=unwanted)
+    describe(root, "deep-ep", "torch", 'deep-ep-nvshmem==1; extra == "nvshmem"')
+    return Wheel("base.whl", root, dataclasses.replace(variants.from_environment(os.environ), modules=("core",)), 1)
+
+
+def replace_core(wheel, source, *flags):
+    command = ["g++", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "-xc++", "-", "-xnone", *flags]
+    subprocess.run([*command, "-o", wheel.modules()["core"]], input=source, text=True, check=True)
+
+
+def problems(rule, wheel):
+    assert rule in audit.RULES
+    return "\n".join(rule(wheel))
+
+
+def run_audit(wheel, row):
+    with zipfile.ZipFile(file := wheel.root.with_name("packed.whl"), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in wheel.files():
+            archive.write(wheel.root / name, name)
+    command = [sys.executable, "-m", "wheels.audit", f"{row}={file}"]
+    return subprocess.run(command, cwd=compiler.ROOT, capture_output=True, text=True)
+
+
+def test_the_installed_package_passes(wheel):
+    assert audit.audit([wheel]) == []
+
+
+def test_upstreams_fault_a_mask_function_that_needs_nvshmem(wheel):
+    replace_core(wheel, MODULE % "0")
+    assert not problems(package.loads_with_immediate_binding, wheel)
+    replace_core(wheel, MODULE % "nvshmem_my_pe()", "-Wl,-z,lazy")
+    result = run_audit(wheel, "base")
+    assert result.returncode == 1
+    assert (
+        "undefined symbol: nvshmem_my_pe" in result.stderr and "core refers to NVSHMEM: nvshmem_my_pe" in result.stderr
+    )
+
+
+def test_an_unknown_variant_is_refused(wheel):
+    result = run_audit(wheel, "sm80")
+    assert result.returncode == 2 and "'sm80' is not in the table, which has base-sm80" in result.stderr
+
+
+def test_nvshmem_in_a_base_wheel(wheel):
+    (wheel.root / "deep_ep/_nvshmem.so").write_bytes(b"")
+    describe(wheel.root, "deep-ep", "deep-ep-nvshmem", 'nvshmem4py-cu13; extra == "nvshmem"')
+    replace_core(wheel, MODULE % '*(volatile char*)"nvshmemi_device_state"')
+    found = problems(package.base_has_no_nvshmem, wheel)
+    for text in ("code linked in", "files: deep_ep/_nvshmem.so", "depends on deep-ep-nvshmem", "depends on nvshmem4py"):
+        assert text in found
+    assert "['core', 'nvshmem'], not ['core']" in problems(package.has_its_modules, wheel)
+    assert "no NVSHMEM-LICENSE.txt" in problems(package.ships_nvidias_licence, wheel)
+
+
+@pytest.mark.parametrize("library", ["libtorch_cpu.so", "libc10.so", "libcuda.so.1"])
+def test_a_forbidden_link(wheel, tmp_path, library):
+    subprocess.run(
+        ["g++", "-shared", "-xc++", os.devnull, f"-Wl,-soname,{library}", "-o", tmp_path / library], check=True
+    )
+    replace_core(wheel, MODULE % "0", "-Wl,--no-as-needed", tmp_path / library)
+    assert problems(package.links_neither_torch_nor_the_driver, wheel) == f"core links {library}"
+
+
+def test_an_exported_nvshmem_symbol(wheel):
+    replace_core(wheel, MODULE % "0" + 'extern "C" void nvshmemi_init_thread() {}')
+    assert problems(package.exports_no_nvshmem, wheel) == "core exports nvshmemi_init_thread"
+
+
+def test_a_missing_or_extra_architecture(wheel):
+    built = wheel.variant.targets
+    for claimed in (built[1:], (*built, variants.Target("12.0"))):
+        wheel.variant = variants.Variant(claimed)
+        assert "core has machine code for" in problems(kernels.has_exactly_its_architectures, wheel)
+    wheel.variant = variants.Variant(tuple(variants.Target(each.capability, not each.ptx) for each in built))
+    assert problems(kernels.has_exactly_its_architectures, wheel).startswith("core has PTX for")
+
+
+def test_a_kernel_without_tma_and_with_too_many_registers(wheel, tmp_path, monkeypatch):
+    launches = kernels.probe("launches", wheel.modules()["core"], variants.TARGETS["9.0"])
+    monkeypatch.setattr(kernels, "probe", lambda *_: launches)
+    (source := tmp_path / "greedy.cu").write_text(GREEDY_KERNEL)
+    command = [toolchain.Cuda.find().nvcc, "-gencode=arch=compute_90,code=sm_90", "-c", source]
+    subprocess.run([*command, "-o", wheel.modules()["core"]], check=True)
+    wheel.variant = variants.MATRIX["base-sm90"]
+
+    assert problems(kernels.uses_tma_on_sm90, wheel) == "core's dispatch kernel for sm90 has no TMA instruction"
+    found = problems(kernels.launches_fit, wheel)
+    assert "registers, too many for 1 x" in found and "kernels and launches for sm90 differ in ['clean'" in found
+
+
+def test_a_launch_that_needs_too_much_shared_memory(wheel, monkeypatch):
+    monkeypatch.setitem(variants.TARGETS, wheel.variant.targets[0].capability, 64 << 10)
+    assert "dispatch_send kernel" in (found := problems(kernels.launches_fit, wheel)) and "the GPU has 65536" in found
+    assert kernels.misfit(kernels.Kernel("any", "", 8, 0), (1056, 0, 1), 1) == "is launched with 1056 threads"
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ("Buffer.low_latency_clean_mask_buffer = lambda self, extra: None", "Buffer.low_latency_clean_mask_buffer"),
+        ("__all__.remove('topk_idx_t')", "deep_ep.topk_idx_t"),
+    ],
+)
+def test_an_interface_that_differs(wheel, change, name):
+    with (wheel.root / "deep_ep/__init__.py").open("a") as file:
+        file.write(change)
+    assert problems(package.has_the_common_interface, wheel).endswith(name)
+
+
+def test_a_base_wheel_that_is_too_large(wheel):
+    wheel.packed_bytes = 5_000_000
+    assert "must have under 5000000" in problems(package.is_small, wheel)
+
+
+def test_two_distributions_that_own_one_file(wheel, tmp_path, monkeypatch):
+    monkeypatch.setattr(audit, "RULES", ())
+    addon = Wheel("addon.whl", tmp_path / "addon", variants.RELEASED["addon"], 1)
+    describe(addon.root, "deep-ep-nvshmem")
+    assert audit.audit([wheel, addon]) == []
+    (addon.root / "deep_ep").mkdir()
+    (addon.root / "deep_ep/__init__.py").touch()
+    assert audit.audit([wheel, addon]) == ["base.whl and addon.whl both own deep_ep/__init__.py"]

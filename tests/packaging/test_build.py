@@ -1,0 +1,51 @@
+"""Objects are shared and never stale, and a bad setting stops a build before it compiles."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from wheels import compiler, toolchain, variants
+
+
+def test_an_object_is_reused_exactly_when_its_inputs_are_equal(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "OBJECTS", tmp_path / "objects")
+
+    def build(folder, header="1", flag="-DB=1"):
+        (folder := tmp_path / folder).mkdir(exist_ok=True)
+        (folder / "a.hpp").write_text(f"#define A {header}\n")
+        (folder / "a.cpp").write_text('#include "a.hpp"\nint value = A + 10 * B;\n')
+        os.utime(folder / "a.hpp", (0, 0))
+        result = compiler.compile_object(["g++"], [flag], [folder], folder / "a.cpp")
+        return result, result.stat().st_mtime_ns
+
+    first = build("one")
+    assert build("another place") == first
+    assert len({each[0].read_bytes() for each in (first, build("one", header="2"), build("one", flag="-DB=2"))}) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "complaint"),
+    [
+        ("TORCH_CUDA_ARCH_LIST", "7.5;8.0", "has '7.5'; allowed are 8.0, 8.6"),
+        ("DISABLE_NVSHMEM", "maybe", "is 'maybe'; allowed are 1, true"),
+        ("DEEP_EP_NVSHMEM_VERSION", "3.3.20", "allowed are releases 3.x.y from 3.4.5"),
+        ("CUDA_HOME", os.devnull, "has no nvcc; set CUDA_HOME"),
+    ],
+)
+def test_a_bad_setting_is_one_line(name, value, complaint):
+    program = "from wheels import backend; backend.get_requires_for_build_wheel()"
+    options = {"cwd": compiler.ROOT, "env": os.environ | {name: value}, "capture_output": True, "text": True}
+    result = subprocess.run([sys.executable, "-c", program], **options)
+    assert result.returncode == 1 and complaint in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
+
+
+def test_only_builds_with_the_module_fetch_nvshmem(monkeypatch):
+    for name in ("CUDA_HOME", "NVSHMEM_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("DEEP_EP_NVSHMEM_VERSION", " v3.8.0\r")
+    assert len(toolchain.build_requirements(variants.RELEASED["base"])) == 1
+    assert toolchain.build_requirements(variants.RELEASED["addon"])[1:] == ["nvidia-nvshmem-cu13==3.8.0"]
+    monkeypatch.setenv("NVSHMEM_DIR", "/opt/nvshmem")
+    assert len(toolchain.build_requirements(variants.RELEASED["addon"])) == 1

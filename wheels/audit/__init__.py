@@ -1,0 +1,28 @@
+"""Checks that wheels are what their rows of the table say. It needs torch and the `audit` dependency group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from wheels.audit import kernels, package
+from wheels.audit.wheel import Wheel
+
+# Each yields what is wrong with one wheel.
+RULES = (
+    package.has_its_modules,
+    package.loads_with_immediate_binding,
+    package.base_has_no_nvshmem,
+    package.links_neither_torch_nor_the_driver,
+    package.exports_no_nvshmem,
+    package.ships_nvidias_licence,
+    package.has_the_common_interface,
+    package.is_small,
+    kernels.has_exactly_its_architectures,
+    kernels.uses_tma_on_sm90,
+    kernels.launches_fit,
+)
+
+
+def audit(wheels: Sequence[Wheel]) -> list[str]:
+    problems = [f"{wheel.name}: {problem}" for wheel in wheels for rule in RULES for problem in rule(wheel)]
+    return problems + list(package.own_different_files(wheels))
