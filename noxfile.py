@@ -41,6 +41,14 @@ def install(session: nox.Session, wheel: Path, *addon: Path, nvshmem: bool) -> N
     session.install(f"{wheel}[test{',nvshmem' * nvshmem}]", *map(str, addon), *AUDIT)
 
 
+def install_callers(session: nox.Session) -> None:
+    """Of megatron-core the tests load one file, so neither its requirements nor its Python matter."""
+    session.install("transformers>=5,<6")
+    session.env["PYTHONPATH"] = folder = str(Path(session.create_tmp(), "megatron").resolve())
+    options = ["--no-deps", "--python-version=3.12", "--ignore-requires-python", "--only-binary=:all:", "--upgrade"]
+    session.run("python", "-m", "pip", "install", "--quiet", *options, f"--target={folder}", "megatron-core==0.21.0")
+
+
 def audit(session: nox.Session, wheels: dict[str, Path]) -> None:
     session.run("python", "-m", "wheels.audit", *(f"{row}={wheel}" for row, wheel in wheels.items()))
 
@@ -103,6 +111,7 @@ def tests(session: nox.Session) -> None:
     """The whole suite, on the released pair. Tests that need a GPU skip where there is none."""
     released_pair(session)
     session.install(*toolchain.build_requirements(VARIANTS["base"]))  # Some tests compile.
+    install_callers(session)
     pytest(session, VARIANTS["source"], "tests")
 
 
@@ -146,4 +155,5 @@ def gpu(session: nox.Session, build_name: str) -> None:
     install(session, build(session, chosen), nvshmem="nvshmem" in chosen.modules)
     if "nvshmem" in chosen.modules:
         session.install(*toolchain.build_requirements(VARIANTS["base"]))  # To compile the strict network.
+    install_callers(session)
     pytest(session, chosen, "tests", "--gpu")

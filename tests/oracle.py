@@ -96,3 +96,26 @@ def assert_identical(actual, expected, what="result"):
             f"{what} differs in {int(wrong.sum())} of {wrong.numel()} elements; at {first} it is "
             f"{actual[first].item()}, not {expected[first].item()}"
         )
+
+
+def expanded_order(indices, expert):
+    """The (token, column) pairs that make an expert's rows. `indices` has the received tokens, in their order."""
+    return (indices == expert).nonzero(as_tuple=True)
+
+
+def combined_columns(terms, owners, ranks, biases=(), node_of=None):
+    """`terms[t, k]` comes from rank `owners[t, k]`, or from nobody. They are added by rank, and then by column."""
+
+    def add_up(ranks, start):
+        for rank, column in itertools.product(ranks, range(owners.size(1))):
+            start = start + torch.where(owners[:, column, None] == rank, terms[:, column].float(), 0)
+        return start
+
+    total = zero = torch.zeros(len(terms), terms.size(2), device=terms.device)
+    for bias in biases:
+        total = total + bias.float()
+    if node_of is None:
+        return add_up(range(ranks), total).to(terms.dtype)
+    for node in range(max(node_of) + 1):
+        total = total + add_up([r for r in range(ranks) if node_of[r] == node], zero).to(terms.dtype).float()
+    return total.to(terms.dtype)

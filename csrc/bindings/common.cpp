@@ -14,7 +14,7 @@ static py::dict launch_bounds() {
     bounds[kernel] = py::make_tuple(threads, shared_bytes, blocks);
   };
   add("layout", LayoutParams::kThreads);
-  for (const char* kernel : {"count", "place"}) add(kernel, kRoutingThreads);
+  for (const char* kernel : {"ordinal", "count", "place"}) add(kernel, kRoutingThreads);
   add("dispatch_send", with_doorman(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts), 2);
   add("dispatch_receive", with_doorman(Dispatch::kMaxReceiveWorkers));
   add("combine_send", with_doorman(Combine::kMaxSendWorkers));

@@ -42,6 +42,27 @@ static void bind_arguments(py::module_& module) {
       .def_static("inbound_bytes", &Route::inbound_bytes, "capacity"_a, "entries"_a);
 }
 
+static void bind_arrangement(py::module_& module) {
+  local_class<Groups>(module, "Groups")
+      .def(py::init<>())
+      .def(py::init([](int alignment, bool expanded, Address counts, Address prefix, Address source_prefix,
+                       Address first_rows, Address total_counts) {
+        constexpr auto at = pointer<int32_t>;
+        return Groups{alignment, expanded, at(counts), at(prefix), at(source_prefix), at(first_rows), at(total_counts)};
+      }));
+
+  local_class<Provenance>(module, "Provenance")
+      .def(py::init<>())
+      .def(py::init([](Address metadata, Address local, int topk, int capacity) {
+        return Provenance{pointer<int32_t>(metadata), pointer<bool>(local), topk, capacity};
+      }));
+
+  local_class<Arrangement>(module, "Arrangement")
+      .def(py::init<int>(), "rows"_a)
+      .def(py::init<int, bool, bool, Groups, Provenance>(), "rows"_a, "expanded"_a, "zeroes_padding"_a, "groups"_a,
+           "provenance"_a);
+}
+
 static void bind_geometry(py::module_& module) {
   local_class<Geometry>(module, "Geometry")
       .def_readonly("threads", &Geometry::threads)
@@ -56,9 +77,9 @@ static void bind_geometry(py::module_& module) {
         return py::dict("senders"_a = g.crew.senders, "teams"_a = g.crew.teams, "summers"_a = g.crew.summers,
                         "depth"_a = g.crew.depth);
       });
-  module.def("dispatch_geometry", &dispatch_geometry, "payload"_a, "most_links"_a, "blocks"_a, "window_bytes"_a,
-             "limits"_a);
-  module.def("combine_geometry", &combine_geometry, "payload"_a, "ranks"_a, "most_links"_a, "window_bytes"_a,
+  module.def("dispatch_geometry", &dispatch_geometry, "payload"_a, "expanded"_a, "most_links"_a, "blocks"_a,
+             "window_bytes"_a, "limits"_a);
+  module.def("combine_geometry", &combine_geometry, "payload"_a, "parts"_a, "most_links"_a, "window_bytes"_a,
              "limits"_a);
 }
 
@@ -74,10 +95,15 @@ static void layout(const NormalMode& mode, Address stream, int tokens, Experts e
                                   pointer<bool>(membership)});
 }
 
+static void number(const NormalMode& mode, Address stream, int tokens, Experts experts, Address ids, Address choices) {
+  mode.number(as_stream(stream), {{}, tokens, experts, pointer(ids), pointer<Choice>(choices)});
+}
+
 static void count(const NormalMode& mode, const Request& request, const Route& route, Experts experts,
-                  Address membership, Address per_expert, Address ids, uint64_t ticket) {
-  mode.count(request,
-             {{}, route, experts, pointer<bool>(membership), pointer<int32_t>(per_expert), pointer(ids), ticket});
+                  Address membership, Address per_expert, Address ids, uint64_t ticket, const Groups& groups) {
+  mode.count(
+      request,
+      {{}, route, experts, pointer<bool>(membership), pointer<int32_t>(per_expert), pointer(ids), ticket, groups});
 }
 
 // The number of rows, that of entries, and the tokens of each local expert; or None.
@@ -91,10 +117,12 @@ static std::optional<std::tuple<int, int, std::vector<int>>> await_counts(const 
 
 void bind_normal(py::module_& module) {
   bind_arguments(module);
+  bind_arrangement(module);
   bind_geometry(module);
   local_class<NormalMode>(module, "NormalMode")
       .def(py::init<std::shared_ptr<Window>, Limits>(), "window"_a, "limits"_a)
       .def("layout", &layout, kUnlocked)
+      .def("number", &number, kUnlocked)
       .def("count", &count, kUnlocked)
       .def("await_counts", &await_counts, kUnlocked)
       .def("place", &NormalMode::place, kUnlocked)

@@ -78,10 +78,11 @@ static void bind_records(py::module_& module) {
       .def_property_readonly("ours", [](const Failure& failure) { return words_of(failure.ours); })
       .def_property_readonly("theirs", [](const Failure& failure) { return words_of(failure.theirs); });
 
-  local_class<BadExpert>(module, "BadExpert")
-      .def_readonly("id", &BadExpert::id)
-      .def_readonly("token", &BadExpert::token)
-      .def_readonly("experts", &BadExpert::experts);
+  local_class<BadEntry>(module, "BadEntry")
+      .def_property_readonly("kind", [](const BadEntry& entry) { return int(entry.kind); })
+      .def_readonly("row", &BadEntry::row)
+      .def_readonly("limit", &BadEntry::limit)
+      .def_readonly("value", &BadEntry::value);
 }
 
 void bind_window(py::module_& module) {
@@ -96,7 +97,7 @@ void bind_window(py::module_& module) {
       .def("has_news", &Window::has_news)
       .def("failure", &Window::failure)
       .def("take_low_latency_failure", &Window::take_low_latency_failure)
-      .def("take_bad_expert", &Window::take_bad_expert)
+      .def("take_bad_entry", &Window::take_bad_entry)
       .def("abandon", &Window::abandon);
 }
 

@@ -43,7 +43,7 @@ __device__ inline void copy_vectors(byte* to, const byte* from, int bytes) {
 __device__ inline void copy_words(byte* to, const Matrix& from, int64_t row) {
 #pragma unroll 1
   for (int word = lane(); word < from.words(); word += kWarpSize) {
-    reinterpret_cast<uint32_t*>(to)[word] = *reinterpret_cast<const uint32_t*>(from.row(row) + word * from.word_stride);
+    reinterpret_cast<uint32_t*>(to)[word] = from.word(row, word);
   }
 }
 

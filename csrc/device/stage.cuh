@@ -16,13 +16,13 @@ class Stage {
     __syncwarp();
   }
 
-  // Starts to assemble a packet from one row of the caller's tensors.
-  __device__ void load_row(const Packet& packet, const Payload& from, int row, int piece) {
+  // Starts to assemble a packet from the caller's tensors. Only expanded rows are not numbered like their `token`.
+  __device__ void load_row(const Packet& packet, const Payload& from, int token, int row, int piece) {
     await_reads();
     if (packet.has_trailer(piece)) {
-      copy_words_in(data_ + packet.indices_at, from.indices, row, landed_);
-      copy_words_in(data_ + packet.weights_at, from.weights, row, landed_);
-      copy_words_in(data_ + packet.scales_at, from.scales, row, landed_);
+      copy_words_in(data_ + packet.indices_at, from.indices, token, landed_);
+      copy_words_in(data_ + packet.weights_at, from.weights, token, landed_);
+      copy_words_in(data_ + packet.scales_at, from.scales, token, landed_);
     }
     copy_in(data_, from.rows.row(row) + packet.offset_in_row(piece), packet.bytes_of_row(piece), Cache::stream(),
             landed_);

@@ -28,8 +28,11 @@ void load_kernels(int device) {
   normal.layout.load();
   normal.count.load();
   normal.place.load();
-  normal.dispatch.load(shared_bytes);
-  for (const auto& kernel : normal.combine) kernel.load(shared_bytes);
+  normal.ordinal.load();
+  for (const TransferKernels& transfer : normal.transfer) {
+    transfer.dispatch.load(shared_bytes);
+    for (const auto& kernel : transfer.combine) kernel.load(shared_bytes);
+  }
 
   const LowLatencyKernels& low_latency = kLowLatencyKernels;
   low_latency.dispatch_send.load();

@@ -26,8 +26,9 @@ namespace detail {
 constexpr int kStaticSharedBytes = 384;  // Kept back for the kernels' own variables.
 
 // Where shared memory is scarce, smaller pieces keep enough independent copies in flight.
-inline Packet cut(const Payload& payload, const Limits& limits) {
-  return Packet::of(payload, limits.shared_bytes >= 8 * kMaxPieceBytes ? kMaxPieceBytes : kMaxPieceBytes / 2);
+inline Packet cut(const Payload& payload, const Limits& limits, bool trail_all = false) {
+  return Packet::of(payload, limits.shared_bytes >= 8 * kMaxPieceBytes ? kMaxPieceBytes : kMaxPieceBytes / 2,
+                    trail_all);
 }
 
 inline int stages_that_fit(const Packet& packet, int shared_bytes) {
@@ -45,7 +46,7 @@ inline Ring fit_ring(const Packet& packet, int parts, size_t window_bytes, size_
   return {nullptr, Divisor(slots), parts, packet.stride()};
 }
 
-// Likewise for the links, of which only the slots in flight have to stay in L2.
+// Likewise for the links.
 inline Links fit_links(const Packet& packet, int most_links, const Limits& limits) {
   const size_t bytes = std::min(Links::bytes_per_link(most_links), limits.l2_bytes / 3);
   return {nullptr, Divisor(std::clamp<size_t>(bytes / packet.stride(), 1, kMaxSlots)), packet.stride()};
@@ -53,14 +54,14 @@ inline Links fit_links(const Packet& packet, int most_links, const Limits& limit
 
 }  // namespace detail
 
-inline Geometry dispatch_geometry(const Payload& payload, int most_links, int blocks, size_t window_bytes,
-                                  const Limits& limits) {
+inline Geometry dispatch_geometry(const Payload& payload, bool expanded, int most_links, int blocks,
+                                  size_t window_bytes, const Limits& limits) {
   constexpr int kExporters = 112;
-  Geometry geometry{detail::cut(payload, limits)};
+  Geometry geometry{detail::cut(payload, limits, expanded)};
   const Packet& packet = geometry.packet;
   // Each slot is read from all over the GPU, and a partitioned L2 keeps a copy on each side.
   // Across nodes a ring carries the tokens of several sources.
-  geometry.ring = detail::fit_ring(packet, 1, window_bytes, limits.l2_bytes / (kAcrossNodes ? 4 : 6));
+  geometry.ring = detail::fit_ring(packet, 1, window_bytes, limits.l2_bytes / (kAcrossNodes ? 3 : 6));
   geometry.links = detail::fit_links(packet, most_links, limits);
   // Exporters that find no slot only poll, so with more blocks each has fewer.
   const int other_warps = 1 + (kAcrossNodes ? std::clamp(kExporters / blocks, 4, 12) : 0);
@@ -72,12 +73,12 @@ inline Geometry dispatch_geometry(const Payload& payload, int most_links, int bl
   return geometry;
 }
 
-inline Geometry combine_geometry(const Payload& payload, int ranks, int most_links, size_t window_bytes,
+inline Geometry combine_geometry(const Payload& payload, int parts, int most_links, size_t window_bytes,
                                  const Limits& limits) {
   constexpr int kMinDepth = 3, kMaxDepth = 8;
   Geometry geometry{detail::cut(payload, limits)};
   const Packet& packet = geometry.packet;
-  geometry.ring = detail::fit_ring(packet, std::max(ranks - 1, 1), window_bytes, limits.l2_bytes / 2);
+  geometry.ring = detail::fit_ring(packet, std::max(parts, 1), window_bytes, limits.l2_bytes / 2);
   geometry.links = detail::fit_links(packet, most_links, limits);
 
   // Sending and summing read about as many bytes, so each side gets half of the stages. A gatherer works through a

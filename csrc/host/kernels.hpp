@@ -34,12 +34,17 @@ struct Kernel {
   }
 };
 
-struct NormalKernels {
-  Kernel<LayoutParams> layout;
-  Kernel<CountParams> count;
-  Kernel<PlaceParams> place;
+struct TransferKernels {
   Kernel<DispatchParams> dispatch;
   Kernel<CombineParams> combine[3];  // By Element.
+};
+
+struct NormalKernels {
+  Kernel<LayoutParams> layout;
+  Kernel<OrdinalParams> ordinal;
+  Kernel<CountParams> count;
+  Kernel<PlaceParams> place;
+  TransferKernels transfer[2];  // Compact, and expanded.
 };
 
 struct LowLatencyKernels {

@@ -20,6 +20,13 @@ void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
   kNormalKernels.layout.launch({blocks, LayoutParams::kThreads}, stream, params);
 }
 
+void NormalMode::number(cudaStream_t stream, OrdinalParams params) const {
+  const DeviceGuard guard(window_->device());
+  params.context = window_->context({});
+  const dim3 blocks(ceil_div(window_->group().size() * params.experts.per_rank, OrdinalParams::kExpertsPerBlock));
+  kNormalKernels.ordinal.launch({blocks, kRoutingThreads}, stream, params);
+}
+
 void NormalMode::count(const Request& request, CountParams params) const {
   const DeviceGuard guard(window_->device());
   params.context = window_->context(request.signature);
@@ -46,27 +53,31 @@ void NormalMode::place(const Request& request, const Route& route) const {
 }
 
 void NormalMode::dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                          Experts experts) const {
+                          Experts experts, const Arrangement& arrangement) const {
   const DeviceGuard guard(window_->device());
-  const Geometry geometry = dispatch_geometry(in, window_->group().directory.most_links, blocks(request),
-                                              window_->layout().ring_bytes, limits_);
-  kNormalKernels.dispatch.launch(grid(request, geometry), request.stream,
-                                 {transfer(request, route, in, out, geometry), experts});
+  const Geometry geometry = dispatch_geometry(in, arrangement.expanded, window_->group().directory.most_links,
+                                              blocks(request), window_->layout().ring_bytes, limits_);
+  const DispatchParams params{transfer(request, route, in, out, geometry, arrangement.provenance), experts,
+                              arrangement.groups, arrangement.rows, arrangement.zeroes_padding};
+  kNormalKernels.transfer[arrangement.expanded].dispatch.launch(grid(request, geometry), request.stream, params);
 }
 
 void NormalMode::combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                         const std::vector<Matrix>& biases, Element element) const {
+                         const std::vector<Matrix>& biases, Element element, const Arrangement& arrangement) const {
   const DeviceGuard guard(window_->device());
   const Group& group = window_->group();
+  const int parts = arrangement.expanded ? arrangement.provenance.topk : group.largest_node() - 1;
   const Geometry geometry =
-      combine_geometry(in, group.largest_node(), group.directory.most_links, window_->layout().ring_bytes, limits_);
-  CombineParams params{transfer(request, route, in, out, geometry), geometry.crew, int(biases.size())};
+      combine_geometry(in, parts, group.directory.most_links, window_->layout().ring_bytes, limits_);
+  CombineParams params{transfer(request, route, in, out, geometry, arrangement.provenance), geometry.crew,
+                       arrangement.rows, int(biases.size())};
   std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
-  kNormalKernels.combine[int(element)].launch(grid(request, geometry), request.stream, params);
+  const auto& kernel = kNormalKernels.transfer[arrangement.expanded].combine[int(element)];
+  kernel.launch(grid(request, geometry), request.stream, params);
 }
 
 Transfer NormalMode::transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                              const Geometry& geometry) const {
+                              const Geometry& geometry, const Provenance& provenance) const {
   Transfer transfer{window_->context(request.signature),
                     route,
                     in,
@@ -74,7 +85,8 @@ Transfer NormalMode::transfer(const Request& request, const Route& route, const 
                     geometry.packet,
                     geometry.ring,
                     geometry.stages,
-                    geometry.links};
+                    geometry.links,
+                    provenance};
   transfer.ring.base = window_->ring();
   transfer.links.base = window_->links();
   return transfer;

@@ -17,26 +17,36 @@ struct Request {
   int num_sms;
 };
 
+// How the received rows lie: those that a dispatch writes, or that a combine reads.
+struct Arrangement {
+  int rows;
+  bool expanded = false;
+  bool zeroes_padding = false;
+  Groups groups;
+  Provenance provenance;
+};
+
 class NormalMode {
  public:
   NormalMode(std::shared_ptr<Window> window, Limits limits) : window_(std::move(window)), limits_(limits) {}
 
   // These take their parameters with the context still empty.
   void layout(cudaStream_t stream, LayoutParams params) const;
+  void number(cudaStream_t stream, OrdinalParams params) const;
   void count(const Request& request, CountParams params) const;
 
   // Spins until the counts with this ticket are there. Null if the buffer fails or `patience` runs out first.
   const Counts* await_counts(uint64_t ticket, std::chrono::duration<double> patience) const;
 
   void place(const Request& request, const Route& route) const;
-  void dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                Experts experts) const;
+  void dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out, Experts experts,
+                const Arrangement& arrangement) const;
   void combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
-               const std::vector<Matrix>& biases, Element element) const;
+               const std::vector<Matrix>& biases, Element element, const Arrangement& arrangement) const;
 
  private:
   Transfer transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                    const Geometry& geometry) const;
+                    const Geometry& geometry, const Provenance& provenance) const;
   int blocks(const Request& request) const { return std::clamp(request.num_sms, 1, limits_.sms); }
   Grid grid(const Request& request, const Geometry& geometry) const;
 

@@ -36,7 +36,7 @@ Context Window::context(const Signature& signature) const {
 
 bool Window::has_news() const {
   return load_acquire(report_->low_latency.cause) != Cause::kNone ||
-         load_acquire(report_->bad_expert.written) != report_->bad_expert.read;
+         load_acquire(report_->complaint.written) != report_->complaint.read;
 }
 
 std::optional<Failure> Window::failure() const {
@@ -49,12 +49,12 @@ std::optional<Failure> Window::take_low_latency_failure() {
   return std::exchange(report_->low_latency, {});
 }
 
-std::optional<BadExpert> Window::take_bad_expert() {
-  BadExpert& record = report_->bad_expert;
+std::optional<BadEntry> Window::take_bad_entry() {
+  Complaint& record = report_->complaint;
   if (load_acquire(record.written) == record.read) return std::nullopt;
-  const BadExpert copy = record;
+  const Complaint copy = record;
   __atomic_store_n(&record.read, copy.written, __ATOMIC_RELEASE);
-  return copy;
+  return copy.entry;
 }
 
 const Counts* Window::counts(uint64_t ticket) const {

@@ -27,7 +27,7 @@ class Window {
   bool has_news() const;                   // Anything to take.
   std::optional<Failure> failure() const;  // Of normal mode, where it is final.
   std::optional<Failure> take_low_latency_failure();
-  std::optional<BadExpert> take_bad_expert();
+  std::optional<BadEntry> take_bad_entry();
   const Counts* counts(uint64_t ticket) const;
   void abandon();  // Stops normal mode's waiting kernels.
 

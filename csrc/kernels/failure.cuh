@@ -63,24 +63,25 @@ __device__ __noinline__ inline void fail_by_mismatch(const Context& context, int
 
 // By any thread. Records are numbered, and only one thread can take the number after the last that the host has read:
 // so there is one writer at a time, without an atomic on host memory.
-__device__ __noinline__ inline void report_bad_expert(const Context& context, int64_t id, int token, int experts) {
-  BadExpert& record = context.report->bad_expert;
+__device__ __noinline__ inline void report_bad_entry(const Context& context, BadEntry entry) {
+  Complaint& record = context.report->complaint;
   const uint32_t read = load_relaxed(&record.read);
-  if (atomicCAS(&context.group.control().progress.bad_experts, read, read + 1) != read) return;
-  record.id = id, record.token = token, record.experts = experts;
+  if (atomicCAS(&context.group.control().progress.bad_entries, read, read + 1) != read) return;
+  record.entry = entry;
   fence_release();  // The host reads the record once it sees its number.
   store_relaxed(&record.written, read + 1);
 }
 
 // By a block. Sets every bit of rows [begin, end) of a contiguous matrix: NaN in any float, -1 in any integer.
-__device__ inline void fill_with_ones(const Matrix& matrix, int begin, int end) {
+__device__ __noinline__ inline void fill_with_ones(Matrix matrix, int begin, int end) {
   const int64_t words = int64_t{end - begin} * matrix.words();
 #pragma unroll 1
   for (int64_t word = threadIdx.x; word < words; word += blockDim.x) matrix.row<uint32_t>(begin)[word] = ~0u;
 }
 
-__device__ inline Matrix as_column(int32_t* values) {
-  return {reinterpret_cast<byte*>(values), kWordBytes, kWordBytes, kWordBytes};
+// Absent if `values` is null.
+__device__ inline Matrix as_matrix(int32_t* values, int columns = 1) {
+  return {reinterpret_cast<byte*>(values), columns * kWordBytes, kWordBytes, values ? columns * kWordBytes : 0};
 }
 
 // By a block.

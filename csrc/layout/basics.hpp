@@ -62,6 +62,9 @@ struct Matrix {
   __host__ __device__ T* row(int64_t index) const {
     return reinterpret_cast<T*>(data + index * row_stride);
   }
+  __host__ __device__ uint32_t& word(int64_t index, int column) const {
+    return *reinterpret_cast<uint32_t*>(row(index) + column * word_stride);
+  }
 };
 
 enum class Element { kBfloat16, kFloat16, kFloat32 };

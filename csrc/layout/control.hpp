@@ -55,7 +55,7 @@ struct Progress {
   uint64_t calls;   // Kernels that have finished.
   uint64_t stamps;  // Flag values that they have used up.
   uint32_t blocks_done;
-  uint32_t bad_experts;  // Records begun.
+  uint32_t bad_entries;  // Records begun.
   alignas(kLineBytes) uint32_t producer_claims;
   alignas(kLineBytes) uint32_t consumer_claims;
   alignas(kLineBytes) uint32_t link_claims;
@@ -90,8 +90,9 @@ struct Control {
   Flags bitmap_sent;
   uint32_t bitmap[2][kMaxRanks][kBitmapWords];
 
-  Flags filled[kMaxSlots];   // "The data that you need from me is in this slot."
-  Flags vacated[kMaxSlots];  // "I no longer need this slot."
+  Flags filled[kMaxSlots];              // "The data that you need from me is in this slot."
+  Flags vacated[kMaxSlots];             // "I no longer need this slot."
+  RankSet parts[kMaxSlots][kWarpSize];  // Published by `filled` in an expanded combine: those that I have written.
 };
 
 }  // namespace deep_ep

@@ -26,12 +26,19 @@ struct Failure {
   Signature ours, theirs;
 };
 
-// An expert id out of range. It was treated as -1 and the call went on.
-struct BadExpert {
+// A number in one of the caller's tensors that makes no sense. The call went on, and wrote nothing out of bounds.
+struct BadEntry {
+  enum Kind { kNoSuchExpert, kRepeatedExpert, kNoSuchRow, kTooManyRows };
+
+  Kind kind;
+  int row, limit;
+  int64_t value;
+};
+
+struct Complaint {
   uint32_t written;  // Stored last: how many records there have been.
-  uint32_t read;     // How many the host has taken. Until it catches up, further bad ids go unrecorded.
-  int token, experts;
-  int64_t id;
+  uint32_t read;     // How many the host has taken. Until it catches up, further bad entries go unrecorded.
+  BadEntry entry;
 };
 
 // What a dispatch is about to receive.
@@ -43,7 +50,7 @@ struct Counts {
 
 struct Report {
   Failure normal, low_latency;
-  BadExpert bad_expert;
+  Complaint complaint;
   Counts counts;
 };
 

@@ -12,7 +12,7 @@ struct Payload {
   Matrix rows, indices, weights, scales;
 };
 
-// A row travels as one or more pieces, and the token's other fields ride behind the first:
+// A row travels as one or more pieces, and the token's other fields ride behind the first, or if need be behind each:
 //
 //   | piece 0 | indices | weights | scales |      | piece 1 |      ...
 struct Packet {
@@ -20,9 +20,10 @@ struct Packet {
   int piece_bytes;  // The last piece may be shorter.
   Divisor pieces;
   int indices_at, weights_at, scales_at;
-  int full_bytes;  // Piece 0 with its trailer.
+  int full_bytes;  // A piece with its trailer.
+  int trailers;    // The pieces that have one.
 
-  static Packet of(const Payload& payload, int max_piece_bytes) {
+  static Packet of(const Payload& payload, int max_piece_bytes, bool trail_all) {
     Packet packet;
     packet.row_bytes = payload.rows.row_bytes;
     const int even_share = ceil_div(packet.row_bytes, ceil_div(packet.row_bytes, max_piece_bytes));
@@ -32,21 +33,24 @@ struct Packet {
     packet.weights_at = packet.indices_at + payload.indices.row_bytes;
     packet.scales_at = packet.weights_at + payload.weights.row_bytes;
     packet.full_bytes = round_up(packet.scales_at + payload.scales.row_bytes, kVectorBytes);
+    packet.trailers = packet.full_bytes == packet.piece_bytes ? 0 : trail_all ? int(packet.pieces) : 1;
     return packet;
   }
 
   __host__ __device__ int stride() const { return round_up(full_bytes, kLineBytes); }
-  __host__ __device__ bool has_trailer(int piece) const { return piece == 0 && full_bytes != piece_bytes; }
+  __host__ __device__ bool has_trailer(int piece) const { return piece < trailers; }
   __host__ __device__ int offset_in_row(int piece) const { return piece * piece_bytes; }
   __host__ __device__ int bytes_of_row(int piece) const {
     const int rest = row_bytes - offset_in_row(piece);
     return rest < piece_bytes ? rest : piece_bytes;
   }
-  __host__ __device__ int bytes_on_wire(int piece) const { return piece == 0 ? full_bytes : bytes_of_row(piece); }
+  __host__ __device__ int bytes_on_wire(int piece) const {
+    return has_trailer(piece) ? full_bytes : bytes_of_row(piece);
+  }
 };
 
 // A unit is one piece of one token, numbered token x pieces + piece. Unit u of a ring's owner uses slot u mod slots. In
-// dispatch a slot has one part, which all destinations read; in combine it has a part for each peer to write.
+// dispatch a slot has one part, which all destinations read; in combine it has parts for the peers to write.
 struct Ring {
   byte* base;  // In our own window.
   Divisor slots;

@@ -27,6 +27,7 @@ struct alignas(kVectorBytes) Arrival {
   int32_t entry;
   int32_t seat;
   int32_t row;
+  int32_t source;
 };
 
 // Across nodes: where one of our own tokens goes,

@@ -9,6 +9,7 @@
 #include "kernels/normal/count.cuh"
 #include "kernels/normal/dispatch.cuh"
 #include "kernels/normal/layout.cuh"
+#include "kernels/normal/ordinals.cuh"
 #include "kernels/normal/place.cuh"
 
 namespace deep_ep {
@@ -18,12 +19,19 @@ static Kernel<Params> kernel(void (*function)(Params)) {
   return {reinterpret_cast<const void*>(function)};
 }
 
+template <class Placement>
+static TransferKernels transfer_kernels() {
+  return {kernel(dispatch_kernel<Placement>),
+          {kernel(combine_kernel<__nv_bfloat16, Placement>), kernel(combine_kernel<__half, Placement>),
+           kernel(combine_kernel<float, Placement>)}};
+}
+
 const NormalKernels kNormalKernels = {
     kernel(layout_kernel),
+    kernel(ordinal_kernel),
     kernel(count_kernel),
     kernel(place_kernel),
-    kernel(dispatch_kernel),
-    {kernel(combine_kernel<__nv_bfloat16>), kernel(combine_kernel<__half>), kernel(combine_kernel<float>)},
+    {transfer_kernels<Compact>(), transfer_kernels<Expanded>()},
 };
 
 const LowLatencyKernels kLowLatencyKernels = {

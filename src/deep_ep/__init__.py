@@ -3,11 +3,15 @@
 Importing this package makes no CUDA call and starts no thread, so it is safe to fork afterwards.
 """
 
+import importlib
+from types import ModuleType
+
 import torch
 
 from deep_ep.buffer import Buffer
 from deep_ep.build import build_info
 from deep_ep.config import Config
+from deep_ep.elastic import ElasticBuffer, EPHandle
 from deep_ep.errors import (
     DeepEPError,
     ExpertIdError,
@@ -24,6 +28,8 @@ __all__ = [
     "Buffer",
     "Config",
     "DeepEPError",
+    "EPHandle",
+    "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
     "ExpertIdError",
@@ -34,3 +40,9 @@ __all__ = [
     "build_info",
     "topk_idx_t",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "nn":  # It registers operators with torch, which those who do not use it need not wait for.
+        return importlib.import_module("deep_ep.nn")
+    raise AttributeError(f"module 'deep_ep' has no attribute {name!r}")

@@ -88,3 +88,9 @@ def expert_count(name: str, value: object, ranks: int) -> int:
     if experts % ranks:
         raise ValueError(f"{name} is {experts}; it must be a multiple of the number of ranks, {ranks}")
     return experts
+
+
+def optional_target(name: str, value: object, length: int, dtype: torch.dtype, device: torch.device) -> None:
+    """A vector that the call writes to, so that a copy would not do."""
+    if value is not None and not (vector := tensor(name, value, (length,), (dtype,), device)).is_contiguous():
+        raise ValueError(f"{name} has strides {vector.stride()}; it must be contiguous")

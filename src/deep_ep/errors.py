@@ -22,7 +22,7 @@ class MismatchError(DeepEPError):
 
 
 class ExpertIdError(DeepEPError, ValueError):
-    """An expert id was out of range. It was treated as -1, and the buffer still works."""
+    """An expert id was out of range and treated as -1, or repeated where it may not be. The buffer still works."""
 
 
 class NvshmemUnavailableError(DeepEPError):
@@ -64,4 +64,20 @@ def overflowed(rank: int, rows: int, capacity: int) -> DeepEPError:
 def bad_expert(expert: int, token: int, experts: int) -> ExpertIdError:
     return ExpertIdError(
         f"topk_idx has expert id {expert} for token {token}; allowed are 0 to {experts - 1}, and -1 for no expert"
+    )
+
+
+def repeated_expert(expert: int, token: int) -> ExpertIdError:
+    return ExpertIdError(
+        f"topk_idx names expert {expert} twice for token {token}; with do_expand=True each may be named once"
+    )
+
+
+def no_such_row(value: int, row: int, rows: int) -> ValueError:
+    return ValueError(f"handle.recv_src_metadata[{row}] names row {value}; x has rows 0 to {rows - 1}, and -1 is none")
+
+
+def too_many_rows(count: int, row: int, most: int) -> ValueError:
+    return ValueError(
+        f"handle.recv_src_metadata[{row}] names {count} rows, but that token has only {most} experts here"
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from deep_ep.errors import DeepEPError
@@ -40,18 +42,36 @@ class EventOverlap:
     as long as this object is.
     """
 
+    _hooks: tuple[Callable[[], object], ...] = ()
+    _release_on_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: tuple[object, ...] | None = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
 
-    def current_stream_wait(self) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> None:
+        """With `release_handle` it then lets go of the event and the tensors."""
         if self.event is None:
             raise DeepEPError("there is no event to wait for: only a call with async_finish=True returns one")
         self.event.current_stream_wait()
+        hooks, self._hooks = self._hooks, ()
+        for hook in hooks:
+            hook()
+        if release_handle:
+            self.event = self.extra_tensors = None
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
+        """It is called once, after the next wait."""
+        self._hooks = (*self._hooks, hook_after_wait)
+
+    def __call__(self, release_handle: bool = False) -> EventOverlap:
+        """For `with event(release_handle=True):`."""
+        self._release_on_exit = release_handle
+        return self
 
     def __enter__(self) -> EventOverlap:
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self.event is not None:
-            self.event.current_stream_wait()
+            self.current_stream_wait(self._release_on_exit)

@@ -1,10 +1,12 @@
-"""The FP8 cast of low-latency dispatch, in torch. It gives the same bits as the kernel."""
+"""The FP8 cast of low-latency dispatch and its inverse, in torch. The cast gives the same bits as the kernel."""
 
 from __future__ import annotations
 
 import enum
 
 import torch
+
+from deep_ep import checks
 
 GROUP = 128  # Channels that share a scale.
 _LARGEST = 448.0
@@ -27,6 +29,14 @@ class Cast(enum.IntEnum):
         return torch.int32 if self is Cast.FP8_UE8M0 else torch.float32
 
 
+def cast_of(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> Cast:
+    if not use_fp8:
+        return Cast.NONE
+    if use_ue8m0 and not round_scale:
+        raise ValueError("use_ue8m0 is True, which needs round_scale=True")
+    return Cast.FP8_UE8M0 if use_ue8m0 else Cast.FP8_POWER_OF_TWO if round_scale else Cast.FP8
+
+
 def quantize(x: torch.Tensor, cast: Cast) -> tuple[torch.Tensor, torch.Tensor]:
     """`[tokens, hidden]` to e4m3 values, and the scales that they are to be multiplied by."""
     groups = x.float().unflatten(1, (-1, GROUP))
@@ -42,3 +52,35 @@ def quantize(x: torch.Tensor, cast: Cast) -> tuple[torch.Tensor, torch.Tensor]:
             scales = exponents.to(torch.uint8).view(torch.int32)
     # GPUs have one NaN, and CPUs one of each sign.
     return (groups * factors[..., None]).nan_to_num_(nan=torch.nan).flatten(1).to(torch.float8_e4m3fn), scales
+
+
+def quantize_fp8(
+    x: torch.Tensor, round_scale: bool = False, use_ue8m0: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Casts `[tokens, hidden]` to e4m3 with a scale for every 128 channels: a pair that `dispatch` takes as `x`.
+
+    The scales are fp32; with `round_scale` powers of two; and with `use_ue8m0` as well, four exponents to an int32.
+    """
+    rows, cast = (
+        checks.tensor("x", x, ("tokens", "hidden"), (torch.bfloat16, torch.float16, torch.float32)),
+        cast_of(True, round_scale, use_ue8m0),
+    )
+    if rows.size(1) % (unit := cast.channels_per_scale_word):
+        raise ValueError(f"x has hidden size {rows.size(1)}; it must be a multiple of {unit}")
+    return quantize(rows.detach(), cast)
+
+
+def dequantize_fp8(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """The inverse, for the results of any dispatch too: `values` is `[..., hidden]`, and `scales` `[..., groups]`."""
+    if values.dtype != torch.float8_e4m3fn or scales.dtype not in (torch.float32, torch.int32):
+        raise TypeError(
+            f"values and scales are {values.dtype} and {scales.dtype}; they must be float8_e4m3fn, and float32 or int32"
+        )
+    if scales.dtype == torch.int32:
+        exponents = scales[..., None] >> torch.arange(0, 32, 8, dtype=torch.int32, device=scales.device) & 0xFF
+        scales = (exponents.flatten(-2) << _MANTISSA_BITS).view(torch.float32)
+    if (*scales.shape[:-1], GROUP * scales.size(-1)) != values.shape:
+        raise ValueError(
+            f"values has shape {list(values.shape)}, but there are {list(scales.shape)} scales of {GROUP} channels"
+        )
+    return (values.float().unflatten(-1, (scales.size(-1), GROUP)) * scales[..., None]).flatten(-2).to(dtype)

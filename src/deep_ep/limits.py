@@ -6,6 +6,7 @@ MAX_LOCAL_EXPERTS = 1024
 MAX_SCALE_COLUMNS = 2048
 MAX_ROWS = 2_000_000_000  # Tokens x ranks. Row numbers are int32, with room to round up.
 MAX_CAPACITY = 65536  # Tokens on one rank in low-latency mode.
+MAX_ALIGNMENT = 65536  # Of an expert's rows, in ElasticBuffer.
 MAX_BUFFER_BYTES = 2**40
 ROW_ALIGNMENT = 16  # Bytes.
 

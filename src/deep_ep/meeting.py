@@ -68,7 +68,9 @@ class Meeting:
     def __init__(self, mailbox: Mailbox, agreed: dict[str, Any], use_gpu: bool) -> None:
         gpu = _current_gpu() if use_gpu else None
         job_rank = dist.get_rank() if dist.is_initialized() else mailbox.rank
-        ours = Member(agreed, _host_identity() if gpu else "", os.getpid(), job_rank, gpu, _next_number())
+        ours = Member(
+            agreed, _host_identity() if gpu else socket.gethostname(), os.getpid(), job_rank, gpu, _next_number()
+        )
         self.mailbox = mailbox
         self.members = [Member(**fields) for fields in mailbox.gather(_OPERATION, _FIRST_CONTACT, vars(ours))]
         self.hosts = len({member.host for member in self.members})

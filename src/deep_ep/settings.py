@@ -25,15 +25,18 @@ def backend(argument: str | None) -> str:
 
 
 def timeout(argument: float | None) -> float:
-    source, value = _choose("timeout", argument, "DEEP_EP_TIMEOUT", DEFAULT_TIMEOUT)
+    return seconds(*_choose("timeout", argument, "DEEP_EP_TIMEOUT", DEFAULT_TIMEOUT))
+
+
+def seconds(source: str, value: object) -> float:
     complaint = f"{source} is {value!r}; it must be a number of seconds, above 0 and at most {MAX_TIMEOUT:.0f}"
     try:
-        seconds = float(str(value))
+        number = float(str(value))
     except ValueError:
         raise ValueError(complaint) from None
-    if not 0 < seconds <= MAX_TIMEOUT:
+    if not 0 < number <= MAX_TIMEOUT:
         raise ValueError(complaint)
-    return seconds
+    return number
 
 
 def ranks_per_node() -> int | None:

@@ -33,7 +33,7 @@ def _captures(stream: torch.cuda.Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _event_in(previous_event: object) -> EventHandle | None:
+def event_in(previous_event: object) -> EventHandle | None:
     event = previous_event.event if isinstance(previous_event, EventOverlap) else previous_event
     if event is not None and not isinstance(event, EventHandle):
         raise TypeError(f"previous_event holds a {type(event).__name__}; it must come from Buffer.capture() or a call")
@@ -99,7 +99,7 @@ class Scheduler:
         The body allocates on the stream on which it launches. So its kernels can neither overtake the last user of
         that memory, nor the fill that `torch.empty` makes in deterministic mode.
         """
-        after = _event_in(previous_event)
+        after = event_in(previous_event)
         turn = Turn()
         with self.lock:
             if device.type != "cuda":

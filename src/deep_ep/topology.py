@@ -66,4 +66,4 @@ def open_backend(mailbox: Mailbox, requested: str, options: Options) -> Backend:
         raise DeepEPError(f'the cuda backend cannot be used: {obstacle}. backend="collective" works anywhere')
     if len(without_gpu) < mailbox.size:
         warnings.warn(f"deep_ep is using its slower collective backend, and not cuda: {obstacle}", stacklevel=1)
-    return CollectiveBackend(mailbox, meeting.first_free_channel, options)
+    return CollectiveBackend(mailbox, meeting.first_free_channel, node_of, options)

@@ -10,7 +10,7 @@ import pytest
 
 import deep_ep
 import deep_ep.utils
-from deep_ep import Buffer, Config, settings
+from deep_ep import Buffer, Config, ElasticBuffer, settings
 from deep_ep.backends.native import loader
 from wheels import variants
 
@@ -52,11 +52,36 @@ SIGNATURES = {
 }
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_signature(name):
-    parameters = inspect.signature(getattr(Buffer, name)).parameters.values()
+ELASTIC_STREAMS = (
+    "num_sms=0, num_qps=0, previous_event=None, previous_event_before_epilogue=None, async_with_compute_stream=False, "
+    "allocate_on_comm_stream=False"
+)
+ELASTIC_SIGNATURES = {
+    "__init__": "self, group, num_bytes=None, num_cpu_bytes=0, num_max_tokens_per_rank=0, hidden=0, num_topk=0, "
+    "use_fp8_dispatch=False, deterministic=False, allow_hybrid_mode=True, allow_multiple_reduction=True, "
+    "prefer_overlap_with_compute=True, sl_idx=3, num_allocated_qps=0, num_cpu_timeout_secs=300, "
+    "num_gpu_timeout_secs=100, explicitly_destroy=False",
+    "dispatch": "self, x, topk_idx=None, topk_weights=None, cumulative_local_expert_recv_stats=None, num_experts=None, "
+    f"num_max_tokens_per_rank=None, expert_alignment=None, {ELASTIC_STREAMS}, handle=None, do_handle_copy=True, "
+    "do_cpu_sync=None, do_expand=False, do_zero_padding=False, use_tma_aligned_col_major_sf=False",
+    "combine": f"self, x, handle, topk_weights=None, bias=None, {ELASTIC_STREAMS}",
+    "get_buffer_size_hint": "group, num_max_tokens_per_rank, hidden, num_topk=0, use_fp8_dispatch=False, "
+    "allow_hybrid_mode=True, allow_multiple_reduction=True",
+    "get_theoretical_num_sms": "self, num_experts, num_topk, num_scaleout_topk=0, rdma_gbs=0, nvlink_gbs=0, "
+    "sm_read_gbs=200, sm_write_gbs=50",
+    "get_theoretical_num_qps": "self, num_sms",
+    "barrier": "self, use_comm_stream=True, with_cpu_sync=False, sequential=True",
+    "capture": "",
+    **dict.fromkeys(("get_comm_stream", "destroy", "get_physical_domain_size", "get_logical_domain_size"), "self"),
+}
+TABLES = {Buffer: SIGNATURES, ElasticBuffer: ELASTIC_SIGNATURES}
+
+
+@pytest.mark.parametrize(("owner", "name"), [(owner, name) for owner, table in TABLES.items() for name in table])
+def test_signature(owner, name):
+    parameters = inspect.signature(getattr(owner, name)).parameters.values()
     positional = [str(p.replace(annotation=p.empty)) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    assert ", ".join(positional) == SIGNATURES[name]
+    assert ", ".join(positional) == TABLES[owner][name]
 
 
 def test_events_are_importable_from_both_places():

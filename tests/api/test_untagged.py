@@ -18,7 +18,7 @@ class UntaggedMailbox(Mailbox):
 
 
 def both_modes(rank):
-    with mock.patch("deep_ep.buffer.base.Mailbox", UntaggedMailbox):
+    with mock.patch("deep_ep.endpoint.Mailbox", UntaggedMailbox):
         buffer = make_buffer(rank, num_nvl_bytes=16 << 10)
         with pytest.raises(ValueError, match=r"enable_shrink.*needs a gloo group"):
             make_buffer(rank, enable_shrink=True)

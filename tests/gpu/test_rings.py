@@ -13,9 +13,8 @@ pytestmark = on_kernels
 SM86_SHARED_BYTES = 99 << 10
 
 
-def buffer_with_limits(rank, **changes):
-    """A buffer that takes the GPU for a smaller one. With no L2 cache, rings have one slot."""
-    buffer = rank.buffer()
+def with_limits(buffer, **changes):
+    """Has a buffer take the GPU for a smaller one. With no L2 cache, rings have one slot."""
     window = buffer._backend.window
     limits = {name: getattr(window.limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
     window.limits = window.module.Limits(**limits | changes)
@@ -46,7 +45,7 @@ def test_one_slot(pool, platform, schedule, hidden):
 
 
 def follow_schedule(rank, per_source, hidden):
-    buffer, inputs = buffer_with_limits(rank, l2_bytes=0), with_indices(rank, per_source, hidden)
+    buffer, inputs = with_limits(rank.buffer(), l2_bytes=0), with_indices(rank, per_source, hidden)
     combination = Combination(inputs)
     for sms in (1, 4):
         handle = dispatch(buffer, inputs, config=Config(sms))
@@ -56,7 +55,7 @@ def follow_schedule(rank, per_source, hidden):
 @pytest.mark.parametrize("l2_bytes", [0, 1 << 17], ids=["one_slot", "a_few_slots"])
 @on_ranks(3)
 def test_many_warps_contend_for_few_slots(rank, l2_bytes):
-    buffer = buffer_with_limits(rank, l2_bytes=l2_bytes)
+    buffer = with_limits(rank.buffer(), l2_bytes=l2_bytes)
     for seed, routing in enumerate(ROUTINGS):
         round_trip(
             rank,
@@ -90,7 +89,7 @@ def test_back_to_back_calls_with_one_token(rank):
 
 @on_ranks(3)
 def test_the_shared_memory_of_sm86(rank):
-    buffer = buffer_with_limits(rank, shared_bytes=SM86_SHARED_BYTES)
+    buffer = with_limits(rank.buffer(), shared_bytes=SM86_SHARED_BYTES)
     round_trip(rank, buffer, Case(tokens=150, hidden=7168), biases=2)
     round_trip(rank, buffer, Case(tokens=20, hidden=65536, topk=32, dtype=torch.float8_e4m3fn, scale_columns=2048))
 

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 import torch
@@ -34,12 +33,6 @@ def test_the_command_runs_three_ranks(tmp_path):
 
 def test_low_latency_mode(tmp_path):
     assert_passed(run(tmp_path, sys.executable, "-m", "deep_ep", "demo", "--mode", "low-latency", "--ranks", "3"), 3)
-
-
-def test_the_decode_example(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "decode.py"
-    result = run(tmp_path, *TORCHRUN, example, GLOO_SOCKET_IFNAME="lo")
-    assert result.returncode == 0 and result.stdout.count("matches") == 2, result.stderr
 
 
 def test_under_torchrun_it_joins_the_job(tmp_path):

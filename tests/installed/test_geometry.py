@@ -38,7 +38,7 @@ def test_launches_fit_even_the_smallest_buffer(module, gpu, vectors, topk, scale
         limits.min_nvl_bytes(row_bytes, 0, ranks),
     )
     dispatch = module.dispatch_geometry(
-        payload(module, row_bytes, 8 * topk, 4 * topk, 4 * scales), 32, 1, for_dispatch, device
+        payload(module, row_bytes, 8 * topk, 4 * topk, 4 * scales), True, 32, 1, for_dispatch, device
     )
     combine = module.combine_geometry(payload(module, row_bytes, 0, 4 * topk, 0), ranks, 32, for_combine, device)
 

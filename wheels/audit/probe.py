@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_PUBLIC_MODULES = ("deep_ep", "deep_ep.utils")
+_PUBLIC_MODULES = ("deep_ep", "deep_ep.nn", "deep_ep.utils")
 
 
 def _load(path: str) -> Any:
@@ -39,7 +39,7 @@ def launches(path: str, shared_bytes: str) -> dict[str, list[tuple[int, int, int
     row_sizes = [*range(16, 34 << 10, 112), *(1 << power for power in range(4, 20))]
     for row, topk, scales, sms in itertools.product(row_sizes, (0, 8, 32), (0, 56, 2048), (1, 100)):
         payload = module.Payload(*(module.Matrix(0, size, 4, size) for size in (row, 8 * topk, 4 * topk, 4 * scales)))
-        geometries = {"dispatch": module.dispatch_geometry(payload, 1, sms, 1 << 30, limits)}
+        geometries = {"dispatch": module.dispatch_geometry(payload, True, 1, sms, 1 << 30, limits)}
         if not scales:
             geometries["combine"] = module.combine_geometry(payload, 8, 1, 1 << 30, limits)
         for kernel, geometry in geometries.items():

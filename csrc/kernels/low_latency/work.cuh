@@ -17,7 +17,8 @@ __device__ inline int64_t column_id(const Exchange& p, unsigned token) {
 __device__ inline bool is_expert(const Exchange& p, int64_t id) { return uint64_t(id) < p.ranks * p.local_experts; }
 
 __device__ inline void check_expert(const Exchange& p, int64_t id, int token) {
-  if (!is_expert(p, id) && id != -1) report_bad_expert(p.context, id, token, p.ranks * p.local_experts);
+  if (!is_expert(p, id) && id != -1)
+    report_bad_entry(p.context, {BadEntry::kNoSuchExpert, token, int(p.ranks * p.local_experts), id});
 }
 
 // Up to kVectorsPerLane x 32 vectors of a row, in a warp's registers.

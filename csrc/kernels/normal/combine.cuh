@@ -14,15 +14,14 @@
 #include "device/sum.cuh"
 #include "kernels/normal/finish.cuh"
 #include "kernels/normal/herald.cuh"
+#include "kernels/normal/placement.cuh"
 
 namespace deep_ep {
 
 namespace detail {
 
-// A slot has no part for its owner, whose rows are read where they are.
-__device__ inline int part_index(int sender, int owner) { return sender - (sender > owner); }
-
-__device__ inline void send_rows(const CombineParams& p, const Call& call, Noticeboard& board, unsigned arrivals) {
+template <class Placement>
+__device__ void send_rows(const CombineParams& p, const Call& call, Noticeboard& board, unsigned arrivals) {
   const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
   const Divisor& pieces = p.packet.pieces;
@@ -34,22 +33,31 @@ __device__ inline void send_rows(const CombineParams& p, const Call& call, Notic
     const unsigned piece = index % pieces, unit = arrival.entry * pieces + piece, slot = p.ring.slot_of(unit);
     const RankSet owner = RankSet::only(arrival.seat);
 
-    stage.load_row(p.packet, p.in, arrival.row, piece);
+    typename Placement::Rows rows(p, arrival.row, Compact::Rows::part_of(peers.rank, arrival.seat));
+    if (rows.any()) stage.load_row(p.packet, p.in, arrival.row, rows.row(), piece);
     outbox.flush();
     const bool ok = unit < p.ring.slots || wait(p.context, control.vacated[slot], owner, call.stamp(unit));
-    stage.await_load();
+    if (rows.any()) stage.await_load();
     if (!ok) return false;
 
-    byte* part = p.ring.part(slot, part_index(peers.rank, arrival.seat));
-    stage.store_packet(p.packet, peers.at(arrival.seat, part), piece);
+    if constexpr (Placement::kExpanded) {
+      if (lane() == 0) *peers.at(arrival.seat, &control.parts[slot][peers.rank]) = rows.parts();
+    }
+    while (rows.any()) {
+      stage.store_packet(p.packet, peers.at(arrival.seat, p.ring.part(slot, rows.part())), piece);
+      if (!rows.advance()) break;
+      stage.load_row(p.packet, p.in, arrival.row, rows.row(), piece);
+      stage.await_load();
+    }
     outbox.add(unit, owner);
     return true;
   });
 }
 
 // Feeds the summers one unit of our ring.
-[[nodiscard]] __device__ inline bool gather_rows(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline,
-                                                 unsigned unit, unsigned units, Sum& sum) {
+template <class Placement>
+[[nodiscard]] __device__ bool gather_rows(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline,
+                                          unsigned unit, unsigned units, Sum& sum) {
   const Peers& peers = p.context.group.peers;
   const Packet& packet = p.packet;
   const unsigned slot = p.ring.slot_of(unit), entry = unit / packet.pieces, piece = unit % packet.pieces;
@@ -66,31 +74,48 @@ __device__ inline void send_rows(const CombineParams& p, const Call& call, Notic
   // Our own word says that the slot's previous unit is done. That keeps them in order even if this one has no sender.
   const RankSet awaited = unit < p.ring.slots ? members.without(peers.rank) : members.with(peers.rank);
   const Invitation invitation(p, sum);
+  typename Placement::Rows own_rows(p, departure.own_row, 0);
   if (!wait(p.context, peers.control().filled[slot], awaited, call.stamp(unit)) || !invitation.await(p, call))
     return false;
 
 #pragma unroll 1
   for (int i = 0; !kAcrossNodes && i < p.biases; ++i) {
-    pipeline.push({unit, {}, Term::kBias, false}, [&](byte* to, Barrier& landed) {
+    pipeline.push({unit, {}, Term::kRow, false}, [&](byte* to, Barrier& landed) {
       copy_in(to, p.bias[i].row(entry) + offset, row_bytes, Cache::stream(), landed);
     });
   }
-  if (!members.any()) pipeline.push({unit, next_members, Term::kNothing, true, sum.link, sum.unit});
-  for (RankSet left = members; left.any();) {
+
+  // Lane r has the parts that rank r has filled. Compact rows need no such list: a rank has one.
+  RankSet parts{}, left = members;
+  if constexpr (Placement::kExpanded) {
+    if (members.has(lane())) parts = lane() == peers.rank ? own_rows.parts() : peers.control().parts[slot][lane()];
+    left = {lanes_where(parts.any())};
+  }
+
+  if (!left.any()) pipeline.push({unit, next_members, Term::kNothing, true, sum.link, sum.unit});
+  while (left.any()) {
     const int sender = pop(left);
-    pipeline.push({unit, next_members, Term::kRow, !left.any(), sum.link, sum.unit}, [&](byte* to, Barrier& landed) {
-      const bool own = sender == peers.rank;
-      if (own && packet.has_trailer(piece))
-        copy_words_in(to + packet.weights_at, p.in.weights, departure.own_row, landed);
-      copy_in(to, own ? p.in.rows.row(departure.own_row) + offset : p.ring.part(slot, part_index(sender, peers.rank)),
-              own ? row_bytes : packet.bytes_on_wire(piece), own ? Cache::stream() : Cache::keep(), landed);
-    });
+    const bool own = sender == peers.rank;
+    RankSet rest = Placement::kExpanded ? from_lane(sender, parts) : RankSet{};
+    Term::Kind kind = Term::kRowAndWeights;  // A rank's weights count once, however many rows it has.
+    do {
+      const int part = Placement::kExpanded ? pop(rest) : Compact::Rows::part_of(sender, peers.rank);
+      const byte* from = own ? p.in.rows.row(own_rows.row()) + offset : p.ring.part(slot, part);
+      pipeline.push({unit, next_members, kind, !left.any() && !rest.any(), sum.link, sum.unit}, [&](byte* to,
+                                                                                                    Barrier& landed) {
+        if (own && packet.has_trailer(piece))
+          copy_words_in(to + packet.weights_at, p.in.weights, departure.own_row, landed);
+        copy_in(to, from, own ? row_bytes : packet.bytes_on_wire(piece), own ? Cache::stream() : Cache::keep(), landed);
+      });
+      if (own) own_rows.advance();
+      kind = Term::kRow;
+    } while (rest.any());
   }
   return true;
 }
 
-__device__ inline void gather_terms(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline,
-                                    unsigned units) {
+template <class Placement>
+__device__ void gather_terms(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline, unsigned units) {
   const Group& group = p.context.group;
   const unsigned own_units = p.route.tokens * p.packet.pieces, lag = kAcrossNodes ? min(total_lag(p), own_units) : 0;
 
@@ -99,7 +124,7 @@ __device__ inline void gather_terms(const CombineParams& p, const Call& call, Pi
     Sum sum{};
     if (kAcrossNodes && unit >= units) {
       sum = {group.directory.own_link, own_units + (unit - units)};
-    } else if (!gather_rows(p, call, pipeline, unit, units, sum)) {
+    } else if (!gather_rows<Placement>(p, call, pipeline, unit, units, sum)) {
       return false;
     }
     const bool is_due = kAcrossNodes && sum.link == group.directory.own_link && sum.unit >= lag;
@@ -142,7 +167,7 @@ __device__ void sum_terms(const CombineParams& p, const Call& call, Pipeline<Ter
           sums[i].add(*reinterpret_cast<const uint4*>(pipeline.data() + at));
         }
       }
-      if (term.kind == Term::kRow && has_weight)
+      if (term.kind == Term::kRowAndWeights && has_weight)
         weight += reinterpret_cast<const float*>(pipeline.data() + packet.weights_at)[lane()];
       pipeline.pop();
     } while (!term.last);
@@ -166,7 +191,7 @@ __device__ void sum_terms(const CombineParams& p, const Call& call, Pipeline<Ter
 
 }  // namespace detail
 
-template <class T>
+template <class T, class Placement>
 __global__ void __launch_bounds__(Crew::kMaxWarps* kWarpSize, 1)
     combine_kernel(const __grid_constant__ CombineParams p) {
   const Crew& crew = p.crew;
@@ -184,11 +209,11 @@ __global__ void __launch_bounds__(Crew::kMaxWarps* kWarpSize, 1)
   const Call call = open_call(p.context, {p.route.tokens, summary.id, int(p.ring.slots)});
   if (call.ok) {
     if (warp() < crew.senders) {
-      detail::send_rows(p, call, board, summary.arrivals);
+      detail::send_rows<Placement>(p, call, board, summary.arrivals);
     } else if (warp() == crew.senders) {
       board.announce(p, call, crew.senders);
     } else if (is_gatherer) {
-      detail::gather_terms(p, call, pipeline, units);
+      detail::gather_terms<Placement>(p, call, pipeline, units);
     } else if (kAcrossNodes && member > crew.summers) {
       carry_sums(p, call, handover);
     } else {

@@ -52,7 +52,7 @@ __device__ void check_expert_ids(const CountParams& p) {
       if (id < -1 || id >= experts) bad = i;
     }
     const int64_t at = min(first + bad * kRoutingThreads, entries - 1);
-    if (bad >= 0) report_bad_expert(p.context, ids[at], at / p.experts.topk, experts);
+    if (bad >= 0) report_bad_entry(p.context, {BadEntry::kNoSuchExpert, int(at / p.experts.topk), experts, ids[at]});
   }
 }
 
@@ -80,6 +80,7 @@ __device__ inline void add_up_sources(const CountParams& p, const Call& call, Gr
     const int rows = counts ? greetings[source].tally.per_rank()[target] : 0;
     const int prefix = summary.rows + inclusive_sum(rows);
     if (source < group.size()) p.route.rank_prefix[source * group.size() + target] = prefix;
+    if (source < group.size() && target == group.rank() && p.groups.present()) p.groups.source_prefix[source] = prefix;
     summary.rows = from_lane(kWarpSize - 1, prefix);
 
     const bool is_link = counts && group.gateway_seat(source) == group.peers.rank;
@@ -89,6 +90,26 @@ __device__ inline void add_up_sources(const CountParams& p, const Call& call, Gr
   if (target != group.rank() || lane() != 0) return;
   *p.route.summary = summary;
   if (p.ticket) p.context.report->counts.rows = summary.rows, p.context.report->counts.entries = summary.entries;
+}
+
+// By the block, with a thread for each local expert.
+__device__ inline void group_by_expert(const CountParams& p, const Call& call, Greeting* greetings, int count) {
+  const Groups& groups = p.groups;
+  const int expert = threadIdx.x, ranks = p.context.group.size();
+  __shared__ int per_warp[kWarpSize];
+  const int padded = round_up(count, groups.alignment), through = inclusive_sum(padded);
+  if (lane() == kWarpSize - 1) per_warp[expert / kWarpSize] = through;
+  __syncthreads();
+  int row = __reduce_add_sync(kAllLanes, lane() < expert / kWarpSize ? per_warp[lane()] : 0) + through - padded;
+  if (expert >= p.experts.per_rank) return;
+
+  groups.counts[expert] = count;
+  groups.prefix[expert] = row + (groups.expanded ? count : padded);
+  if (groups.total_counts) groups.total_counts[expert] += count;
+  for (int source = 0; call.ok && source < ranks; ++source) {
+    groups.first_rows[source * p.experts.per_rank + expert] = row;
+    row += greetings[source].tally.per_expert(ranks)[expert];
+  }
 }
 
 }  // namespace detail
@@ -112,20 +133,21 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
 
   Greeting* greetings = group.control().greetings[call.number % 2];
   for_each_rank(group, [&](int target) { detail::add_up_sources(p, call, greetings, target); });
+  const int expert = threadIdx.x;
+  int count = 0;
+  for (int source = 0; call.ok && expert < p.experts.per_rank && source < group.size(); ++source) {
+    count += greetings[source].tally.per_expert(group.size())[expert];
+  }
   if (call.ok && p.ticket) {
     Counts& counts = p.context.report->counts;
-    if (const int expert = threadIdx.x; expert < p.experts.per_rank) {
-      int total = 0;
-      for (int source = 0; source < group.size(); ++source)
-        total += greetings[source].tally.per_expert(group.size())[expert];
-      counts.per_expert[expert] = total;
-    }
+    if (expert < p.experts.per_rank) counts.per_expert[expert] = count;
     __syncthreads();
     if (threadIdx.x == 0) {
       fence_release();  // The host reads the counts once it sees its ticket.
       store_relaxed(&counts.ticket, p.ticket);
     }
   }
+  if (p.groups.present()) detail::group_by_expert(p, call, greetings, count);
   (void)close_call(p.context, call, 0);
 }
 

@@ -13,33 +13,14 @@
 #include "device/stage.cuh"
 #include "kernels/normal/export.cuh"
 #include "kernels/normal/herald.cuh"
+#include "kernels/normal/placement.cuh"
 
 namespace deep_ep {
 
 namespace detail {
 
-// Writes the staged packet to `row` of the outputs. Other ranks' experts become -1, with weight 0.
-__device__ inline void deliver(const DispatchParams& p, const Stage& stage, int row, int piece) {
-  const Packet& packet = p.packet;
-  copy_out(p.out.rows.row(row) + packet.offset_in_row(piece), stage.data(), packet.bytes_of_row(piece),
-           Cache::stream());
-  if (!packet.has_trailer(piece)) return;
-
-  if (const int column = lane(); column < p.experts.topk) {
-    const int64_t id = p.experts.read(stage.data() + packet.indices_at, column);
-    const uint64_t local_id = uint64_t(id) - p.context.group.rank() * p.experts.per_rank;
-    const bool ours = local_id < p.experts.per_rank;
-    const float weight = reinterpret_cast<const float*>(stage.data() + packet.weights_at)[column];
-    p.experts.write(p.out.indices.row(row), column, ours ? int(local_id) : -1);
-    p.out.weights.row<float>(row)[column] = ours ? weight : 0;
-  }
-#pragma unroll 1
-  for (int word = lane(); word < p.out.scales.words(); word += kWarpSize) {
-    p.out.scales.row<uint32_t>(row)[word] = reinterpret_cast<const uint32_t*>(stage.data() + packet.scales_at)[word];
-  }
-}
-
-__device__ inline void stage_tokens(const DispatchParams& p, const Call& call, Noticeboard& board, unsigned entries) {
+template <class Placement>
+__device__ void stage_tokens(const DispatchParams& p, const Call& call, Noticeboard& board, unsigned entries) {
   const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
   const Divisor& pieces = p.packet.pieces;
@@ -63,7 +44,7 @@ __device__ inline void stage_tokens(const DispatchParams& p, const Call& call, N
     }
     if (ranks.any()) {
       kAcrossNodes ? stage.load_packet(p.packet, import.packet(), piece, Cache::stream())
-                   : stage.load_row(p.packet, p.in, entry, piece);
+                   : stage.load_row(p.packet, p.in, entry, entry, piece);
     }
     outbox.flush();
     const bool ok = wait(p.context, control.vacated[slot], last_readers, call.stamp(unit - lap));
@@ -72,14 +53,15 @@ __device__ inline void stage_tokens(const DispatchParams& p, const Call& call, N
     if (unit < units) signal(peers, control.vacated[slot], RankSet::only(peers.rank), call.stamp(unit));
 
     if (readers.any()) stage.store_packet(p.packet, p.ring.part(slot), piece);
-    if (ranks.has(peers.rank)) deliver(p, stage, departure.own_row, piece);
+    if (ranks.has(peers.rank)) Placement::deliver(p, stage, {departure.own_row, import.source(), int(entry)}, piece);
     outbox.add(unit, readers);
     if (kAcrossNodes && unit < units) import.release(call);
     return true;
   });
 }
 
-__device__ inline void pull_rows(const DispatchParams& p, const Call& call, unsigned arrivals) {
+template <class Placement>
+__device__ void pull_rows(const DispatchParams& p, const Call& call, unsigned arrivals) {
   const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
   const Divisor& pieces = p.packet.pieces;
@@ -93,7 +75,7 @@ __device__ inline void pull_rows(const DispatchParams& p, const Call& call, unsi
     stage.load_packet(p.packet, peers.at(arrival.seat, p.ring.part(slot)), piece, Cache::keep());
     stage.await_load();
     signal(peers, control.vacated[slot], source, call.stamp(unit));
-    deliver(p, stage, arrival.row, piece);
+    Placement::deliver(p, stage, {arrival.row, arrival.source, arrival.entry}, piece);
     return true;
   });
 }
@@ -106,21 +88,38 @@ __device__ inline int count_stagers(const DispatchParams& p, int entries, int ar
   return max(1, min(__float2int_rn(share * p.stages.count), p.stages.count - 1));
 }
 
+// By the block.
+__device__ inline void spoil_outputs(const DispatchParams& p, const Matrix& metadata) {
+  poison(p.out, p.out_rows);
+  if (!metadata.present()) return;
+  fill_with_ones(metadata, 0, p.route.capacity);
+  for (int i = threadIdx.x; i < p.experts.per_rank; i += blockDim.x) p.groups.counts[i] = p.groups.prefix[i] = 0;
+  for (int i = threadIdx.x; i < p.context.group.size(); i += blockDim.x) p.groups.source_prefix[i] = 0;
+}
+
 }  // namespace detail
 
+template <class Placement>
 __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchParams p) {
   __shared__ Noticeboard board;
   board.clear();
   const RouteSummary summary = *p.route.summary;
   const Call call = open_call(p.context, {p.route.tokens, summary.id, int(p.ring.slots)});
+  const auto metadata = [&] {
+    return as_matrix(p.provenance.metadata, Provenance::kLeadingColumns + p.provenance.topk);
+  };
   if (call.ok) {
-    if (blockIdx.x == 0) fill_with_ones(p.out.indices, summary.rows, p.route.capacity);
+    if (blockIdx.x == 0 && summary.rows < p.route.capacity) {
+      fill_with_ones(p.out.indices, summary.rows, p.route.capacity);
+      fill_with_ones(metadata(), summary.rows, p.route.capacity);
+    }
+    if (Placement::kExpanded && p.zeroes_padding) Expanded::zero_padding(p);
     const int entries = p.route.entries(summary), stagers = detail::count_stagers(p, entries, summary.arrivals);
     if (warp() < stagers) {
-      detail::stage_tokens(p, call, board, entries);
+      detail::stage_tokens<Placement>(p, call, board, entries);
     } else if (warp() < p.stages.count) {
-      detail::pull_rows(p, call, summary.arrivals);
+      detail::pull_rows<Placement>(p, call, summary.arrivals);
     } else if (kAcrossNodes && warp() > p.stages.count) {
       export_tokens(p, call);
     } else {
@@ -128,7 +127,7 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     }
     await_writes();
   }
-  if (close_transfer(p, call)) poison(p.out, p.route.capacity);
+  if (close_transfer(p, call)) detail::spoil_outputs(p, metadata());
 }
 
 }  // namespace deep_ep

@@ -30,6 +30,10 @@ class Import {
     return wait(p_.context, delivered, RankSet::only(link_), call.stamp(unit_), group.sources());
   }
 
+  __device__ int source() const {
+    return kAcrossNodes ? p_.context.group.directory.source[link_] : p_.context.group.rank();
+  }
+
   __device__ const byte* packet() const {
     return link_ == p_.context.group.directory.own_link ? p_.links.out(0, slot_) : p_.links.in(link_, slot_);
   }

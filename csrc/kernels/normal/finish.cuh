@@ -55,7 +55,7 @@ class Invitation {
                        : node == home ? p.links.out(group.directory.own_link, slot)
                                       : p.links.in(node, slot);
     const int bytes = is_bias ? packet.bytes_of_row(piece) : packet.bytes_on_wire(piece);
-    pipeline.push({unit, {}, is_bias ? Term::kBias : Term::kRow, !left.any(), Sum::kTotal, unit},
+    pipeline.push({unit, {}, is_bias ? Term::kRow : Term::kRowAndWeights, !left.any(), Sum::kTotal, unit},
                   [&](byte* to, Barrier& landed) { copy_in(to, from, bytes, Cache::keep(), landed); });
   }
   return true;

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(LayoutParams::kThreads) layout_kernel(const __
       members.add(int(id) / p.experts.per_rank);
       if (id >= first_expert && id < first_expert + counted) atomicAdd(&counts[id - first_expert], 1);
     } else if (id != -1) {
-      report_bad_expert(p.context, id, token, experts);
+      report_bad_entry(p.context, {BadEntry::kNoSuchExpert, int(token), experts, id});
     }
   }
   __syncthreads();

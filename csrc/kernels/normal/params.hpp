@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/context.hpp"
+#include "layout/groups.hpp"
 #include "layout/links.hpp"
 #include "layout/ring.hpp"
 
@@ -23,6 +24,16 @@ struct LayoutParams {
 
 constexpr int kRoutingThreads = kWarpSize * kWarpSize;  // One block.
 
+struct OrdinalParams {
+  static constexpr int kExpertsPerBlock = 256;
+
+  Context context;
+  int tokens;
+  Experts experts;
+  const byte* ids;  // [tokens][topk]
+  Choice* choices;  // Likewise.
+};
+
 struct CountParams {
   Context context;
   Route route;
@@ -31,6 +42,7 @@ struct CountParams {
   const int32_t* per_expert;  // [ranks x experts.per_rank]
   const byte* ids;            // [tokens][topk]; only checked
   uint64_t ticket;            // Nonzero if the host waits for the counts.
+  Groups groups;
 };
 
 struct PlaceParams {
@@ -47,6 +59,7 @@ struct Transfer {
   Ring ring;
   StageLayout stages;
   Links links;
+  Provenance provenance;  // Absent unless a dispatch is to write it, or a combine to follow it.
 
   // Across nodes: where a unit of our own goes.
   __device__ RankSet nodes_of(unsigned unit) const { return route.destinations()[unit / packet.pieces].nodes; }
@@ -57,6 +70,9 @@ struct DispatchParams : Transfer {
   static constexpr int kMaxWarps = 32;
 
   Experts experts;
+  Groups groups;
+  int out_rows;
+  bool zeroes_padding;
 };
 
 // A combine block's warps: | senders | herald | team | team | ...
@@ -81,6 +97,7 @@ struct Crew {
 
 struct CombineParams : Transfer {
   Crew crew;
+  int in_rows;
   int biases;
   Matrix bias[2];
 };

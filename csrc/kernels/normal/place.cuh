@@ -75,7 +75,7 @@ __device__ inline void place_word(const PlaceParams& p, const Numbering& rows, c
     const int entry = kAcrossNodes && as_entry.is_set ? next_entry[seat]++ : token;
     if (as_row.is_set) p.route.source_tokens[row] = token;
     if (seat != group.peers.rank) {
-      if (as_row.is_set) p.route.arrivals[next_arrival++] = {entry, seat, row};
+      if (as_row.is_set) p.route.arrivals[next_arrival++] = {entry, seat, row, source};
     } else if constexpr (kAcrossNodes) {
       const RankSet seats = seats_of(group, round, source, word);
       if (!as_entry.is_set) return;
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) place_kernel(const __grid_
   const int ranks = p.context.group.size();
   const Call call = open_call(p.context, {route.tokens, summary.id});
   const int rounds = ceil_div(call.most_tokens, Numbering::kTokens);
-  const Matrix source_tokens = as_column(route.source_tokens);
+  const Matrix source_tokens = as_matrix(route.source_tokens);
 
   if (call.ok && summary.rows <= route.capacity && summary.entries <= route.most_entries) {
     detail::place_rows(p, call, rounds);

@@ -16,7 +16,7 @@ struct Sum {
 
 // A sum is any number of terms. The last is marked, and says what they were for.
 struct Term {
-  enum Kind : uint8_t { kBias, kRow, kNothing, kStop };
+  enum Kind : uint8_t { kRow, kRowAndWeights, kNothing, kStop };
 
   unsigned unit;         // Of our ring; of a total, its own.
   RankSet next_members;  // Of the slot's next unit.

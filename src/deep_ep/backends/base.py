@@ -6,7 +6,7 @@ import abc
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ import torch
 from deep_ep.backends.low_latency import LowLatencyMode
 from deep_ep.backends.signature import Signature
 from deep_ep.errors import DeepEPError
+from deep_ep.limits import round_up
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,10 @@ class Options:
     """The constructor's arguments that backends need."""
 
     num_nvl_bytes: int
-    num_rdma_bytes: int
-    enable_shrink: bool
-    low_latency_mode: bool
-    allow_nvlink_for_low_latency_mode: bool
+    num_rdma_bytes: int = 0
+    enable_shrink: bool = False
+    low_latency_mode: bool = False
+    allow_nvlink_for_low_latency_mode: bool = True
 
 
 class Call(NamedTuple):
@@ -51,8 +52,63 @@ class Payload(NamedTuple):
         """Contiguous room for `rows` tokens like these."""
         return Payload(
             self.rows.new_empty(rows, self.rows.size(1)),
-            *(None if field is None else field.new_empty(rows, field.size(1)) for field in self[1:]),
+            *(None if each is None else each.new_empty(rows, each.size(1)) for each in self[1:]),
         )
+
+
+class Placement(NamedTuple):
+    """How a dispatch lays out its results. By default they are compact: a row for each token that arrives."""
+
+    expanded_rows: int | None = None  # Room for a row for each of a token's local experts. No indices travel then.
+    zero_padding: bool = False
+    column_major_scales: bool = False
+    first: bool = False  # Of a route with groups, whose provenance it fills in.
+
+    def new_outputs(self, payload: Payload, compact_rows: int) -> Payload:
+        rows = compact_rows
+        if self.expanded_rows is not None:
+            rows = self.expanded_rows
+            payload = payload._replace(
+                indices=None, weights=None if payload.weights is None else payload.weights[:, :1]
+            )
+        if payload.scales is None or not self.column_major_scales:
+            return payload.new_empty(rows)
+        return payload._replace(scales=None).new_empty(rows)._replace(scales=self.new_scales(payload.scales, rows))
+
+    @staticmethod
+    def new_scales(like: torch.Tensor, rows: int) -> torch.Tensor:
+        """Column-major, with each column aligned to 16 bytes."""
+        return like.new_empty_strided((rows, like.size(1)), (1, round_up(rows, 4)))
+
+
+COMPACT = Placement()
+
+
+class Grouping(NamedTuple):
+    """Asks for a route with groups. Along such a route, weights travel unmasked."""
+
+    indices: torch.Tensor  # Our own, which must stay as they are.
+    tokens_per_rank: int
+    alignment: int
+    expanded: bool
+    total_counts: torch.Tensor | None  # To add the counts to.
+
+
+@dataclass(eq=False)
+class Groups:
+    """How the received tokens group by local expert, as in csrc/layout/groups.hpp. All but `local` is int32."""
+
+    grouping: Grouping
+    counts: torch.Tensor  # [local experts]
+    prefix: torch.Tensor  # [local experts]
+    source_prefix: torch.Tensor  # [ranks]
+    # The provenance, which is there once the first dispatch has been made:
+    metadata: torch.Tensor = field(init=False)  # [rows, 2 + top-k]
+    local: torch.Tensor = field(init=False)  # bool [rows, top-k]
+
+
+def tensors_of(record: object) -> list[torch.Tensor]:
+    return [value for value in vars(record).values() if isinstance(value, torch.Tensor)]
 
 
 @dataclass(eq=False)
@@ -65,36 +121,50 @@ class Route:
     per_expert: list[int]  # Empty if the caller fixed the capacity.
     rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
     source_tokens: torch.Tensor  # int32 [rows]
+    groups: Groups | None
 
     def tensors(self) -> list[torch.Tensor]:
-        return [value for value in vars(self).values() if isinstance(value, torch.Tensor)]
+        return tensors_of(self) + (
+            [] if self.groups is None else [*tensors_of(self.groups), self.groups.grouping.indices]
+        )
 
 
 class NormalMode(abc.ABC):
     """Dispatch is `route` followed by `scatter`; combine is `reduce`. A route can be used any number of times."""
 
     @abc.abstractmethod
-    def layout(self, indices: torch.Tensor, experts: int) -> Layout:
-        """Local to this rank."""
+    def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
+        """Local to this rank. If peers are waiting for the call that it is part of, a bad id must not raise yet."""
 
     @abc.abstractmethod
-    def route(self, call: Call, layout: Layout, indices: torch.Tensor | None, capacity: int | None) -> Route:
+    def route(
+        self,
+        call: Call,
+        layout: Layout,
+        indices: torch.Tensor | None,
+        capacity: int | None,
+        grouping: Grouping | None = None,
+    ) -> Route:
         """`indices` are only checked. Given a `capacity`, the host need not wait to learn the number of rows."""
 
     @abc.abstractmethod
-    def scatter(self, call: Call, route: Route, payload: Payload) -> Payload:
+    def scatter(self, call: Call, route: Route, payload: Payload, placement: Placement = COMPACT) -> Payload:
         """Indices come out local, or -1 with weight 0."""
 
     @abc.abstractmethod
-    def reduce(self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor]) -> Payload:
+    def reduce(
+        self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
+    ) -> Payload:
         """For each token the sum in fp32 of the biases, then of the ranks in ascending order, rounded once.
 
+        Expanded rows are those that the route's metadata names, in column order; the weights are compact even then.
         On the nvshmem backend each node's ranks are added up and rounded first, and the nodes take their place.
         """
 
 
 class Backend(abc.ABC):
     name: str
+    node_of: Sequence[int]  # By rank.
     normal: NormalMode
     low_latency: LowLatencyMode
 
@@ -116,7 +186,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def raise_bad_expert(self) -> None:
-        """Raises, once, if a call has met an expert id out of range."""
+        """Raises, once, if a call has met an expert id or a row number that makes no sense."""
 
     def poll_failure(self) -> DeepEPError | None:
         """A failure that happened after its call had returned."""

@@ -21,9 +21,15 @@ class Operation(enum.IntEnum):
     LOW_LATENCY_DISPATCH = 4
     LOW_LATENCY_COMBINE = 5
     CLEAN_LOW_LATENCY_BUFFER = 6
+    # Of ElasticBuffer:
+    COMPACT_DISPATCH = 7
+    EXPANDED_DISPATCH = 8
+    CACHED_EXPANDED_DISPATCH = 9
+    EXPANDED_COMBINE = 10
+    BARRIER = 11
 
     def __str__(self) -> str:
-        return "cached dispatch" if self is Operation.CACHED_DISPATCH else self.name.lower()
+        return self.name.lower() if "LOW_LATENCY" in self.name else self.name.lower().replace("_", " ")
 
 
 @functools.cache
@@ -48,20 +54,30 @@ class Signature(NamedTuple):
     scale_columns: int = 0
     scale_dtype: int = 0
     capacity: int = 0
-    cast: int = 0
+    cast: int = 0  # In ElasticBuffer, which casts nothing: whether there are weights.
 
     @property
     def name(self) -> str:
         return str(Operation(self.operation))
 
 
-_ARGUMENTS = {"capacity": "num_max_dispatch_tokens_per_rank", "cast": "(use_fp8, round_scale, use_ue8m0)"}
+_LOW_LATENCY_NAMES = {"capacity": "num_max_dispatch_tokens_per_rank", "cast": "(use_fp8, round_scale, use_ue8m0)"}
+_ELASTIC_NAMES = {
+    "capacity": "num_max_tokens_per_rank (pass the maximum over all ranks)",
+    "cast": "the number of topk_weights tensors",
+}
 
 
-def _show(field: str, value: int) -> object:
-    if field == "cast":
-        return tuple(value >= cast for cast in (Cast.FP8, Cast.FP8_POWER_OF_TWO, Cast.FP8_UE8M0))
-    return _dtype_name(value) if field.endswith("dtype") else value
+def _difference(operation: str, field: str, values: dict[int, int]) -> str:
+    low_latency = "low_latency" in operation
+
+    def show(value: int) -> object:
+        if field == "cast" and low_latency:
+            return tuple(value >= cast for cast in (Cast.FP8, Cast.FP8_POWER_OF_TWO, Cast.FP8_UE8M0))
+        return _dtype_name(value) if field.endswith("dtype") else value
+
+    name = (_LOW_LATENCY_NAMES if low_latency else _ELASTIC_NAMES).get(field, field)
+    return f"{name} is " + " and ".join(f"{show(value)} on rank {rank}" for rank, value in values.items())
 
 
 def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -> MismatchError:
@@ -70,7 +86,7 @@ def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -
     if a.operation != b.operation:
         return MismatchError(f"rank {rank} called {a.name} while rank {peer} called {b.name}")
     differences = [
-        f"{_ARGUMENTS.get(field, field)} is {_show(field, x)} on rank {rank} and {_show(field, y)} on rank {peer}"
+        _difference(a.name, field, {rank: x, peer: y})
         for field, x, y in zip(Signature._fields, a, b, strict=True)
         if x != y
     ]

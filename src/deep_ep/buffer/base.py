@@ -1,28 +1,22 @@
-"""What `Buffer`'s two modes share: construction, memory, streams and the end."""
+"""What `Buffer`'s two modes share: the constructor's arguments, and the memory."""
 
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from deep_ep import checks, limits, settings, topology
-from deep_ep.backends.base import Backend, Options
+from deep_ep import checks, limits
+from deep_ep.backends.base import Options
 from deep_ep.buffer.hooks import OpenCalls
-from deep_ep.buffer.lifetime import Lease
-from deep_ep.errors import destroyed
+from deep_ep.endpoint import Endpoint
 from deep_ep.events import EventHandle, EventOverlap
-from deep_ep.mailbox import Mailbox
-from deep_ep.streams import Scheduler
-
-Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # A tensor, or FP8 values and their scales.
 
 
-class BufferBase:
+class BufferBase(Endpoint):
     def __init__(
         self,
         group: dist.ProcessGroup,
@@ -61,54 +55,29 @@ class BufferBase:
                 "comm= (an MPI communicator) is not supported; call torch.distributed.init_process_group, "
                 "and pass torch.distributed.group.WORLD as group"
             )
-        if not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"group is {group!r}; it must be a torch.distributed.ProcessGroup that this rank is in")
-        self.group = group
-        self.rank: int = group.rank()
-        self.group_size: int = group.size()
         self.num_nvl_bytes = checks.integer("num_nvl_bytes", num_nvl_bytes, 0, limits.MAX_BUFFER_BYTES)
         self.num_rdma_bytes = checks.integer("num_rdma_bytes", num_rdma_bytes, 0, limits.MAX_BUFFER_BYTES)
         self.low_latency_mode = low_latency_mode
-        self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        self.timeout = settings.timeout(timeout)
 
         switches = map(bool, (enable_shrink, low_latency_mode, allow_nvlink_for_low_latency_mode))
         options = Options(self.num_nvl_bytes, self.num_rdma_bytes, *switches)
-        chosen = topology.open_backend(Mailbox(group, self.timeout), settings.backend(backend), options)
-        self.backend = chosen.name
-        self._id = object()
-        self._scheduler = Scheduler()
+        super().__init__(group, options, explicitly_destroy, backend, timeout)
         self._open_calls = OpenCalls(self._scheduler)
         self._plans: dict[object, Any] = {}  # Of low-latency calls, by their arguments' shapes.
         self._combine_buffers: dict[object, torch.Tensor] = {}
-        self._lease = Lease(chosen, self._scheduler)
-        weakref.finalize(self, self._lease.drop, explicitly_destroy).atexit = False
 
     def destroy(self) -> None:
         """Frees the buffer once this rank's calls have ended. It does not involve peers, and can be repeated."""
         self._plans.clear()
-        self._lease.end()
+        super().destroy()
         self._open_calls = OpenCalls(self._scheduler)
         self._combine_buffers.clear()
-
-    def check(self) -> None:
-        """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
-        backend = self._backend
-        self._scheduler.synchronize()
-        backend.raise_failure()
-        backend.low_latency.raise_failure()
-        backend.raise_bad_expert()
 
     @staticmethod
     def capture() -> EventOverlap:
         """The point that the current stream has reached, for use as a `previous_event`."""
         return EventOverlap(EventHandle())
-
-    def get_comm_stream(self) -> torch.cuda.Stream | None:
-        """The high-priority stream that orders this buffer's calls, or None without CUDA."""
-        device = self._backend.device
-        return self._scheduler.comm_stream(device.index).stream if device.type == "cuda" else None
 
     def get_local_buffer_tensor(
         self,
@@ -133,9 +102,3 @@ class BufferBase:
         if end == offset:
             return torch.empty(shape, dtype=dtype, device=self._backend.device)
         return self._backend.memory(use_rdma_buffer)[offset:end].view(dtype).view(shape)
-
-    @property
-    def _backend(self) -> Backend:
-        if self._lease.backend is None:
-            raise destroyed()
-        return self._lease.backend

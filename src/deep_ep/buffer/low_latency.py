@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from deep_ep import checks, limits
+from deep_ep import checks, fp8, limits
 from deep_ep.backends.low_latency import LowLatencyMode
 from deep_ep.buffer import plans
-from deep_ep.buffer.base import BufferBase, Rows
+from deep_ep.buffer.base import BufferBase
+from deep_ep.endpoint import Rows
 from deep_ep.events import EventOverlap
 from deep_ep.shortcuts import allocate, current_stream
 
@@ -77,14 +78,14 @@ class LowLatencyMethods(BufferBase):
         except _NOT_PLANNED:
             plan = None
         if plan is None:
-            cast = plans.cast_of(use_fp8, round_scale, use_ue8m0)
+            cast = fp8.cast_of(use_fp8, round_scale, use_ue8m0)
             plan = self._remember(key, self._planner().dispatch(x, topk_idx, capacity, num_experts, cast))
         start, launch, gpu, origin = plan
         if totals is not None or wait_cost is not None:
-            plans.optional_target(
+            checks.optional_target(
                 "cumulative_local_expert_recv_stats", totals, origin.shape.local_experts, torch.int32, x.device
             )
-            plans.optional_target("dispatch_wait_recv_cost_stats", wait_cost, self.group_size, torch.int64, x.device)
+            checks.optional_target("dispatch_wait_recv_cost_stats", wait_cost, self.group_size, torch.int64, x.device)
 
         inputs = _dense(x), topk_idx.contiguous(), totals, wait_cost
         with self._scheduler.lock:
@@ -139,7 +140,7 @@ class LowLatencyMethods(BufferBase):
             plan = self._remember(key, self._planner().combine(x, topk_idx, topk_weights, handle, zero_copy, out))
         start, launch, gpu, device, blanks = plan
         if (wait_cost := combine_wait_recv_cost_stats) is not None:
-            plans.optional_target("combine_wait_recv_cost_stats", wait_cost, self.group_size, torch.int64, device)
+            checks.optional_target("combine_wait_recv_cost_stats", wait_cost, self.group_size, torch.int64, device)
         if zero_copy:
             if (origin.combine_input, device) not in self._combine_buffers:
                 raise ValueError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
@@ -194,7 +195,7 @@ class LowLatencyMethods(BufferBase):
         self._require_masks()
         status = checks.tensor("mask_status", mask_status, (self.group_size,))
         self._backend.accept("mask_status", status.device)
-        plans.optional_target("mask_status", status, self.group_size, torch.int32, status.device)
+        checks.optional_target("mask_status", status, self.group_size, torch.int32, status.device)
         with self._scheduler.lock:
             self._in_order().query_mask(status)
 

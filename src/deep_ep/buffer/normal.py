@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from deep_ep import checks, limits
+from deep_ep import arguments, checks, limits
 from deep_ep.backends.base import Call, Layout, Payload, Route
 from deep_ep.backends.signature import Operation
-from deep_ep.buffer import arguments
-from deep_ep.buffer.arguments import Handle
-from deep_ep.buffer.base import BufferBase, Rows
+from deep_ep.buffer.base import BufferBase
+from deep_ep.buffer.handle import Handle, route_in
 from deep_ep.config import Config
+from deep_ep.endpoint import Rows
 from deep_ep.events import EventOverlap
 from deep_ep.streams import is_capturing
 
@@ -94,7 +94,7 @@ class NormalMethods(BufferBase):
         self._admit(payload)
         if handle is not None:
             out, event = self._dispatch_again(payload, handle, config, previous_event, async_finish)
-            return _rows_of(out), None, None, None, None, event
+            return arguments.rows_of(out), None, None, None, None, event
 
         device = payload.rows.device
         layout = arguments.dispatch_layout(
@@ -117,7 +117,7 @@ class NormalMethods(BufferBase):
             turn.tensors += [*payload, *layout, *route.tensors(), *out]
 
         counts = [limits.round_up(count, alignment) for count in route.per_expert]
-        return _rows_of(out), out.indices, out.weights, counts, self._handle(route, layout), turn.event
+        return arguments.rows_of(out), out.indices, out.weights, counts, self._handle(route, layout), turn.event
 
     def combine(
         self,
@@ -146,7 +146,7 @@ class NormalMethods(BufferBase):
         backend = self._backend
         rows = checks.tensor("x", x, ("rows", "hidden"), arguments.SUMMABLE_TYPES)
         self._admit(Payload(rows))
-        route = arguments.route_in(handle, self._id, rows.device)
+        route = route_in(handle, self._id, rows.device)
         payload = arguments.combine_payload(rows, route, topk_weights)
         biases = arguments.biases(bias, rows, route.tokens)
         call = Call(arguments.signature(Operation.COMBINE, payload), self._num_sms(config))
@@ -164,27 +164,19 @@ class NormalMethods(BufferBase):
 
     def _admit(self, payload: Payload) -> None:
         """Checks that this buffer can carry such rows."""
-        rows, scales = payload.rows, payload.scales
-        self._backend.accept("x", rows.device)
-        row_bytes = rows.size(1) * rows.element_size()
-        needed = limits.min_nvl_bytes(row_bytes, 0 if scales is None else scales.size(1), self.group_size)
-        if self.num_nvl_bytes < needed:
-            raise ValueError(
-                f"num_nvl_bytes is {self.num_nvl_bytes}, but this call needs at least {needed} bytes. "
-                "Config.get_nvl_buffer_size_hint gives a size that is also fast"
-            )
+        self._backend.accept("x", payload.rows.device)
+        arguments.check_room(
+            "num_nvl_bytes", self.num_nvl_bytes, payload, self.group_size, "Config.get_nvl_buffer_size_hint"
+        )
 
     def _dispatch_again(
         self, payload: Payload, handle: object, config: Config | None, previous_event: object, async_finish: bool
     ) -> tuple[Payload, EventOverlap]:
         backend, device = self._backend, payload.rows.device
-        route = arguments.route_in(handle, self._id, device)
+        route = route_in(handle, self._id, device)
         if payload.indices is not None:
             raise ValueError("topk_idx and topk_weights were given; with a handle they must be None")
-        if len(payload.rows) != route.tokens:
-            raise ValueError(
-                f"x has {len(payload.rows)} tokens; it must have {route.tokens}, as in the handle's dispatch"
-            )
+        arguments.check_same_tokens(payload.rows, route)
         call = Call(arguments.signature(Operation.CACHED_DISPATCH, payload), self._num_sms(config))
 
         with self._scheduler.turn(device, previous_event, async_finish) as turn:
@@ -202,7 +194,3 @@ class NormalMethods(BufferBase):
         if config is not None and not isinstance(config, Config):
             raise TypeError(f"config is a {type(config).__name__}; it must be a deep_ep.Config or None")
         return min(checks.integer("num_sms", (config or self).num_sms), limits.MAX_ROWS)
-
-
-def _rows_of(payload: Payload) -> Rows:
-    return payload.rows if payload.scales is None else (payload.rows, payload.scales)

@@ -61,20 +61,6 @@ def size_hint(capacity: object, hidden: object, ranks: object, experts: object, 
     )
 
 
-def cast_of(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> Cast:
-    if not use_fp8:
-        return Cast.NONE
-    if use_ue8m0 and not round_scale:
-        raise ValueError("use_ue8m0 is True, which needs round_scale=True")
-    return Cast.FP8_UE8M0 if use_ue8m0 else Cast.FP8_POWER_OF_TWO if round_scale else Cast.FP8
-
-
-def optional_target(name: str, value: object, length: int, dtype: torch.dtype, device: torch.device) -> None:
-    """A vector that the call writes to, so that a copy would not do."""
-    if value is not None and not (vector := checks.tensor(name, value, (length,), (dtype,), device)).is_contiguous():
-        raise ValueError(f"{name} has strides {vector.stride()}; it must be contiguous")
-
-
 @dataclass
 class Planner:
     backend: Backend

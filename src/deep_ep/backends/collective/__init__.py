@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from deep_ep.backends.base import Backend, Options
@@ -16,8 +18,9 @@ from deep_ep.mailbox import Mailbox
 class CollectiveBackend(Backend):
     name = "collective"
 
-    def __init__(self, mailbox: Mailbox, channel: int, options: Options) -> None:
+    def __init__(self, mailbox: Mailbox, channel: int, node_of: Sequence[int], options: Options) -> None:
         super().__init__()
+        self.node_of = node_of
         if options.enable_shrink and not mailbox.has_tags:
             raise ValueError(
                 "enable_shrink is True, which on the collective backend needs a gloo group: NCCL pairs messages by "

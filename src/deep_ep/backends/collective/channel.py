@@ -18,7 +18,7 @@ class Hello(NamedTuple):
 
     route: int = 0  # The call that made the route in use; must agree.
     tokens: int = 0
-    rows: int = 0  # For this peer.
+    rows: int = 0  # For this peer. In an expanded combine, the most for any one token.
     capacity: int = 0
 
 
@@ -44,7 +44,7 @@ class Channel:
         self._mailbox = mailbox
         self._number = number
         self._operation = ""
-        self._bad_expert: errors.ExpertIdError | None = None
+        self._bad_expert: Exception | None = None
 
     def open_call(self, signature: Signature, hellos: Sequence[Hello]) -> list[Hello]:
         """Sends each rank its hello, and returns the one from each."""
@@ -66,8 +66,9 @@ class Channel:
         """One step of the open call."""
         self._mailbox.exchange(self._operation, make_tag(self._number, self.calls), sends, receives)
 
-    def note_bad_expert(self, indices: torch.Tensor, experts: int) -> None:
-        self._bad_expert = find_bad_expert(indices, experts)
+    def note(self, error: Exception | None) -> None:
+        """For a bad entry, which is raised once the call is over."""
+        self._bad_expert = self._bad_expert or error
 
     def raise_bad_expert(self) -> None:
         error, self._bad_expert = self._bad_expert, None

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import torch
 
 from deep_ep import errors
-from deep_ep.backends.base import Call, Layout, NormalMode, Payload, Route
+from deep_ep.backends.base import COMPACT, Call, Grouping, Layout, NormalMode, Payload, Placement, Route
+from deep_ep.backends.collective import expanded as expansion
 from deep_ep.backends.collective.channel import Channel, Hello, find_bad_expert
 from deep_ep.backends.collective.workspace import Carver, Workspace
 
@@ -54,9 +55,12 @@ class CollectiveNormalMode(NormalMode):
         self._channel = channel
         self._workspace = workspace
 
-    def layout(self, indices: torch.Tensor, experts: int) -> Layout:
+    def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
         if error := find_bad_expert(indices, experts):
-            raise error
+            if not within_call:
+                raise error
+            self._channel.note(error)
+            indices = indices.where((indices >= 0) & (indices < experts), -1)
         ranks = self._channel.size
         # Floor division leaves -1 as it is, so after adding one "no expert" is column 0, which is dropped.
         owners = indices.long().div(experts // ranks, rounding_mode="floor").add_(1)
@@ -64,13 +68,20 @@ class CollectiveNormalMode(NormalMode):
         per_expert = torch.bincount(indices.flatten() + 1, minlength=experts + 1)[1:]
         return Layout(membership.sum(0, dtype=torch.int32), per_expert.int(), membership.contiguous())
 
-    def route(self, call: Call, layout: Layout, indices: torch.Tensor | None, capacity: int | None) -> Route:
+    def route(
+        self,
+        call: Call,
+        layout: Layout,
+        indices: torch.Tensor | None,
+        capacity: int | None,
+        grouping: Grouping | None = None,
+    ) -> Route:
         channel = self._channel
         tokens, ranks = layout.membership.shape
         per_rank, per_expert = layout.membership.sum(0, dtype=torch.int32), layout.per_expert.view(ranks, -1)
         sent, sent_counts = layout.membership.t().nonzero()[:, 1].int(), per_rank.tolist()
         if indices is not None:
-            channel.note_bad_expert(indices, len(layout.per_expert))
+            channel.note(find_bad_expert(indices, len(layout.per_expert)))
         hellos = channel.open_call(call.signature, [Hello(0, tokens, count, capacity or 0) for count in sent_counts])
 
         # To each rank: | our tokens for every rank | for each of its experts | which tokens it gets |
@@ -91,13 +102,15 @@ class CollectiveNormalMode(NormalMode):
 
         rows = capacity or totals[channel.rank]
         padding = sent.new_full((rows - totals[channel.rank],), -1)
+        counts = tallies[:, ranks:].sum(0, dtype=torch.int32)
         return CollectiveRoute(
             tokens=tokens,
             rows=rows,
             local_experts=per_expert.size(1),
-            per_expert=[] if capacity else tallies[:, ranks:].sum(0).tolist(),
+            per_expert=[] if capacity is not None else counts.tolist(),
             rank_prefix=rank_prefix,
             source_tokens=torch.cat([*(message[tally_size:] for message in theirs), padding]),
+            groups=grouping and expansion.new_groups(grouping, counts, rank_prefix[:, channel.rank]),
             number=channel.calls,
             tokens_of=[hello.tokens for hello in hellos],
             sent=sent,
@@ -105,8 +118,18 @@ class CollectiveNormalMode(NormalMode):
             received_counts=[hello.rows for hello in hellos],
         )
 
-    def scatter(self, call: Call, route: Route, payload: Payload) -> Payload:
+    def scatter(self, call: Call, route: Route, payload: Payload, placement: Placement = COMPACT) -> Payload:
         assert isinstance(route, CollectiveRoute)
+        if not isinstance(groups := route.groups, expansion.CollectiveGroups):
+            return self._scatter_compact(call, route, payload)
+        if placement.expanded_rows is not None:
+            self._channel.note(expansion.find_repeated_expert(groups.grouping.indices))
+        compact = self._scatter_compact(
+            call, route, payload._replace(indices=groups.grouping.indices if placement.first else None)
+        )
+        return expansion.place(route, groups, compact, placement)
+
+    def _scatter_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
         channel = self._channel
         channel.open_call(call.signature, [Hello(route.number)] * channel.size)
         out = payload.new_empty(route.rows)
@@ -129,27 +152,39 @@ class CollectiveNormalMode(NormalMode):
                 ]
             channel.exchange(sends, {peer: [t[start : start + step] for t in targets[peer]] for peer in channel.peers})
 
-        if out.indices is not None and out.weights is not None:
+        if out.indices is not None:
             out.indices.sub_(channel.rank * route.local_experts)
             foreign = (out.indices < 0) | (out.indices >= route.local_experts)
             foreign[sum(route.received_counts) :] = True
             out.indices.masked_fill_(foreign, -1)
-            out.weights.masked_fill_(foreign, 0)
+            if out.weights is not None and route.groups is None:
+                out.weights.masked_fill_(foreign, 0)
         return out
 
-    def reduce(self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor]) -> Payload:
+    def reduce(
+        self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
+    ) -> Payload:
         assert isinstance(route, CollectiveRoute)
-        channel = self._channel
-        channel.open_call(call.signature, [Hello(route.number)] * channel.size)
-        out = payload.new_empty(route.tokens)
+        channel, out = self._channel, payload.new_empty(route.tokens)
+        if expanded:
+            named, error = expansion.named_rows(route, len(payload.rows))
+            channel.note(error)
+            hellos = channel.open_call(call.signature, [Hello(route.number, rows=named.size(1))] * channel.size)
+            payload = payload._replace(
+                rows=expansion.side_by_side(payload.rows, named, max(hello.rows for hello in hellos))
+            )
+        else:
+            channel.open_call(call.signature, [Hello(route.number)] * channel.size)
         fields = _fields(payload)
 
         # Round i finishes tokens [i x step, (i + 1) x step) of every rank. Per token and field the workspace holds a
         # row from each peer, the fp32 sum, and one term widened to fp32.
-        step = self._tokens_per_round(channel.size * _bytes_per_token(fields) + 8 * sum(f.size(1) for f in fields))
+        step = self._tokens_per_round(
+            channel.size * _bytes_per_token(fields) + 8 * sum(f.size(1) for f in _fields(out))
+        )
         carver = Carver(self._workspace, payload.rows.device)
         staging = {peer: [carver.take(step, field.size(1), field.dtype) for field in fields] for peer in channel.peers}
-        scratch = [[carver.take(step, field.size(1), torch.float32) for _ in range(2)] for field in fields]
+        scratch = [[carver.take(step, field.size(1), torch.float32) for _ in range(2)] for field in _fields(out)]
 
         starts = range(0, max(route.tokens_of), step)
         edges = route.sent.new_tensor([*starts, max(route.tokens_of)])
@@ -174,7 +209,8 @@ class CollectiveNormalMode(NormalMode):
                 for term in bias if field == 0 else ():
                     total += widened[: len(total)].copy_(term.detach()[start : start + step])
                 for rank, place in enumerate(places):
-                    total.index_add_(0, place, widened[: len(place)].copy_(terms[rank][field]))
+                    for term in terms[rank][field].split(total.size(1), 1):  # Expanded rows lie side by side.
+                        total.index_add_(0, place, widened[: len(place)].copy_(term))
                 finished.copy_(total)
         return out
 

@@ -14,7 +14,7 @@ from deep_ep.errors import DeepEPError
 class NativeBackend(Backend):
     def __init__(self, name: str, window: Window) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.node_of = name, window.node_of
         self.window = window
         self.normal = NativeNormalMode(window)
         self.low_latency = NativeLowLatencyMode(window)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from deep_ep import limits
-from deep_ep.backends.base import Call, Layout, NormalMode, Payload, Route
+from deep_ep.backends.base import COMPACT, Call, Grouping, Groups, Layout, NormalMode, Payload, Placement, Route
 from deep_ep.backends.native.window import Window
 from deep_ep.errors import DeepEPError
 
@@ -25,6 +25,17 @@ class NativeRoute(Route):
     inbound: torch.Tensor
 
 
+@dataclass(eq=False)
+class NativeGroups(Groups):
+    native: Any  # The addresses of all but the provenance.
+    first_rows: torch.Tensor
+    choices: torch.Tensor | None  # The indices with their ordinals, once an expanded dispatch has needed them.
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 class NativeNormalMode(NormalMode):
     def __init__(self, window: Window) -> None:
         self._window = window
@@ -32,23 +43,32 @@ class NativeNormalMode(NormalMode):
         self._kernels = self._module.NormalMode(window.native, window.limits)
         self._tickets = itertools.count(1)
         self._node_size = window.node_of.count(window.node_of[window.rank])
-        self._absent = self._module.Matrix()
+        self._absent, self._no_groups = self._module.Matrix(), self._module.Groups()
 
-    def layout(self, indices: torch.Tensor, experts: int) -> Layout:
+    def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
         tokens, ranks, nodes = len(indices), len(self._window.node_of), max(self._window.node_of) + 1
         counts = self._empty(torch.int32, ranks), self._empty(torch.int32, experts)
         membership = self._empty(torch.bool, tokens, ranks)
         per_node = self._empty(torch.int32, nodes) if self._module.across_nodes else None
-        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (indices, *counts, membership, per_node))
+        addresses = map(_address, (indices, *counts, membership, per_node))
         self._kernels.layout(self._window.stream(), tokens, self._experts(experts // ranks, indices), *addresses)
         return Layout(*counts, membership, per_node if nodes > 1 else None)
 
-    def route(self, call: Call, layout: Layout, indices: torch.Tensor | None, capacity: int | None) -> Route:
+    def route(
+        self,
+        call: Call,
+        layout: Layout,
+        indices: torch.Tensor | None,
+        capacity: int | None,
+        grouping: Grouping | None = None,
+    ) -> Route:
         (tokens, ranks), request = layout.membership.shape, self._request(call)
         local_experts = len(layout.per_expert) // ranks
         outbound = self._empty(torch.uint8, self._module.Route.outbound_bytes(tokens))
         rank_prefix = self._empty(torch.int32, ranks, ranks)
         native = self._module.Route(tokens, outbound.data_ptr(), rank_prefix.data_ptr())
+
+        groups = None if grouping is None else self._new_groups(grouping, local_experts)
 
         ticket = next(self._tickets) if capacity is None else 0
         self._kernels.count(
@@ -57,8 +77,9 @@ class NativeNormalMode(NormalMode):
             self._experts(local_experts, indices),
             layout.membership.data_ptr(),
             layout.per_expert.data_ptr(),
-            0 if indices is None else indices.data_ptr(),
+            _address(indices),
             ticket,
+            self._no_groups if groups is None else groups.native,
         )
         if capacity is None:
             rows, entries, per_expert = self._await_counts(ticket, local_experts)
@@ -69,26 +90,77 @@ class NativeNormalMode(NormalMode):
         source_tokens = self._empty(torch.int32, rows)
         native.set_inbound(rows, entries, inbound.data_ptr(), source_tokens.data_ptr())
         self._kernels.place(request, native)
+        if groups is not None:
+            topk = groups.grouping.indices.size(1)
+            groups.metadata, groups.local = (
+                self._empty(torch.int32, rows, 2 + topk),
+                self._empty(torch.bool, rows, topk),
+            )
         return NativeRoute(
-            tokens, rows, local_experts, per_expert, rank_prefix, source_tokens, native, outbound, inbound
+            tokens, rows, local_experts, per_expert, rank_prefix, source_tokens, groups, native, outbound, inbound
         )
 
-    def scatter(self, call: Call, route: Route, payload: Payload) -> Payload:
+    def scatter(self, call: Call, route: Route, payload: Payload, placement: Placement = COMPACT) -> Payload:
         assert isinstance(route, NativeRoute)
-        out = payload.new_empty(route.rows)
+        out, groups, expanded = (
+            placement.new_outputs(payload, route.rows),
+            route.groups,
+            placement.expanded_rows is not None,
+        )
+        if isinstance(groups, NativeGroups):
+            if expanded:
+                if groups.choices is None:
+                    groups.choices = self._number(groups.grouping.indices, route.local_experts)
+                payload = payload._replace(indices=groups.choices)
+            provenance = self._provenance(groups) if placement.first else self._module.Provenance()
+            arrangement = self._module.Arrangement(
+                len(out.rows), expanded, placement.zero_padding, groups.native, provenance
+            )
+        else:
+            arrangement = self._module.Arrangement(route.rows)
         experts = self._experts(route.local_experts, payload.indices)
-        self._kernels.dispatch(self._request(call), route.native, self._payload(payload), self._payload(out), experts)
+        self._kernels.dispatch(
+            self._request(call), route.native, self._payload(payload), self._payload(out), experts, arrangement
+        )
         return out
 
-    def reduce(self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor]) -> Payload:
+    def reduce(
+        self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
+    ) -> Payload:
         assert isinstance(route, NativeRoute)
-        out = payload.new_empty(route.tokens)
+        out, groups = payload.new_empty(route.tokens), route.groups
+        if expanded and isinstance(groups, NativeGroups):
+            arrangement = self._module.Arrangement(
+                len(payload.rows), True, False, groups.native, self._provenance(groups)
+            )
+        else:
+            arrangement = self._module.Arrangement(route.rows)
         biases = [self._matrix(term) for term in bias]
         element = self._window.element(payload.rows.dtype)
         self._kernels.combine(
-            self._request(call), route.native, self._payload(payload), self._payload(out), biases, element
+            self._request(call), route.native, self._payload(payload), self._payload(out), biases, element, arrangement
         )
         return out
+
+    def _new_groups(self, grouping: Grouping, local_experts: int) -> NativeGroups:
+        """All but the provenance, whose size is not yet known."""
+        ranks = len(self._window.node_of)
+        counts, prefix, source_prefix, first_rows = (
+            self._empty(torch.int32, size) for size in (local_experts, local_experts, ranks, ranks * local_experts)
+        )
+        addresses = map(_address, (counts, prefix, source_prefix, first_rows, grouping.total_counts))
+        native = self._module.Groups(grouping.alignment, grouping.expanded, *addresses)
+        choices = self._number(grouping.indices, local_experts) if grouping.expanded else None
+        return NativeGroups(grouping, counts, prefix, source_prefix, native, first_rows, choices)
+
+    def _provenance(self, groups: Groups) -> Any:
+        topk, capacity = groups.local.size(1), groups.grouping.tokens_per_rank
+        return self._module.Provenance(groups.metadata.data_ptr(), groups.local.data_ptr(), topk, capacity)
+
+    def _number(self, indices: torch.Tensor, local_experts: int) -> torch.Tensor:
+        choices, experts = self._empty(torch.int64, *indices.shape), self._experts(local_experts, indices)
+        self._kernels.number(self._window.stream(), len(indices), experts, indices.data_ptr(), choices.data_ptr())
+        return choices
 
     def _await_counts(self, ticket: int, local_experts: int) -> tuple[int, int, list[int]]:
         # The kernel keeps the real deadline. This one is for a kernel that is stuck behind other work.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,13 @@ from deep_ep.backends.signature import Signature, mismatch
 from deep_ep.shortcuts import current_stream
 
 _ELEMENTS = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
+# By BadEntry::Kind.
+_BAD_ENTRIES: tuple[Callable[[int, int, int], Exception], ...] = (
+    errors.bad_expert,
+    lambda expert, token, _: errors.repeated_expert(expert, token),
+    errors.no_such_row,
+    errors.too_many_rows,
+)
 
 
 class _View:
@@ -68,8 +75,8 @@ class Window:
         return torch.as_tensor(view, device=self.device)
 
     def raise_bad_expert(self) -> None:
-        if (record := self.native.take_bad_expert()) is not None:
-            raise errors.bad_expert(record.id, record.token, record.experts)
+        if (entry := self.native.take_bad_entry()) is not None:
+            raise _BAD_ENTRIES[entry.kind](entry.value, entry.row, entry.limit)
 
     def failure(self) -> errors.DeepEPError | None:
         """Of normal mode."""

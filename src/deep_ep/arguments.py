@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 
 from deep_ep import checks, limits
@@ -13,32 +11,34 @@ from deep_ep.backends.signature import Operation, Signature, dtype_code
 SUMMABLE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class Handle(NamedTuple):
-    """What `dispatch` returns for `combine`, and for later dispatches along the same route.
-
-    Items 0, 3 and 4 have DeepEP's meaning, and item -4 that of its multi-node handle.
-    """
-
-    rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
-    route: Route
-    received_prefix: torch.Tensor  # This rank's column of `rank_prefix`.
-    source_tokens: torch.Tensor  # int32 [rows]: each row's token index on the rank that sent it.
-    is_token_in_rank: torch.Tensor
-    buffer_id: object
-
-
-def route_in(handle: object, buffer_id: object, device: torch.device) -> Route:
-    if not isinstance(handle, tuple | list) or len(handle) != len(Handle._fields) or not isinstance(handle[1], Route):
-        raise TypeError(f"handle is a {type(handle).__name__} that dispatch did not return")
-    fields = Handle(*handle)
-    if fields.buffer_id is not buffer_id:
+def own_route(route: Route, is_ours: bool, device: torch.device) -> Route:
+    if not is_ours:
         raise ValueError("handle comes from another buffer; it must be from a dispatch on this one")
-    if fields.route.rank_prefix.device != device:
-        raise ValueError(f"x is on {device}; it must be on {fields.route.rank_prefix.device}, like the handle")
-    return fields.route
+    if route.rank_prefix.device != device:
+        raise ValueError(f"x is on {device}; it must be on {route.rank_prefix.device}, like the handle")
+    return route
 
 
-def dispatch_payload(x: object, topk_idx: object, topk_weights: object) -> Payload:
+def check_room(name: str, size: int, payload: Payload, parts: int, hint: str) -> None:
+    """Whether a buffer of `size` bytes can carry such rows there and back, `parts` of them for one token."""
+    rows, scales = payload.rows, payload.scales
+    needed = limits.min_nvl_bytes(rows.size(1) * rows.element_size(), 0 if scales is None else scales.size(1), parts)
+    if size < needed:
+        raise ValueError(
+            f"{name} is {size}, but this call needs at least {needed} bytes. {hint} gives a size that is also fast"
+        )
+
+
+def check_same_tokens(rows: torch.Tensor, route: Route) -> None:
+    if len(rows) != route.tokens:
+        raise ValueError(f"x has {len(rows)} tokens; it must have {route.tokens}, as in the handle's dispatch")
+
+
+def rows_of(payload: Payload) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    return payload.rows if payload.scales is None else (payload.rows, payload.scales)
+
+
+def rows_payload(x: object) -> Payload:
     has_scales = isinstance(x, tuple | list)
     if isinstance(x, tuple | list) and len(x) != 2:
         raise ValueError(f"x has {len(x)} items; it must be a tensor, or a pair of FP8 values and their scales")
@@ -55,7 +55,11 @@ def dispatch_payload(x: object, topk_idx: object, topk_weights: object) -> Paylo
         name = "x[1], the scales,"
         checked = checks.tensor(name, scales, (len(rows), "groups"), (torch.float32, torch.int32), rows.device)
         payload = payload._replace(scales=checks.columns(name, checked, limits.MAX_SCALE_COLUMNS))
+    return payload
 
+
+def dispatch_payload(x: object, topk_idx: object, topk_weights: object) -> Payload:
+    rows = (payload := rows_payload(x)).rows
     if (topk_idx is None) != (topk_weights is None):
         missing = "topk_idx" if topk_idx is None else "topk_weights"
         raise ValueError(f"{missing} is None; give both topk_idx and topk_weights, or neither")
