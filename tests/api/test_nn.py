@@ -92,18 +92,21 @@ def test_a_rank_whose_experts_leave_no_trace_still_takes_part_in_backward(rank):
 @on_ranks(2)
 def test_compiled_without_a_graph_break(rank):
     torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
     layer = Model(rank, "uniform").layer()
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    for seed, (routing, tokens) in enumerate(
-        [("uniform", 9), ("one_rank", 9), ("sparse", (7, 12)), ("uniform", (0, 4))]
-    ):
-        layer.zero_grad()
-        Model(rank, routing, tokens, seed).check(compiled, layer.parameters())
+    compiled = torch.compile(layer, backend="aot_eager")
+    batches = [("uniform", 9), ("one_rank", 9), ("sparse", (7, 12)), ("uniform", (0, 4))]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        for seed, (routing, tokens) in enumerate(batches):
+            layer.zero_grad()
+            Model(rank, routing, tokens, seed).check(compiled, layer.parameters())
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="fullgraph does not imply the settings of the test above")
 @pytest.mark.platforms("collective_cpu", "native")
 @on_ranks(1)
-def test_compiled_by_inductor(rank):
+def test_compiled_whole_by_inductor(rank):
     torch._dynamo.reset()
     model = Model(rank, "sparse")
     layer = model.layer()
