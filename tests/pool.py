@@ -52,6 +52,12 @@ PLATFORMS = {
 on_kernels = pytest.mark.platforms("native", "nvshmem", "strict")
 
 
+def needs_overlap(ranks):
+    """For long tests. Ranks that take turns on a GPU need milliseconds for a call."""
+    overlap = "CUDA_MPS_PIPE_DIRECTORY" in os.environ or torch.cuda.device_count() >= ranks
+    return pytest.mark.skipif(not overlap, reason=f"needs {ranks} GPUs, or benchmarks/with_mps.sh")
+
+
 class Rank:
     """What a test body gets: one rank's view of a group."""
 

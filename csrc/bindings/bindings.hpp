@@ -43,5 +43,6 @@ void bind_common(py::module_& module);  // All of these, and what the module say
 void bind_window(py::module_& module);
 void bind_normal(py::module_& module);
 void bind_low_latency(py::module_& module);
+void bind_trace(py::module_& module);
 
 }  // namespace deep_ep

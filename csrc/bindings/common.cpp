@@ -34,6 +34,7 @@ void bind_common(py::module_& module) {
   bind_window(module);
   bind_normal(module);
   bind_low_latency(module);
+  bind_trace(module);
 }
 
 }  // namespace deep_ep

@@ -45,10 +45,11 @@ static void bind_arguments(py::module_& module) {
 static void bind_arrangement(py::module_& module) {
   local_class<Groups>(module, "Groups")
       .def(py::init<>())
-      .def(py::init([](int alignment, bool expanded, Address counts, Address prefix, Address source_prefix,
+      .def(py::init([](int experts, int alignment, bool expanded, Address counts, Address prefix, Address source_prefix,
                        Address first_rows, Address total_counts) {
         constexpr auto at = pointer<int32_t>;
-        return Groups{alignment, expanded, at(counts), at(prefix), at(source_prefix), at(first_rows), at(total_counts)};
+        return Groups{experts,    alignment,         expanded,       at(counts),
+                      at(prefix), at(source_prefix), at(first_rows), at(total_counts)};
       }));
 
   local_class<Provenance>(module, "Provenance")

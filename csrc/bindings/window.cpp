@@ -94,11 +94,15 @@ void bind_window(py::module_& module) {
            "owner"_a, py::keep_alive<1, 9>())
       .def_property_readonly("ring_address", [](const Window& window) { return Address(window.ring()); })
       .def_property_readonly("region_address", [](const Window& window) { return Address(window.region()); })
+      .def("trace",
+           [](Window& window, Address normal, Address low_latency) {
+             window.trace(pointer<TraceRing>(normal), pointer<TraceRing>(low_latency));
+           })
       .def("has_news", &Window::has_news)
       .def("failure", &Window::failure)
       .def("take_low_latency_failure", &Window::take_low_latency_failure)
       .def("take_bad_entry", &Window::take_bad_entry)
-      .def("abandon", &Window::abandon);
+      .def("abandon", &Window::abandon, "normal"_a, "low_latency"_a);
 }
 
 }  // namespace deep_ep

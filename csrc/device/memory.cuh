@@ -65,6 +65,19 @@ __device__ inline uint64_t compare_and_swap(uint64_t* at, uint64_t expected, uin
   return atomicCAS(reinterpret_cast<unsigned long long*>(at), expected, value);
 }
 
+// Nothing waits for these. The float must not be negative, for its bits to compare as it does.
+__device__ inline void raise_to(uint64_t* at, uint64_t value) {
+  asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+__device__ inline void raise_to(float* at, float value) {
+  asm volatile("red.relaxed.gpu.global.max.u32 [%0], %1;" ::"l"(at), "r"(__float_as_uint(value)) : "memory");
+}
+
+__device__ inline void add_to(uint32_t* at, uint32_t value) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+}
+
 __device__ inline uint64_t now_ns() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

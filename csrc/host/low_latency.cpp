@@ -99,6 +99,7 @@ Context LowLatencyMode::context(const Signature& signature) const {
   context.health = &ledger()->health;
   context.failure = &context.report->low_latency;
   context.shrink = shrink_;
+  context.trace = window_->low_latency_trace();
   context.group.directory.isolated = isolated_;
   return context;
 }

@@ -57,8 +57,8 @@ void NormalMode::dispatch(const Request& request, const Route& route, const Payl
   const DeviceGuard guard(window_->device());
   const Geometry geometry = dispatch_geometry(in, arrangement.expanded, window_->group().directory.most_links,
                                               blocks(request), window_->layout().ring_bytes, limits_);
-  const DispatchParams params{transfer(request, route, in, out, geometry, arrangement.provenance), experts,
-                              arrangement.groups, arrangement.rows, arrangement.zeroes_padding};
+  const DispatchParams params{transfer(request, route, in, out, geometry, arrangement), experts, arrangement.rows,
+                              arrangement.zeroes_padding};
   kNormalKernels.transfer[arrangement.expanded].dispatch.launch(grid(request, geometry), request.stream, params);
 }
 
@@ -69,15 +69,15 @@ void NormalMode::combine(const Request& request, const Route& route, const Paylo
   const int parts = arrangement.expanded ? arrangement.provenance.topk : group.largest_node() - 1;
   const Geometry geometry =
       combine_geometry(in, parts, group.directory.most_links, window_->layout().ring_bytes, limits_);
-  CombineParams params{transfer(request, route, in, out, geometry, arrangement.provenance), geometry.crew,
-                       arrangement.rows, int(biases.size())};
+  CombineParams params{transfer(request, route, in, out, geometry, arrangement), geometry.crew, arrangement.rows,
+                       int(biases.size())};
   std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
   const auto& kernel = kNormalKernels.transfer[arrangement.expanded].combine[int(element)];
   kernel.launch(grid(request, geometry), request.stream, params);
 }
 
 Transfer NormalMode::transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                              const Geometry& geometry, const Provenance& provenance) const {
+                              const Geometry& geometry, const Arrangement& arrangement) const {
   Transfer transfer{window_->context(request.signature),
                     route,
                     in,
@@ -86,7 +86,8 @@ Transfer NormalMode::transfer(const Request& request, const Route& route, const 
                     geometry.ring,
                     geometry.stages,
                     geometry.links,
-                    provenance};
+                    arrangement.groups,
+                    arrangement.provenance};
   transfer.ring.base = window_->ring();
   transfer.links.base = window_->links();
   return transfer;

@@ -46,7 +46,7 @@ class NormalMode {
 
  private:
   Transfer transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                    const Geometry& geometry, const Provenance& provenance) const;
+                    const Geometry& geometry, const Arrangement& arrangement) const;
   int blocks(const Request& request) const { return std::clamp(request.num_sms, 1, limits_.sms); }
   Grid grid(const Request& request, const Geometry& geometry) const;
 

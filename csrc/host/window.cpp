@@ -31,7 +31,8 @@ Window::Window(int device, const Group& group, WindowLayout layout, double timeo
 }
 
 Context Window::context(const Signature& signature) const {
-  return {group_, &group_.control().health, &report_->normal, report_.get(), timeout_ns_, false, signature};
+  return {group_,       &group_.control().health, &report_->normal, report_.get(), timeout_ns_, false, signature,
+          normal_trace_};
 }
 
 bool Window::has_news() const {
@@ -61,6 +62,9 @@ const Counts* Window::counts(uint64_t ticket) const {
   return load_acquire(report_->counts.ticket) == ticket ? &report_->counts : nullptr;
 }
 
-void Window::abandon() { __atomic_store_n(&report_->normal.abandon, 1, __ATOMIC_RELAXED); }
+void Window::abandon(bool normal, bool low_latency) {
+  __atomic_store_n(&report_->normal.abandon, normal, __ATOMIC_RELAXED);
+  __atomic_store_n(&report_->low_latency.abandon, low_latency, __ATOMIC_RELAXED);
+}
 
 }  // namespace deep_ep

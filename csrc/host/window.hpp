@@ -23,13 +23,17 @@ class Window {
   byte* staging() const { return base() + layout_.staging_offset(); }
   Context context(const Signature& signature) const;  // For normal mode.
 
+  // For kernels that are launched, or planned, from now on. Null turns tracing off.
+  void trace(TraceRing* normal, TraceRing* low_latency) { normal_trace_ = normal, low_latency_trace_ = low_latency; }
+  TraceRing* low_latency_trace() const { return low_latency_trace_; }
+
   // None of these waits for the GPU.
   bool has_news() const;                   // Anything to take.
   std::optional<Failure> failure() const;  // Of normal mode, where it is final.
   std::optional<Failure> take_low_latency_failure();
   std::optional<BadEntry> take_bad_entry();
   const Counts* counts(uint64_t ticket) const;
-  void abandon();  // Stops normal mode's waiting kernels.
+  void abandon(bool normal, bool low_latency);  // Whether each mode's kernels are to stop waiting.
 
  private:
   byte* base() const { return group_.peers.window; }
@@ -39,6 +43,7 @@ class Window {
   WindowLayout layout_;
   uint64_t timeout_ns_;
   Owned<Report> report_;
+  TraceRing *normal_trace_ = nullptr, *low_latency_trace_ = nullptr;
 };
 
 }  // namespace deep_ep

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layout/report.hpp"
+#include "layout/trace.hpp"
 #include "transport/group.hpp"
 
 namespace deep_ep {
@@ -14,6 +15,7 @@ struct Context {
   uint64_t timeout_ns;
   bool shrink;  // A rank that times out is to be masked, which is no failure.
   Signature signature;
+  TraceRing* trace;  // Of this call's mode, or null.
 };
 
 }  // namespace deep_ep

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/failure.cuh"
+#include "kernels/trace.cuh"
 
 namespace deep_ep {
 
@@ -77,12 +78,16 @@ __device__ __noinline__ inline bool should_give_up(const Context& context, RankS
 
 // Waits until each of `lanes` has its word of `flags` at `target` or more. The warp then sees whatever was published
 // with them. Returns false if the buffer has failed instead; the caller must then signal nothing more.
-[[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
-                                          Roll roll) {
+template <class Watch = NoStopwatch>
+[[nodiscard]] __device__ bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
+                                   Roll roll, Watch&& watch = {}) {
   constexpr unsigned kNapNs = 200;  // Leaves the memory system to the warps that have work.
   uint64_t since_ns = 0;
-  const auto ready = [&] { return lanes.has(lane()) && load_acquire(&flags.from[lane()]) >= target; };
-  const auto give_up = [&](RankSet late) { return should_give_up(context, late, roll.rank_at(lane()), since_ns); };
+  const auto ready = [&] { return watch.saw(lanes.has(lane()) && load_acquire(&flags.from[lane()]) >= target); };
+  const auto give_up = [&](RankSet late) {
+    watch.note(roll.rank_at(lane()));
+    return should_give_up(context, late, roll.rank_at(lane()), since_ns);
+  };
   return !spin<kNapNs>(lanes, since_ns, ready, give_up).any();
 }
 

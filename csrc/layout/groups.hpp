@@ -19,6 +19,7 @@ struct alignas(8) Choice {
 
 // The count kernel writes these.
 struct Groups {
+  int experts = 0;  // On this rank.
   int alignment = 1;
   bool expanded = false;
   int32_t* counts = nullptr;         // [local experts]

@@ -20,6 +20,7 @@ from deep_ep.errors import (
     PeerTimeoutError,
 )
 from deep_ep.events import EventHandle, EventOverlap
+from deep_ep.tracing.session import trace
 from deep_ep.version import __version__
 
 topk_idx_t = torch.int64
@@ -39,6 +40,7 @@ __all__ = [
     "__version__",
     "build_info",
     "topk_idx_t",
+    "trace",
 ]
 
 

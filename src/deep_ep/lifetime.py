@@ -6,13 +6,17 @@ more, and the driver keeps shared memory alive until its last mapping is closed.
 
 from __future__ import annotations
 
+import atexit
+import sys
 import warnings
+import weakref
 
 from deep_ep.backends.base import Backend
 from deep_ep.streams import Scheduler
 
 # Dropped while their kernels were still running. Freeing GPU memory waits for those, and they may be waiting for peers.
 _lingering: set[Lease] = set()
+_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
 
 
 class Lease:
@@ -21,13 +25,26 @@ class Lease:
     def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
         self.backend: Backend | None = backend
         self._scheduler = scheduler
+        _leases.add(self)
         _free_idle()
 
+    def await_calls(self) -> None:
+        """Their time-outs bound this. Ctrl-C makes those fail that are waiting for a peer."""
+        try:
+            self._scheduler.synchronize()
+        except KeyboardInterrupt:
+            _abandon_all(True)  # Ours may be queued behind another buffer's.
+            try:
+                self._scheduler.synchronize()
+            finally:
+                _abandon_all(False)
+            raise
+
     def end(self) -> None:
-        """Waits for this rank's kernels, which their time-outs bound."""
         with self._scheduler.lock:
             if self.backend is not None:
-                self._scheduler.synchronize()
+                self.await_calls()
+                self.backend.trace(None)
                 self._scheduler.closed = True
                 self.backend = None
 
@@ -42,6 +59,19 @@ class Lease:
 
     def is_idle(self) -> bool:
         return self._scheduler.is_idle()
+
+
+def _abandon_all(stop: bool) -> None:
+    for lease in list(_leases):
+        if (backend := lease.backend) is not None:
+            backend.abandon(normal=stop, low_latency=stop)
+
+
+@atexit.register
+def _exit_promptly() -> None:
+    """A program that Ctrl-C has ended should not then wait out the time-outs of its kernels."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        _abandon_all(True)
 
 
 def _free_idle() -> None:

@@ -21,6 +21,8 @@ from deep_ep import background, errors
 
 T = TypeVar("T")
 Messages = Mapping[int, Sequence[torch.Tensor]]  # By peer, in order.
+Transfers = Mapping[int, Sequence[Future[Any]]]  # By peer.
+Watch = Callable[[Transfers], contextlib.AbstractContextManager[object]]  # Wraps the wait for them.
 
 _FOREVER = datetime.timedelta(days=365)
 _FRAME_BYTES = 4096
@@ -51,7 +53,9 @@ class Mailbox:
         self.has_tags = torch.device("cpu") in group._device_types
         self.device = torch.device("cpu") if self.has_tags else torch.device("cuda", torch.cuda.current_device())
 
-    def exchange(self, operation: str, tag: int, sends: Messages, receives: Messages) -> None:
+    def exchange(
+        self, operation: str, tag: int, sends: Messages, receives: Messages, watch: Watch = contextlib.nullcontext
+    ) -> None:
         """Sends contiguous tensors, and fills others. Both sides must know the sizes; empty ones do not travel."""
         outgoing = {peer: [t.to(self.device) for t in tensors if t.numel()] for peer, tensors in sends.items()}
         targets = {peer: [t for t in tensors if t.numel()] for peer, tensors in receives.items()}
@@ -64,8 +68,9 @@ class Mailbox:
             transfers = {
                 peer: [self._start(peer, tag, outgoing.get(peer, ()), incoming.get(peer, ()))] for peer in peers
             }
-            if error := self.wait(operation, transfers, stop_at_loss=True):
-                raise error
+            with watch(transfers):
+                if error := self.wait(operation, transfers, stop_at_loss=True):
+                    raise error
         elif peers:
             self._exchange_in_order(operation, peers, outgoing, incoming)
         for peer, tensors in targets.items():
@@ -111,12 +116,11 @@ class Mailbox:
         theirs = {peer: [torch.empty_like(envelope)] for peer, (envelope,) in ours.items()}
         self.exchange(operation, tag, ours, theirs)
         answers = {peer: self._open(envelope) for peer, (envelope,) in theirs.items()}
-        self.exchange(operation, tag, *({peer: [each[peer].body] for peer in each} for each in (letters, answers)))
+        sends, receives = ({peer: [each[peer].body] for peer in each} for each in (letters, answers))
+        self.exchange(operation, tag, sends, receives)
         return answers
 
-    def wait(
-        self, operation: str, transfers: Mapping[int, Sequence[Future[Any]]], stop_at_loss: bool
-    ) -> errors.PeerTimeoutError | None:
+    def wait(self, operation: str, transfers: Transfers, stop_at_loss: bool) -> errors.PeerTimeoutError | None:
         """Waits up to the time-out. Returns an error that names the peers whose transfers failed or did not end."""
         until = concurrent.futures.FIRST_EXCEPTION if stop_at_loss else concurrent.futures.ALL_COMPLETED
         done, pending = concurrent.futures.wait(

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
 import os
 import socket
 import threading
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,6 +45,12 @@ class Member:
     job_rank: int  # In the default process group, by which users know it.
     gpu: str | None  # The UUID: ordinals mean nothing outside the process.
     number: int  # For the buffer; the highest is taken.
+    token: str  # Of the process, and unlike its id never used again.
+
+
+@functools.cache
+def _token(process: int) -> str:
+    return uuid.uuid4().hex
 
 
 def _host_identity() -> str:
@@ -68,16 +77,16 @@ class Meeting:
     def __init__(self, mailbox: Mailbox, agreed: dict[str, Any], use_gpu: bool) -> None:
         gpu = _current_gpu() if use_gpu else None
         job_rank = dist.get_rank() if dist.is_initialized() else mailbox.rank
-        ours = Member(
-            agreed, _host_identity() if gpu else socket.gethostname(), os.getpid(), job_rank, gpu, _next_number()
-        )
+        host = _host_identity() if gpu else socket.gethostname()
+        ours = Member(agreed, host, os.getpid(), job_rank, gpu, _next_number(), _token(os.getpid()))
         self.mailbox = mailbox
         self.members = [Member(**fields) for fields in mailbox.gather(_OPERATION, _FIRST_CONTACT, vars(ours))]
         self.hosts = len({member.host for member in self.members})
         self.sharers = sum(member.gpu == gpu for member in self.members)  # The ranks on our GPU.
-        number = max(member.number for member in self.members)
-        _next_number(at_least=number)
-        self._channel = number * _CHANNELS
+        self.job_rank, self.number = job_rank, max(member.number for member in self.members)
+        self.group_id = hashlib.sha256("".join(member.token for member in self.members).encode()).hexdigest()[:16]
+        _next_number(at_least=self.number)
+        self._channel = self.number * _CHANNELS
         self.first_free_channel = self._channel + 1
         self._steps = 0
 

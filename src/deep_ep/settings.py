@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 BACKENDS = ("auto", "cuda", "nvshmem", "collective")
 DEFAULT_TIMEOUT = 300.0
@@ -37,6 +38,13 @@ def seconds(source: str, value: object) -> float:
     if not 0 < number <= MAX_TIMEOUT:
         raise ValueError(complaint)
     return number
+
+
+def trace_folder() -> Path | None:
+    source, value = _choose("", None, "DEEP_EP_TRACE", "off")
+    if str(value).lower() in ("1", "true", "on", "yes"):
+        raise ValueError(f"{source} is {value!r}; it must name a folder, such as ./traces")
+    return None if str(value).lower() in ("0", "false", "off", "no") else Path(str(value)).expanduser()
 
 
 def ranks_per_node() -> int | None:

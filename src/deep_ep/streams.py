@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ from deep_ep.events import EventHandle, EventOverlap
 from deep_ep.shortcuts import Event, StreamHandle, current_stream, handle_of
 
 _HIGH_PRIORITY = -1
+_SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.0005
 
 
 @dataclass
@@ -26,6 +28,13 @@ class Turn:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def await_stream(stream: torch.cuda.Stream) -> None:
+    """Polls, since CUDA's own wait ignores Ctrl-C."""
+    start = time.monotonic()
+    while not stream.query():
+        time.sleep(_NAP_SECONDS if time.monotonic() - start > _SPIN_SECONDS else 0)
 
 
 def _captures(stream: torch.cuda.Stream) -> bool:
@@ -62,8 +71,8 @@ class Scheduler:
 
     def synchronize(self) -> None:
         for stream in self._used():
-            stream.synchronize()
-            torch.cuda.current_stream(stream.device).synchronize()  # Where a graph of our calls may be replaying.
+            await_stream(stream)
+            await_stream(torch.cuda.current_stream(stream.device))  # Where a graph of our calls may be replaying.
 
     def continue_on(self, stream: StreamHandle | None) -> None:
         """Puts the next low-latency launch, which will be on `stream`, after the last."""

@@ -27,17 +27,20 @@ def find_nodes(hosts: Sequence[str], ranks_per_node: int | None) -> list[int]:
     return nvshmem.number_in_order(nodes)
 
 
-def open_backend(mailbox: Mailbox, requested: str, options: Options) -> Backend:
-    ranks_per_node = settings.ranks_per_node()
+def meet(mailbox: Mailbox, requested: str, options: Options) -> Meeting:
     agreed = {
         "the deep_ep version": __version__,
         "backend": requested,
         "num_nvl_bytes": options.num_nvl_bytes,
         "num_rdma_bytes": options.num_rdma_bytes,
         "enable_shrink": options.enable_shrink,
-        "DEEP_EP_RANKS_PER_NODE": ranks_per_node,
+        "DEEP_EP_RANKS_PER_NODE": settings.ranks_per_node(),
     }
-    meeting = Meeting(mailbox, agreed, use_gpu=requested != "collective")
+    return Meeting(mailbox, agreed, use_gpu=requested != "collective")
+
+
+def open_backend(meeting: Meeting, requested: str, options: Options) -> Backend:
+    mailbox, ranks_per_node = meeting.mailbox, settings.ranks_per_node()
     node_of = find_nodes([member.host for member in meeting.members], ranks_per_node)
     without_gpu = [rank for rank, member in enumerate(meeting.members) if member.gpu is None]
 

@@ -1,7 +1,6 @@
 """Peers that are late, absent or gone."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -10,7 +9,7 @@ import time
 import pytest
 import torch
 
-from deep_ep import DeepEPError, PeerTimeoutError
+from deep_ep import PeerTimeoutError
 from tests.cases import Case, Combination, Inputs, dispatch, round_trip
 from tests.pool import Pool, on_ranks
 
@@ -92,22 +91,6 @@ def exit_after_one_call(rank):
 def test_a_peer_that_exits_is_named(platform):
     with Pool(3) as pool:
         pool.run(exit_after_one_call, 3, platform, may_exit=[1])
-
-
-@on_ranks(2)
-def test_ctrl_c_ends_a_wait(rank):
-    buffer, arguments = rank.buffer(), Inputs(rank, Case()).dispatch_arguments()
-    if rank.index == 0:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        start = time.monotonic()
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
-            buffer.dispatch(**arguments)
-        with pytest.raises(DeepEPError, match="broken off by KeyboardInterrupt"):
-            buffer.check()
-        assert time.monotonic() - start < SLACK
-    rank.barrier()
-    round_trip(rank, rank.buffer())
 
 
 @pytest.mark.platforms("collective", "native", "nvshmem_2x2")

@@ -49,7 +49,8 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
   detail::RowSender sender;
 #pragma unroll 1
   while (item < count * cut.pieces) {
-    Stretch stretch(cut, item % cut.pieces);
+    const unsigned piece = item % cut.pieces;
+    Stretch stretch(cut, piece);
     const ReturnList::Entry entry = next;
     next = entry_of(item += gridDim.x * workers());
     if (!turn.ranks.has(entry.home)) continue;
@@ -61,6 +62,7 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
       stretch.load(row);
       stretch.store(p.context.group.at(entry.home, slot));
     }
+    if (turn.record && piece == 0 && lane() == 0) record_row(*turn.record, entry.home);
   }
   Door::leave();
 }
@@ -131,6 +133,7 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers +
       reinterpret_cast<uint4*>(p.out)[size_t{token} * cut.vectors + at] = turn.ok ? sum.rounded() : poison;
     }
   } while ((item += gridDim.x * workers()) < p.tokens * cut.pieces);
+  leave_receive(p);
 }
 
 }  // namespace deep_ep

@@ -136,6 +136,7 @@ __device__ inline void summarize(const LowLatencyDispatchParams& p, const Turn& 
     if (lane() == kWarpSize - 1) {
       p.counts[expert] = total;
       if (p.total_counts) atomicAdd(&p.total_counts[expert], total);
+      if (turn.record) record_expert(*turn.record, expert, total, p.local_experts);
     }
   }
   const unsigned pairs = totals.pairs_before(kMaxRanks);
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers 
   detail::Totals totals(p, phase);
   const Turn turn = door.await_turn();
   totals.keep_only(turn.ranks);
-  if (blockIdx.x == blocks) return detail::summarize(p, turn, totals);
+  if (blockIdx.x == blocks) return detail::summarize(p, turn, totals), leave_receive(p);
 
   const unsigned most_tokens = totals.most_tokens();
   while (delivery.token < most_tokens) {
@@ -167,6 +168,7 @@ __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers 
     delivery = {p, item += blocks * workers()};
     if (delivery.token < most_tokens) record = delivery.record(p, turn.phase);
   }
+  leave_receive(p);
 }
 
 }  // namespace deep_ep

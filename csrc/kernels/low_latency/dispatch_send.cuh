@@ -142,6 +142,10 @@ class Outgoing {
       goes_far = true;
     });
     if (goes_far) store(p, p.region.staged_message(turn.phase, token_));
+    if (!turn.record || at_ >= kWarpSize) return;  // That leaves the first warp of the first piece.
+    for (int band = 0; band < group.bands(); ++band) {
+      if ((ranks_.bands[band] & turn.ranks.bands[band]).has(lane())) record_row(*turn.record, lane_rank(band));
+    }
   }
 
   // By the workers, once they have pushed all pieces of the token. They take its remote ranks in turn.

@@ -14,8 +14,9 @@ __device__ inline bool is_worker() { return warp() < workers(); }
 struct Turn {
   uint64_t number;  // Of the call, from 1.
   int phase;
-  GroupSet ranks;  // That we send to, or that have sent to us.
-  bool ok;         // A receive has not failed; a send has not given up on anyone.
+  GroupSet ranks;      // That we send to, or that have sent to us.
+  bool ok;             // A receive has not failed; a send has not given up on anyone.
+  CallRecord* record;  // Null unless the call is traced.
 };
 
 // In shared memory. Every warp's last barrier is one that it waits at, so that none exits with an arrival pending.
@@ -39,7 +40,7 @@ class Door {
     return turn_;
   }
 
-  // By all warps of a send.
+  // By all warps of a send, and of a traced receive.
   __device__ static void leave() { wait_at(kLeave, blockDim.x); }
 
   // A __syncthreads without the doorman.
@@ -54,9 +55,14 @@ class Door {
 
 // Returns the ranks of the band that were given up on.
 template <class Ready>
-__device__ RankSet await_band(const Context& context, int band, uint64_t& since_ns, Ready ready) {
-  const auto give_up = [&](RankSet late) { return should_give_up(context, late, lane_rank(band), since_ns); };
-  return spin(context.group.everyone_in(band), since_ns, ready, give_up);
+__device__ RankSet await_band(const Context& context, int band, uint64_t& since_ns, Stopwatch& watch, Ready ready) {
+  const auto give_up = [&](RankSet late) {
+    watch.note(lane_rank(band));
+    return should_give_up(context, late, lane_rank(band), since_ns);
+  };
+  const RankSet late = spin(context.group.everyone_in(band), since_ns, [&] { return watch.saw(ready()); }, give_up);
+  watch.lap(lane_rank(band));
+  return late;
 }
 
 }  // namespace deep_ep

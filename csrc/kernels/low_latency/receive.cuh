@@ -48,7 +48,8 @@ __device__ __noinline__ inline void add_wait_cycles(const Exchange& p, int band,
 }
 
 // Afterwards the data of every rank in the band's verdict, whatever that will be, is visible.
-__device__ inline Arrivals await_senders(const Exchange& p, int band, int64_t start, uint64_t& since_ns) {
+__device__ inline Arrivals await_senders(const Exchange& p, int band, int64_t start, uint64_t& since_ns,
+                                         Stopwatch& watch) {
   const Group& group = p.context.group;
   Ledger& ledger = p.region.ledger();
   const int source = lane_rank(band);
@@ -59,7 +60,7 @@ __device__ inline Arrivals await_senders(const Exchange& p, int band, int64_t st
   uint64_t number, verdict;
   uint32_t failed;
   RankSet masked;
-  const RankSet late = await_band(p.context, band, since_ns, [&] {
+  const RankSet late = await_band(p.context, band, since_ns, watch, [&] {
     number = load_relaxed(&ledger.tickets[p.ticket]);
     failed = load_relaxed(&ledger.health.failed);
     masked = masked_in(group, band);
@@ -120,14 +121,25 @@ __device__ inline void keep_receive_door(const Exchange& p, Door& door, const Re
   const int bands = p.context.group.bands();
   const int64_t start = clock64();
   uint64_t since_ns = 0;
+  Stopwatch watch(p.context, kSecondSpan, p.context.trace ? load_relaxed(&p.context.trace->tickets[p.ticket]) : 0,
+                  true);
   detail::Arrivals arrivals[kBands];
-  for (int band = 0; band < bands; ++band) arrivals[band] = detail::await_senders(p, band, start, since_ns);
+  for (int band = 0; band < bands; ++band) arrivals[band] = detail::await_senders(p, band, start, since_ns, watch);
 
   Turn turn{arrivals[0].number, int(arrivals[0].number % kPhases), {}, true};
   door.announce_phase(turn.phase);
   for (int band = 0; band < bands; ++band) detail::check_senders(p, band, arrivals[band], route, turn);
   if (!turn.ok) turn.ranks = {};
+  turn.record = watch.record();
   door.announce_turn(turn);
+  if (!turn.record) return;
+  Door::leave();
+  if (lane() == 0) record_end(*turn.record, kSecondSpan, !turn.ok);
+}
+
+// By a receive's workers, so that the doorman can tell when they have finished.
+__device__ inline void leave_receive(const Exchange& p) {
+  if (p.context.trace) Door::leave();
 }
 
 }  // namespace deep_ep

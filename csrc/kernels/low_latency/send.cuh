@@ -29,7 +29,7 @@ __device__ __noinline__ inline RankSet still_reachable(const Context& context, i
   return lanes_where(has_failed(context)) ? RankSet{} : unmasked_in(context.group, band);
 }
 
-__device__ inline Turn await_free_phase(const Exchange& p) {
+__device__ inline Turn await_free_phase(const Exchange& p, Stopwatch& watch) {
   const Group& group = p.context.group;
   Ledger& ledger = p.region.ledger();
   Turn turn{0, 0, {}, true};
@@ -37,7 +37,7 @@ __device__ inline Turn await_free_phase(const Exchange& p) {
   for (int band = 0; band < group.bands(); ++band) {
     uint32_t failed;
     RankSet masked;
-    const RankSet late = await_band(p.context, band, since_ns, [&] {
+    const RankSet late = await_band(p.context, band, since_ns, watch, [&] {
       previous = load_relaxed(&ledger.calls);
       failed = load_relaxed(&ledger.health.failed);
       masked = masked_in(group, band);
@@ -51,7 +51,7 @@ __device__ inline Turn await_free_phase(const Exchange& p) {
     if (lanes_where(failed != 0) || late.any()) ranks = give_up_sending(p.context, band, ranks, late), turn.ok = false;
     turn.ranks.bands[band] = ranks;
   }
-  turn.number = previous + 1, turn.phase = turn.number % kPhases;
+  turn.number = previous + 1, turn.phase = turn.number % kPhases, turn.record = watch.record();
   return turn;
 }
 
@@ -71,7 +71,7 @@ __device__ inline void put_hello(const Exchange& p, const Turn& turn, const Hell
 
 // The last block to finish sets the flags. Blocks are counted, so no number of tokens can signal early; and a plain
 // store also works between GPUs that have no atomics on each other's memory.
-__device__ inline void close_send(const Exchange& p, const Turn& turn, const ReturnList& answered) {
+__device__ inline void close_send(const Exchange& p, const Turn& turn, const ReturnList& answered, uint64_t record) {
   const Group& group = p.context.group;
   Ledger& ledger = p.region.ledger();
   uint64_t* finished = &group.control().membership.finished_blocks;
@@ -93,6 +93,9 @@ __device__ inline void close_send(const Exchange& p, const Turn& turn, const Ret
   if (lane() == 0) {
     *finished = 0;
     ledger.calls = ledger.tickets[p.ticket] = turn.number;
+    if (!turn.record) return;
+    record_end(*turn.record, kFirstSpan, false);
+    p.context.trace->tickets[p.ticket] = record, p.context.trace->calls = record + 1;
   }
 }
 
@@ -102,16 +105,22 @@ __device__ inline void close_send(const Exchange& p, const Turn& turn, const Ret
 __device__ inline void keep_send_door(const Exchange& p, Door& door, const ReturnList* answered) {
   const Group& group = p.context.group;
   const ReturnList list = answered ? *answered : ReturnList{};
-  const Turn turn = detail::await_free_phase(p);
+  const uint64_t record = p.context.trace ? load_relaxed(&p.context.trace->calls) : 0;
+  Stopwatch watch(p.context, kFirstSpan, record, true);
+  const Turn turn = detail::await_free_phase(p, watch);
   door.announce_turn(turn);
   for (int band = 0; blockIdx.x == 0 && band < group.bands(); ++band) {
     if (const int target = lane_rank(band); turn.ranks.has(target) && group.is_mapped(target)) {
       *group.at(target, &p.region.ledger().hello(turn.phase, group.rank())) = detail::hello_for(p, turn, list, target);
     }
   }
+  if (turn.record && blockIdx.x == 0) {
+    open_record(p.context, record, turn.number, p.tokens);
+    turn.record->row_bytes = p.region.row_bytes + p.region.scale_words * kWordBytes;
+  }
   __syncwarp();
   Door::leave();
-  detail::close_send(p, turn, list);
+  detail::close_send(p, turn, list, record);
 }
 
 }  // namespace deep_ep

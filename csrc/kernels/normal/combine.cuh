@@ -208,6 +208,7 @@ __global__ void __launch_bounds__(Crew::kMaxWarps* kWarpSize, 1)
 
   const Call call = open_call(p.context, {p.route.tokens, summary.id, int(p.ring.slots)});
   if (call.ok) {
+    record_transfer(p, Placement::kExpanded ? Way::kBackExpanded : Way::kBack);
     if (warp() < crew.senders) {
       detail::send_rows<Placement>(p, call, board, summary.arrivals);
     } else if (warp() == crew.senders) {

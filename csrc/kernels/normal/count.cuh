@@ -117,6 +117,7 @@ __device__ inline void group_by_expert(const CountParams& p, const Call& call, G
 // Tells every rank how many tokens it will get from us, and adds up what they tell us.
 __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_constant__ CountParams p) {
   const Group& group = p.context.group;
+  const uint64_t start_ns = p.context.trace ? now_ns() : 0;
   __shared__ detail::OwnCounts own;
   if (threadIdx.x < kMaxRanks) own.per_rank[threadIdx.x] = 0;
   if (threadIdx.x < kMaxNodes) own.per_node[threadIdx.x] = 0;
@@ -128,8 +129,8 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
   for_each_rank(group, [&](int peer) {
     if (!has_failed(p.context)) detail::write_tally(p, own, peer);
   });
-  const Call call =
-      open_call(p.context, {p.route.tokens, 0, 0, Greeting::bytes_with_tally(group.size(), p.experts.per_rank)});
+  const Call call = open_call(
+      p.context, {p.route.tokens, 0, 0, Greeting::bytes_with_tally(group.size(), p.experts.per_rank), start_ns});
 
   Greeting* greetings = group.control().greetings[call.number % 2];
   for_each_rank(group, [&](int target) { detail::add_up_sources(p, call, greetings, target); });
@@ -147,6 +148,8 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
       store_relaxed(&counts.ticket, p.ticket);
     }
   }
+  if (p.context.trace && expert < p.experts.per_rank)
+    record_expert(current_record(p.context), expert, count, p.experts.per_rank);
   if (p.groups.present()) detail::group_by_expert(p, call, greetings, count);
   (void)close_call(p.context, call, 0);
 }

@@ -110,6 +110,7 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     return as_matrix(p.provenance.metadata, Provenance::kLeadingColumns + p.provenance.topk);
   };
   if (call.ok) {
+    record_transfer(p, Way::kOut);
     if (blockIdx.x == 0 && summary.rows < p.route.capacity) {
       fill_with_ones(p.out.indices, summary.rows, p.route.capacity);
       fill_with_ones(metadata(), summary.rows, p.route.capacity);

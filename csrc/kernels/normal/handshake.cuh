@@ -2,7 +2,7 @@
 // ended, so the ring may take a new shape, and it shows that the peer is making the same call.
 #pragma once
 
-#include "kernels/normal/params.hpp"
+#include "kernels/normal/trace.cuh"
 #include "kernels/wait.cuh"
 
 namespace deep_ep {
@@ -31,6 +31,7 @@ struct Opening {
   uint64_t route = 0;
   int slots = 0;
   int greeting_bytes = sizeof(Hello);
+  uint64_t start_ns = 0;  // If it has worked before the handshake.
 };
 
 namespace detail {
@@ -59,14 +60,22 @@ __device__ inline Call shake_hands(const Context& context, const Opening& openin
   const Group& group = context.group;
   Control& control = group.control();
   Call call{next_call_number(group), control.progress.stamps, 0, false};
+  const Span span = opening.slots ? kSecondSpan : kFirstSpan;
+  const bool records = context.trace && blockIdx.x == 0;
+  const uint64_t record =
+      records ? enter_record(context, call.number, opening.route, opening.tokens, span, opening.start_ns) : 0;
   if (lanes_where(has_failed(context))) return call;
 
   const Hello ours{context.signature, call.number, opening.route, opening.slots, opening.tokens};
   if (blockIdx.x == 0) greet(group, ours, opening.greeting_bytes);
 
+  Stopwatch watch(context, span, record, false);
   for (int band = 0; band < group.bands(); ++band) {
     const RankSet ranks = group.everyone_in(band);
-    if (!wait(context, control.arrived[call.number % 2].bands[band], ranks, call.number, {nullptr, band})) return call;
+    const bool came =
+        wait(context, control.arrived[call.number % 2].bands[band], ranks, call.number, {nullptr, band}, watch);
+    watch.lap(lane_rank(band));
+    if (!came) return call;
 
     const Greeting* greetings = control.greetings[call.number % 2] + band * kWarpSize;
     const Hello theirs = ranks.has(lane()) ? greetings[lane()].hello : ours;
@@ -97,7 +106,8 @@ __device__ inline Call open_call(const Context& context, const Opening& opening)
 
 // By every block. The last one to finish prepares for the next call. If this call failed, that block alone is told so,
 // and can spoil the outputs with nobody else still writing them.
-[[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, uint64_t stamps_used) {
+[[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, uint64_t stamps_used,
+                                                Span span = kFirstSpan) {
   Progress& progress = context.group.control().progress;
   bool must_poison = false;
   __syncthreads();
@@ -109,6 +119,7 @@ __device__ inline Call open_call(const Context& context, const Opening& opening)
       progress.calls = call.number;
       progress.stamps = call.last_stamp + stamps_used;
       must_poison = has_failed(context);
+      if (context.trace) leave_record(context, span, must_poison);
     }
   }
   return __syncthreads_or(must_poison);
@@ -117,7 +128,7 @@ __device__ inline Call open_call(const Context& context, const Opening& opening)
 // A dispatch or combine uses a stamp for each unit that any rank's ring could carry.
 [[nodiscard]] __device__ inline bool close_transfer(const Transfer& p, const Call& call) {
   const uint64_t links = kAcrossNodes ? p.context.group.directory.most_links : 1;
-  return close_call(p.context, call, links * call.most_tokens * p.packet.pieces);
+  return close_call(p.context, call, links * call.most_tokens * p.packet.pieces, kSecondSpan);
 }
 
 }  // namespace deep_ep

@@ -59,6 +59,7 @@ struct Transfer {
   Ring ring;
   StageLayout stages;
   Links links;
+  Groups groups;
   Provenance provenance;  // Absent unless a dispatch is to write it, or a combine to follow it.
 
   // Across nodes: where a unit of our own goes.
@@ -70,7 +71,6 @@ struct DispatchParams : Transfer {
   static constexpr int kMaxWarps = 32;
 
   Experts experts;
-  Groups groups;
   int out_rows;
   bool zeroes_padding;
 };

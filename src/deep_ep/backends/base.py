@@ -5,8 +5,10 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,10 @@ from deep_ep.backends.low_latency import LowLatencyMode
 from deep_ep.backends.signature import Signature
 from deep_ep.errors import DeepEPError
 from deep_ep.limits import round_up
+from deep_ep.tracing.format import Header
+from deep_ep.tracing.ranges import Range
+from deep_ep.tracing.ring import Ring
+from deep_ep.tracing.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,7 @@ class Placement(NamedTuple):
 
 
 COMPACT = Placement()
+_NO_RANGE = contextlib.nullcontext()
 
 
 class Grouping(NamedTuple):
@@ -170,6 +177,7 @@ class Backend(abc.ABC):
 
     def __init__(self) -> None:
         self._failure: DeepEPError | None = None
+        self.writer: Writer | None = None  # While calls are traced.
 
     @property
     @abc.abstractmethod
@@ -188,12 +196,28 @@ class Backend(abc.ABC):
     def raise_bad_expert(self) -> None:
         """Raises, once, if a call has met an expert id or a row number that makes no sense."""
 
+    @abc.abstractmethod
+    def record(self, on: bool) -> Sequence[Ring]:
+        """Whether calls that are made or planned from now on leave records. If so, returns each mode's ring."""
+
+    def trace(self, file: tuple[Path, Header] | None) -> None:
+        """Closes the trace file, and begins another if given its folder and header."""
+        if self.writer is not None:
+            self.writer.flush(close=True)
+        self.writer = None
+        self.record(False)
+        if file is not None:
+            self.writer = Writer(*file, self.record(True), weakref.ref(self))
+
+    def range(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return _NO_RANGE if self.writer is None else Range(self.writer, name)
+
     def poll_failure(self) -> DeepEPError | None:
         """A failure that happened after its call had returned."""
         return None
 
-    def abandon(self) -> None:  # noqa: B027 - there is nothing to stop unless calls outlive the host's part in them
-        """Stops whatever is still waiting for peers."""
+    def abandon(self, normal: bool, low_latency: bool) -> None:  # noqa: B027 - only kernels outlive the host's part
+        """Whether each mode's calls are to fail, and no longer wait for peers."""
 
     def raise_failure(self) -> None:
         """A failure of normal mode is final: once a call has broken off, ranks no longer agree on where they are."""
@@ -204,13 +228,14 @@ class Backend(abc.ABC):
     @contextlib.contextmanager
     def communicating(self, operation: str) -> Iterator[None]:
         """Wraps the part of a call that peers take part in."""
-        self.raise_failure()
         try:
-            yield
+            with self.range(operation):
+                self.raise_failure()
+                yield
         except BaseException as error:
             # A copy has no traceback, which would keep the call's tensors and the buffer alive.
             broken_off = f"an earlier {operation} was broken off by {type(error).__name__}; make a new buffer"
             self._failure = copy.copy(error) if isinstance(error, DeepEPError) else DeepEPError(broken_off)
-            self.abandon()
+            self.abandon(normal=True, low_latency=False)
             raise
         self.raise_bad_expert()  # Only now, so that no peer is left waiting for us.

@@ -38,6 +38,11 @@ class Shape(NamedTuple):
     def local_experts(self) -> int:
         return self.experts // self.ranks
 
+    @property
+    def row_bytes(self) -> int:
+        """As it travels, with its scales."""
+        return self.hidden + 4 * self.hidden // self.cast.channels_per_scale_word if self.cast else 2 * self.hidden
+
     def signature(self, operation: Operation) -> Signature:
         return Signature(
             operation,

@@ -64,12 +64,10 @@ class BufferBase(Endpoint):
         options = Options(self.num_nvl_bytes, self.num_rdma_bytes, *switches)
         super().__init__(group, options, explicitly_destroy, backend, timeout)
         self._open_calls = OpenCalls(self._scheduler)
-        self._plans: dict[object, Any] = {}  # Of low-latency calls, by their arguments' shapes.
         self._combine_buffers: dict[object, torch.Tensor] = {}
 
     def destroy(self) -> None:
         """Frees the buffer once this rank's calls have ended. It does not involve peers, and can be repeated."""
-        self._plans.clear()
         super().destroy()
         self._open_calls = OpenCalls(self._scheduler)
         self._combine_buffers.clear()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -16,6 +16,9 @@ from deep_ep.backends.base import Backend
 from deep_ep.backends.low_latency import Launch, Shape, StartCombine, StartDispatch
 from deep_ep.fp8 import Cast
 from deep_ep.shortcuts import Blank
+from deep_ep.tracing.ranges import Range
+
+Start = TypeVar("Start", StartDispatch, StartCombine)
 
 _TYPES = (torch.bfloat16, torch.float16)
 
@@ -93,7 +96,8 @@ class Planner:
         shape = Shape(
             self.ranks, int(capacity), hidden, int(experts), topk, rows.dtype, cast, tokens, indices.dtype, device
         )
-        return DispatchPlan(*self.backend.low_latency.plan_dispatch(shape), _gpu(device), Origin(self.buffer_id, shape))
+        steps = self._in_ranges("low_latency_dispatch", *self.backend.low_latency.plan_dispatch(shape))
+        return DispatchPlan(*steps, _gpu(device), Origin(self.buffer_id, shape))
 
     def origin(self, handle: Any) -> Origin:
         try:
@@ -116,7 +120,13 @@ class Planner:
         result = Blank.contiguous(shape.dtype, shape.tokens, shape.hidden)
         if out is not None:
             checks.tensor("out", out, result.size, (result.dtype,), device)
-        return CombinePlan(*self.backend.low_latency.plan_combine(shape), _gpu(device), device, (result,))
+        steps = self._in_ranges("low_latency_combine", *self.backend.low_latency.plan_combine(shape))
+        return CombinePlan(*steps, _gpu(device), device, (result,))
+
+    def _in_ranges(self, name: str, start: Start, launch: Launch) -> tuple[Start, Launch]:
+        if (writer := self.backend.writer) is None:
+            return start, launch
+        return Range(writer, f"{name} setup").around(start), Range(writer, name).around(launch)
 
 
 def _gpu(device: torch.device) -> int | None:

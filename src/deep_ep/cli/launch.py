@@ -14,6 +14,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, spawn
 
 from deep_ep import settings
 from deep_ep.errors import DeepEPError
+from deep_ep.tracing import session
 
 MAX_LOCAL_RANKS = 32
 
@@ -37,6 +38,7 @@ def launch(command: Command, options: argparse.Namespace) -> int:
         settings.backend(None)
         settings.timeout(None)
         settings.ranks_per_node()
+        session.destination()
     except ValueError as error:
         return _complain(error, status=2)
 

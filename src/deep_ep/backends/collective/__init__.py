@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -13,6 +14,7 @@ from deep_ep.backends.collective.low_latency import CollectiveLowLatencyMode
 from deep_ep.backends.collective.normal import CollectiveNormalMode
 from deep_ep.backends.collective.workspace import Region, Workspace
 from deep_ep.mailbox import Mailbox
+from deep_ep.tracing.ring import Ring
 
 
 class CollectiveBackend(Backend):
@@ -30,7 +32,8 @@ class CollectiveBackend(Backend):
         self._workspace = Workspace(options.num_nvl_bytes)
         self._region = Region(options.num_rdma_bytes)
         self.normal = CollectiveNormalMode(self._channel, self._workspace)
-        self.low_latency = CollectiveLowLatencyMode(Courier(mailbox, channel + 1, options.enable_shrink), self._region)
+        self._courier = Courier(mailbox, channel + 1, options.enable_shrink)
+        self.low_latency = CollectiveLowLatencyMode(self._courier, self._region)
 
     @property
     def device(self) -> torch.device:
@@ -46,3 +49,13 @@ class CollectiveBackend(Backend):
 
     def raise_bad_expert(self) -> None:
         self._channel.raise_bad_expert()
+
+    def record(self, on: bool) -> Sequence[Ring]:
+        rings = [Ring(len(self.node_of)) for _ in range(2 * on)]
+        self._channel.ring, self._courier.ring = rings or (None, None)
+        return rings
+
+    @contextlib.contextmanager
+    def communicating(self, operation: str) -> Iterator[None]:
+        with super().communicating(operation), self._channel.one_call():
+            yield

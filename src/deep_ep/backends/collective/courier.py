@@ -14,8 +14,10 @@ import torch
 
 from deep_ep import errors
 from deep_ep.backends.collective.rendezvous import Rendezvous
+from deep_ep.backends.collective.trace import Entry, open_entry
 from deep_ep.backends.signature import Operation, Signature, mismatch
 from deep_ep.mailbox import Letter, Mailbox, make_tag
+from deep_ep.tracing.ring import Ring
 
 _TAGS_PER_LINE = 16  # More than there can be calls open.
 
@@ -23,6 +25,7 @@ _TAGS_PER_LINE = 16  # More than there can be calls open.
 class Parcel(NamedTuple):
     body: torch.Tensor  # uint8
     route: int = 0  # In a combine, the dispatch that it answers; 0 if that took nothing from this rank.
+    rows: int = 0
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Delivery:
     signature: Signature
     epoch: int
     number: int
+    entry: Entry
     incoming: dict[int, Future[Letter]] = field(default_factory=dict)
     outgoing: dict[int, Future[None]] = field(default_factory=dict)
     arrived_ns: dict[int, int] = field(default_factory=dict)
@@ -60,6 +64,7 @@ class Courier:
     def __init__(self, mailbox: Mailbox, channel: int, shrink: bool) -> None:
         self.masked: set[int] = set()
         self.failure: errors.DeepEPError | None = None
+        self.ring: Ring | None = None
         self._mailbox = mailbox
         self._channel = channel
         self._shrink = shrink
@@ -70,11 +75,15 @@ class Courier:
     def targets(self) -> list[int]:
         return [rank for rank in range(self._mailbox.size) if rank not in self.masked]
 
-    def send(self, signature: Signature, parcels: Mapping[int, Parcel]) -> Delivery:
+    def open_entry(self, signature: Signature, tokens: int) -> Entry:
+        """Of the next call."""
+        return open_entry(self.ring, self._calls + 1, signature, tokens, time.monotonic_ns())
+
+    def send(self, signature: Signature, parcels: Mapping[int, Parcel], entry: Entry) -> Delivery:
         mailbox = self._mailbox
         self._calls += 1
         self._unsettled += 1
-        delivery = Delivery(signature, self._epoch, self._calls)
+        delivery = Delivery(signature, self._epoch, self._calls, entry)
         letters = {
             rank: Letter((*signature, self._calls, parcel.route), parcel.body) for rank, parcel in parcels.items()
         }
@@ -99,7 +108,12 @@ class Courier:
         self.raise_failure()
         awaited = {rank: delivery.transfers(rank) for rank in delivery.incoming if rank not in self.masked}
         start = time.monotonic_ns()
-        error = self._mailbox.wait(delivery.signature.name, awaited, stop_at_loss=not self._shrink)
+        try:
+            with delivery.entry.waiting(awaited):
+                error = self._mailbox.wait(delivery.signature.name, awaited, stop_at_loss=not self._shrink)
+        except KeyboardInterrupt:
+            self.failure = errors.DeepEPError(f"an earlier {delivery.signature.name} was broken off by Ctrl-C")
+            raise
         if wait_cost is not None:
             now = time.monotonic_ns()
             ends = {rank: delivery.arrived_ns.get(rank, now) for rank in awaited if rank in delivery.outgoing}

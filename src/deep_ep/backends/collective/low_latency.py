@@ -18,6 +18,7 @@ from deep_ep.backends.collective.workspace import Region
 from deep_ep.backends.low_latency import Launch, LowLatencyMode, Received, Shape, StartCombine, StartDispatch
 from deep_ep.backends.signature import Operation
 from deep_ep.shortcuts import StreamHandle, allocate
+from deep_ep.tracing.ring import SECOND_SPAN
 
 
 @dataclass
@@ -71,20 +72,27 @@ class _Call(abc.ABC):
 
     def send(self) -> None:
         self.mode.follow_zeroing()
+        courier, signature = self.mode.courier, self.shape.signature(self.operation)
+        entry = courier.open_entry(signature, self.shape.tokens)
         self.bad_expert = find_bad_expert(self.inputs.indices, self.shape.experts)
-        courier = self.mode.courier
-        self.delivery = courier.send(self.shape.signature(self.operation), self.pack(courier.targets()))
+        parcels = self.pack(courier.targets())
+        entry.sent({rank: parcel.rows for rank, parcel in parcels.items()}, self.shape.row_bytes)
+        self.delivery = courier.send(signature, parcels, entry)
+        entry.end()
 
     def receive(self) -> None:
-        bodies = None
+        bodies, entry = None, self.delivery.entry
+        entry.begin(SECOND_SPAN)
         try:
             if not self.mode.region.has_been_zeroed():
                 bodies = self.mode.courier.receive(self.delivery, self.route, self.inputs.wait_cost)
         finally:
             if bodies is None:
                 self.spoil()
+                entry.end(failed=True)
         if bodies is not None:
             self.unpack({rank: body.to(self.inputs.x.device) for rank, body in bodies.items()})
+            entry.end()
         if self.bad_expert is not None:
             raise copy.copy(self.bad_expert)
 
@@ -123,7 +131,8 @@ class _Dispatch(_Call):
             chosen = (owners == rank).any(1).nonzero()[:, 0]
             experts = torch.where(owners[chosen] == rank, indices[chosen] % local, -1)
             parcels[rank] = Parcel(
-                _pack(*(field.index_select(0, chosen) for field in fields), experts.int(), chosen.int())
+                _pack(*(field.index_select(0, chosen) for field in fields), experts.int(), chosen.int()),
+                rows=len(chosen),
             )
         return parcels
 
@@ -153,6 +162,7 @@ class _Dispatch(_Call):
             self.returns.by_source[source] = row[pair_of], (tokens[items, 0] * shape.topk + columns).int()
             filled += counts
         out.counts.copy_(filled)
+        self.delivery.entry.routed(filled)
         if self.total_counts is not None:
             self.total_counts += out.counts
 
@@ -183,7 +193,7 @@ class _Combine(_Call):
         parcels = {rank: Parcel(_pack(x[:0])) for rank in targets}
         for rank, (rows, slots) in self.returns.by_source.items():
             if rank in parcels:
-                parcels[rank] = Parcel(_pack(x.index_select(0, rows), slots), self.route)
+                parcels[rank] = Parcel(_pack(x.index_select(0, rows), slots), self.route, len(rows))
         return parcels
 
     def unpack(self, bodies: dict[int, torch.Tensor]) -> None:

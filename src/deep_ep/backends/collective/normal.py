@@ -50,6 +50,10 @@ def _bytes_per_token(fields: Sequence[torch.Tensor]) -> int:
     return sum(field.size(1) * field.element_size() for field in fields)
 
 
+def _row_bytes(payload: Payload) -> int:
+    return _bytes_per_token(_fields(payload._replace(indices=None, weights=None)))
+
+
 class CollectiveNormalMode(NormalMode):
     def __init__(self, channel: Channel, workspace: Workspace) -> None:
         self._channel = channel
@@ -103,6 +107,7 @@ class CollectiveNormalMode(NormalMode):
         rows = capacity or totals[channel.rank]
         padding = sent.new_full((rows - totals[channel.rank],), -1)
         counts = tallies[:, ranks:].sum(0, dtype=torch.int32)
+        channel.entry.routed(counts)
         return CollectiveRoute(
             tokens=tokens,
             rows=rows,
@@ -131,7 +136,8 @@ class CollectiveNormalMode(NormalMode):
 
     def _scatter_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
         channel = self._channel
-        channel.open_call(call.signature, [Hello(route.number)] * channel.size)
+        channel.open_call(call.signature, [Hello(route.number, route.tokens)] * channel.size)
+        channel.entry.sent(dict(enumerate(route.sent_counts)), _row_bytes(payload))
         out = payload.new_empty(route.rows)
         fields, sent_to = _raw_fields(payload), route.sent_to()
         targets = list(zip(*map(route.by_source, _raw_fields(out)), strict=True))  # By source, then field.
@@ -169,12 +175,15 @@ class CollectiveNormalMode(NormalMode):
         if expanded:
             named, error = expansion.named_rows(route, len(payload.rows))
             channel.note(error)
-            hellos = channel.open_call(call.signature, [Hello(route.number, rows=named.size(1))] * channel.size)
+            hellos = channel.open_call(
+                call.signature, [Hello(route.number, route.tokens, named.size(1))] * channel.size
+            )
             payload = payload._replace(
                 rows=expansion.side_by_side(payload.rows, named, max(hello.rows for hello in hellos))
             )
         else:
-            channel.open_call(call.signature, [Hello(route.number)] * channel.size)
+            channel.open_call(call.signature, [Hello(route.number, route.tokens)] * channel.size)
+        channel.entry.sent(dict(enumerate(route.received_counts)), _row_bytes(payload))
         fields = _fields(payload)
 
         # Round i finishes tokens [i x step, (i + 1) x step) of every rank. Per token and field the workspace holds a

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from deep_ep.backends.base import Backend
 from deep_ep.backends.native.low_latency import NativeLowLatencyMode
 from deep_ep.backends.native.normal import NativeNormalMode
+from deep_ep.backends.native.trace import DeviceRing
 from deep_ep.backends.native.window import Window
 from deep_ep.errors import DeepEPError
+from deep_ep.tracing.ring import Ring
 
 
 class NativeBackend(Backend):
@@ -18,6 +22,7 @@ class NativeBackend(Backend):
         self.window = window
         self.normal = NativeNormalMode(window)
         self.low_latency = NativeLowLatencyMode(window)
+        self._rings: list[DeviceRing] = []  # Kept once made, since a CUDA graph may go on writing to them.
 
     @property
     def device(self) -> torch.device:
@@ -34,8 +39,14 @@ class NativeBackend(Backend):
     def raise_bad_expert(self) -> None:
         self.window.raise_bad_expert()
 
+    def record(self, on: bool) -> Sequence[Ring]:
+        if on and not self._rings:
+            self._rings = [DeviceRing(self.window.module, len(self.node_of), self.device) for _ in range(2)]
+        self.window.native.trace(*([ring.address for ring in self._rings] if on else (0, 0)))
+        return self._rings
+
     def poll_failure(self) -> DeepEPError | None:
         return self.window.failure()
 
-    def abandon(self) -> None:
-        self.window.native.abandon()
+    def abandon(self, normal: bool, low_latency: bool) -> None:
+        self.window.native.abandon(normal, low_latency)

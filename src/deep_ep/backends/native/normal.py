@@ -149,7 +149,7 @@ class NativeNormalMode(NormalMode):
             self._empty(torch.int32, size) for size in (local_experts, local_experts, ranks, ranks * local_experts)
         )
         addresses = map(_address, (counts, prefix, source_prefix, first_rows, grouping.total_counts))
-        native = self._module.Groups(grouping.alignment, grouping.expanded, *addresses)
+        native = self._module.Groups(local_experts, grouping.alignment, grouping.expanded, *addresses)
         choices = self._number(grouping.indices, local_experts) if grouping.expanded else None
         return NativeGroups(grouping, counts, prefix, source_prefix, native, first_rows, choices)
 

@@ -12,6 +12,7 @@ from deep_ep.backends.base import Options
 from deep_ep.backends.native import loader
 from deep_ep.backends.signature import Signature, mismatch
 from deep_ep.shortcuts import current_stream
+from deep_ep.streams import await_stream, is_capturing
 
 _ELEMENTS = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
 # By BadEntry::Kind.
@@ -75,8 +76,12 @@ class Window:
         return torch.as_tensor(view, device=self.device)
 
     def raise_bad_expert(self) -> None:
-        if (entry := self.native.take_bad_entry()) is not None:
-            raise _BAD_ENTRIES[entry.kind](entry.value, entry.row, entry.limit)
+        if (entry := self.native.take_bad_entry()) is None:
+            return
+        if not is_capturing(self.device):  # The call may be running still, and find more. It is to raise only once.
+            await_stream(torch.cuda.current_stream(self.device))
+            self.native.take_bad_entry()
+        raise _BAD_ENTRIES[entry.kind](entry.value, entry.row, entry.limit)
 
     def failure(self) -> errors.DeepEPError | None:
         """Of normal mode."""

@@ -1,0 +1,21 @@
+#include "layout/trace.hpp"
+
+#include "bindings/bindings.hpp"
+#include "host/fetcher.hpp"
+
+namespace deep_ep {
+
+void bind_trace(py::module_& module) {
+  module.def("trace_layout",
+             [](int ranks) { return py::make_tuple(sizeof(TraceRing), CallRecord::bytes(ranks), TraceRing::kSlots); });
+  local_class<Fetcher>(module, "Fetcher")
+      .def(py::init<int>())
+      .def(
+          "copy",
+          [](const Fetcher& fetcher, Address to, Address from, size_t bytes) {
+            fetcher.copy(pointer(to), pointer(from), bytes);
+          },
+          kUnlocked);
+}
+
+}  // namespace deep_ep

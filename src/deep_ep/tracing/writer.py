@@ -1,0 +1,93 @@
+"""Keeps one rank's file of one buffer up to date."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from deep_ep.tracing.format import CLOSED, LOST, STALLED, Header, marker
+from deep_ep.tracing.ring import Ring, has_ended
+
+INTERVAL = 0.1
+
+_OPEN_CALLS = 2  # Of a ring: its latest records can still change, and so are written again by the next flush.
+_LAST_WAIT = 1.0
+
+
+class Writer:
+    def __init__(self, folder: Path, header: Header, rings: Sequence[Ring], in_use: Callable[[], object]) -> None:
+        """It closes the file once the buffer is no longer `in_use`, or the program ends."""
+        self.path = folder / f"rank{header.job_rank}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.trace"
+        self._ranks = header.ranks
+        self._unsettled = {ring: ring.calls() for ring in rings}  # The first record that may still change.
+        self._lock = threading.Lock()
+        self._file = self.path.open("xb")
+        self._file.write(header.encode())
+        self._file.flush()
+        self._settled_bytes, self._tail = self._file.tell(), b""
+        self._times: object = None  # In the latest records,
+        self._moved = 0.0  # and when they last changed.
+
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        # Not a daemon, so that Python waits for it, also in the children of multiprocessing, which skip atexit.
+        threading.Thread(target=self._keep, args=(in_use, gpu), name="deep_ep trace", daemon=False).start()
+
+    def flush(self, close: bool = False) -> bool:
+        """Returns whether all calls have ended."""
+        with self._lock:
+            if self._file.closed:
+                return True
+            try:
+                ended = self._write(close)
+            except (OSError, RuntimeError) as error:  # A full disk or a crashed GPU. The job matters more.
+                warnings.warn(f"deep_ep has stopped writing {self.path}: {error}", stacklevel=1)
+                ended = close = True
+            if close:
+                self._unsettled = {}
+                with contextlib.suppress(OSError):  # It would try the failed write again.
+                    self._file.close()
+            return ended
+
+    def _write(self, close: bool) -> bool:
+        settled, latest = [], []
+        for ring, first in self._unsettled.items():
+            lost, records = ring.read(first)
+            settled += [marker(self._ranks, LOST, lost)] * bool(lost) + [records[:-_OPEN_CALLS]]
+            latest.append(records[-_OPEN_CALLS:])
+            self._unsettled[ring] = first + lost + len(settled[-1])
+
+        ended = all(has_ended(records).all() for records in latest)
+        times = [records[field].tolist() for records in latest for field in ("start_ns", "end_ns")]
+        if ended or times != self._times:
+            self._times, self._moved = times, time.monotonic()
+        if stalled := int(time.monotonic() - self._moved):
+            latest.append(marker(self._ranks, STALLED, stalled))
+        if close:
+            latest.append(marker(self._ranks, CLOSED))
+
+        new, tail = (b"".join(records.tobytes() for records in part) for part in (settled, latest))
+        if new or tail != self._tail:
+            self._file.seek(self._settled_bytes)
+            self._file.write(new + tail)
+            self._file.truncate()
+            self._settled_bytes, self._tail = self._settled_bytes + len(new), tail
+        return ended
+
+    def _keep(self, in_use: Callable[[], object], gpu: int | None) -> None:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)  # Or this thread would make a context on GPU 0.
+        program = threading.main_thread()
+        while program.is_alive() and in_use() is not None and not self._file.closed:
+            program.join(INTERVAL)
+            self.flush()
+        deadline = time.monotonic() + _LAST_WAIT  # For kernels that the program has left running.
+        while not self.flush() and time.monotonic() < deadline:
+            time.sleep(INTERVAL / 10)
+        self.flush(close=True)

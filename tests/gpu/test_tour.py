@@ -1,0 +1,30 @@
+"""Every kernel once, with rings that wrap. It is small enough for `nox -s sanitize`."""
+
+import pytest
+import torch
+
+import deep_ep
+from tests import elastic_cases
+from tests.cases import Case, round_trip
+from tests.low_latency_cases import Step, clean, make_buffer, mask_of
+from tests.pool import on_ranks
+
+
+@pytest.mark.platforms("native", "nvshmem_2x2")
+@on_ranks(2, exactly=True)
+def test_every_kernel(rank, tmp_path):
+    buffer, elastic = make_buffer(rank, num_nvl_bytes=32768, enable_shrink=True), elastic_cases.make_buffer(rank, 32768)
+    with deep_ep.trace(tmp_path):
+        round_trip(
+            rank,
+            buffer,
+            Case(hidden=1008, routing="sparse", dtype=torch.uint8, scale_columns=3),
+            deep_ep.Config(2),
+            biases=1,
+        )
+        batch = elastic_cases.Batch(rank, Case(hidden=1000), do_expand=True, expert_alignment=8, do_zero_padding=True)
+        batch.run(elastic, num_sms=2, dtype=torch.float32)
+        for form in ("plain", "fp8"):
+            Step(rank, form=form).run(buffer)
+    clean(buffer)
+    assert mask_of(rank, buffer) == set()
