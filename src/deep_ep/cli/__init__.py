@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from deep_ep.cli import demo, doctor
+from deep_ep.cli import demo, doctor, report
 from deep_ep.version import __version__
 
 
@@ -15,5 +15,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     demo.add_to(commands)
     doctor.add_to(commands)
+    report.add_to(commands)
     options = parser.parse_args(argv)
     return options.command(options)

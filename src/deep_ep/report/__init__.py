@@ -1,0 +1,1 @@
+"""Reads traces and says what they show. Hosts' clocks differ, so times are compared only within one rank."""
