@@ -1,0 +1,99 @@
+"""Why does combine take 2 ms, 70 us, 70 us, over and over, although the experts are perfectly balanced?
+
+    torchrun --nproc-per-node 8 examples/imbalance.py traces
+    deep-ep report traces --html
+
+One rank in four has 256 tokens, and the others 16. Each scenario adds work that grows with a rank's own tokens, such as
+a shared expert, and is traced under its name. docs/troubleshooting.md goes through the results. Ranks that share a GPU
+need benchmarks/with_mps.sh. With DEEP_EP_RANKS_PER_NODE=4 all traffic goes through NVSHMEM.
+"""
+
+import argparse
+import os
+import time
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import deep_ep
+
+HEAVY, LIGHT, LOCAL_EXPERTS, TOPK, LAYERS = 256, 16, 8, 8, 3
+SECONDS_PER_TOKEN = 8e-6
+
+
+class Scenario(NamedTuple):
+    name: str
+    working_layers: int  # Of each step's three.
+    overlapped: bool = False
+    even: bool = False
+
+
+SCENARIOS = [
+    Scenario("no work", 0),
+    Scenario("work in every layer", 3),
+    Scenario("work in one layer of three", 1),
+    Scenario("the same, between combine and its hook", 1, overlapped=True),
+    Scenario("the same, with tokens spread evenly", 1, even=True),
+]
+
+
+def work(x: torch.Tensor) -> None:
+    """It only takes time, so that ranks which share a GPU do not slow each other down."""
+    if x.is_cuda:
+        torch.cuda._sleep(int(len(x) * SECONDS_PER_TOKEN * 2e9))  # It counts cycles, at about 2 GHz.
+    else:
+        time.sleep(len(x) * SECONDS_PER_TOKEN)
+
+
+def run(buffer: deep_ep.Buffer, scenario: Scenario, hidden: int, steps: int) -> float:
+    """Returns the seconds for one step."""
+    ranks = buffer.group_size
+    batches = [LIGHT if rank % 4 else HEAVY for rank in range(ranks)]
+    tokens, experts = sum(batches) // ranks if scenario.even else batches[buffer.rank], ranks * LOCAL_EXPERTS
+    x, weights = torch.randn(tokens, hidden).bfloat16(), torch.full((tokens, TOPK), 1 / TOPK)
+    indices = (torch.arange(tokens)[:, None] + torch.arange(TOPK) * ranks) % experts  # All experts alike.
+    outputs = torch.zeros(LOCAL_EXPERTS, ranks * HEAVY, hidden, dtype=torch.bfloat16)
+
+    dist.barrier()
+    start = time.perf_counter()
+    for layer in list(range(LAYERS)) * steps:
+        handle = buffer.low_latency_dispatch(x, indices, HEAVY, experts)[2]
+        if layer < scenario.working_layers and not scenario.overlapped:
+            work(x)
+        hook = buffer.low_latency_combine(outputs, indices, weights, handle, return_recv_hook=scenario.overlapped)[2]
+        if layer < scenario.working_layers and scenario.overlapped:
+            work(x)
+        if hook is not None:
+            hook()
+    buffer.check()
+    return (time.perf_counter() - start) / steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", help="for the traces")
+    parser.add_argument("--steps", type=int, default=100, help="of three layers, in each scenario (default: 100)")
+    options = parser.parse_args()
+
+    dist.init_process_group("gloo")
+    group: Any = dist.group.WORLD
+    hidden = 7168 if torch.cuda.is_available() else 128
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.set_default_device("cuda")
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(HEAVY, hidden, group.size(), group.size() * LOCAL_EXPERTS)
+    buffer = deep_ep.Buffer(group, 0, size, low_latency_mode=True, allow_nvlink_for_low_latency_mode=False)
+
+    for scenario in SCENARIOS:
+        run(buffer, scenario, hidden, steps=1)
+        with deep_ep.trace(options.folder, label=scenario.name):
+            seconds = run(buffer, scenario, hidden, options.steps)
+        if buffer.rank == 0:
+            print(f"{buffer.backend}: {scenario.name:40}{seconds * 1e3:6.2f} ms a step", flush=True)
+    buffer.destroy()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
