@@ -1,6 +1,7 @@
 """`nox` lints, and builds, audits and tests every variant. `nox -l` lists the sessions."""
 
 import dataclasses
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ nox.options.sessions = ["lint", "variant", "tests"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5"]
 AUDIT = nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), "audit")
 OLDEST_TORCH = "2.5.1"
+NEWEST_NVSHMEM = "3.8.0"
+CUDA_12 = ["cuda-nvcc-impl=12.9", "cuda-cudart-static=12.9"]  # On conda-forge. PyPI has no compiler for CUDA 12.
 
 # Hopper can run all four, and so test both paths of both modules.
 GPU_BUILDS = {
@@ -53,6 +56,16 @@ def audit(session: nox.Session, wheels: dict[str, Path]) -> None:
     session.run("python", "-m", "wheels.audit", *(f"{row}={wheel}" for row, wheel in wheels.items()))
 
 
+def ask(session: nox.Session, program: str) -> str:
+    return str(session.run("python", "-c", program, silent=True, stderr=None)).strip()
+
+
+def expect_build(session: nox.Session, module: str, part: str, version: str) -> None:
+    built = ask(session, f"import deep_ep; print(deep_ep.build_info()['modules'][{module!r}][{part!r}])")
+    if built != version:
+        session.error(f"the {module} module was built with {part} {built}, not {version}")
+
+
 def pytest(session: nox.Session, variant: Variant, folder: str, *options: str) -> None:
     """From outside the tree, so that only what was installed can be found."""
     with session.chdir(session.create_tmp()):
@@ -83,8 +96,8 @@ def variant(session: nox.Session, row: str) -> None:
     install(session, wheel, nvshmem="nvshmem" in chosen.modules)
     audit(session, {row: wheel})
 
-    ask = "import torch; print(*torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0))"
-    major, minor = map(int, str(session.run("python", "-c", ask, silent=True, stderr=None)).split())
+    gpu = "import torch; print(*torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0))"
+    major, minor = map(int, ask(session, gpu).split())
     if not chosen.runs_on("core", major, minor):
         session.env["CUDA_VISIBLE_DEVICES"] = ""
     pytest(session, chosen, "tests/installed")
@@ -111,6 +124,7 @@ def tests(session: nox.Session) -> None:
     """The whole suite, on the released pair. Tests that need a GPU skip where there is none."""
     released_pair(session)
     session.install(*toolchain.build_requirements(VARIANTS["base"]))  # Some tests compile.
+    session.install("playwright")  # It drives the chromium on PATH.
     install_callers(session)
     pytest(session, VARIANTS["source"], "tests")
 
@@ -138,6 +152,57 @@ def sdist(session: nox.Session) -> None:
 
 
 @nox.session
+@nox.parametrize("tool", ["pip", "uv pip"], ids=["pip", "uv"])
+def installers(session: nox.Session, tool: str) -> None:
+    """From a clone, the sdist, a git URL and the wheels. Each must bring NVSHMEM, keep torch and run the demo."""
+    session.install("torch", "numpy", "build", "uv")
+    quick = VARIANTS["nvshmem-sm90"]
+    session.env.update(quick.environment())
+    folder = Path(session.create_tmp()).resolve()
+    session.run("python", "-m", "build", "--sdist", f"--outdir={folder}", silent=True)
+    base, addon = (build(session, dataclasses.replace(each, targets=quick.targets)) for each in RELEASED.values())
+    ways = [
+        [f"{ROOT}[nvshmem]"],
+        [f"{next(folder.glob('*.tar.gz'))}[nvshmem]"],
+        [f"deep-ep[nvshmem] @ git+{ROOT.as_uri()}"],
+        [f"{base}[nvshmem]", str(addon)],
+    ]
+    session.chdir(folder)
+    torch = ask(session, "import torch; print(torch.__version__)")
+    for way in ways:
+        session.run(*tool.split(), "install", "--quiet", *way)
+        features = json.loads(ask(session, "import deep_ep.cli; deep_ep.cli.main(['doctor', '--json'])"))
+        found = [*features["modules"]], all(features["nvshmem"].values()), features["torch"]["version"]
+        if found != (["core", "nvshmem"], True, torch):
+            session.error(f"beside torch {torch}, {way} installed {features}")
+        session.run("deep-ep", "demo", env={"CUDA_VISIBLE_DEVICES": ""})
+        packages = ["deep-ep", "deep-ep-nvshmem", "nvshmem4py-cu13", "nvidia-nvshmem-cu13"]
+        session.run("python", "-m", "pip", "uninstall", "--yes", *packages, silent=True)
+
+
+@nox.session
+def cuda12(session: nox.Session) -> None:
+    """The base wheel from the CUDA of older drivers. It needs micromamba."""
+    session.env["CUDA_HOME"] = home = str(Path(session.create_tmp(), "cuda").resolve())
+    session.run("micromamba", "create", "-qy", f"--prefix={home}", "--channel=conda-forge", *CUDA_12, external=True)
+    wheel = build(session, VARIANTS["base"])
+    install(session, wheel, nvshmem=False)
+    audit(session, {"base": wheel})
+    expect_build(session, "core", "cuda", "12.9")
+    pytest(session, VARIANTS["base"], "tests/installed")
+
+
+@nox.session
+def newest_nvshmem(session: nox.Session) -> None:
+    """The released pair, built against the newest NVSHMEM that we know."""
+    session.install("torch")
+    session.env.update(DEEP_EP_NVSHMEM_VERSION=NEWEST_NVSHMEM, PIP_CONSTRAINT="")
+    released_pair(session)
+    expect_build(session, "nvshmem", "nvshmem", NEWEST_NVSHMEM)
+    pytest(session, VARIANTS["source"], "tests/installed")
+
+
+@nox.session
 def torch_versions(session: nox.Session) -> None:
     """One wheel file, with the torch that pip chooses and then with the oldest that we support."""
     wheel = build(session, VARIANTS["base"])
@@ -157,3 +222,12 @@ def gpu(session: nox.Session, build_name: str) -> None:
         session.install(*toolchain.build_requirements(VARIANTS["base"]))  # To compile the strict network.
     install_callers(session)
     pytest(session, chosen, "tests", "--gpu")
+
+
+@nox.session
+@nox.parametrize("tool", ["memcheck", "racecheck"], ids=["memcheck", "racecheck"])
+def sanitize(session: nox.Session, tool: str) -> None:
+    """Every kernel under compute-sanitizer, which must be on PATH. It needs a GPU."""
+    install(session, build(session, VARIANTS["source"]), nvshmem=True)
+    with session.chdir(session.create_tmp()):
+        session.run(str(ROOT / "tests/sanitize.sh"), tool, *session.posargs, external=True)

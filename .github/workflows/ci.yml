@@ -40,7 +40,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests, sdist, torch_versions]
+        session: [lint, tests, sdist, torch_versions, installers, newest_nvshmem]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
