@@ -63,7 +63,7 @@ def test_a_hang_is_explained_while_it_lasts(rank, face, tmp_path):
         user = FACES[face](rank)
         user.run()
         if rank.index == 1:
-            eventually(lambda: len((findings(tmp_path)["hang"] or {}).get("stuck", ())) == 2)
+            eventually(lambda: "hangs on ranks 0, 2" in report(tmp_path)[1])
             run, text = findings(tmp_path), report(tmp_path)[1]
         user.run()
     if rank.index == 1:
