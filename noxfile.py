@@ -1,6 +1,7 @@
 """`nox` lints, and builds, audits and tests every variant. `nox -l` lists the sessions."""
 
 import dataclasses
+import fcntl
 import json
 import shutil
 import sys
@@ -13,6 +14,7 @@ sys.path.insert(0, str(ROOT))
 from wheels import toolchain  # noqa: E402
 from wheels.variants import MATRIX, RELEASED, VARIANTS, Variant  # noqa: E402
 
+nox.needs_version = ">=2026.10.20"
 nox.options.sessions = ["lint", "variant", "tests"]
 
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5"]
@@ -36,7 +38,9 @@ def build(session: nox.Session, variant: Variant) -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     session.install("pip")  # A backend such as uv makes environments without.
     command = ["python", "-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}", ROOT / variant.project]
-    session.run(*map(str, command), env=variant.environment())
+    with Path(__file__).open() as lock:  # Under --parallel, since setuptools writes its metadata into the tree.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        session.run(*map(str, command), env=variant.environment())
     return next(folder.glob("*.whl"))
 
 
@@ -72,7 +76,7 @@ def pytest(session: nox.Session, variant: Variant, folder: str, *options: str) -
         session.run("pytest", str(ROOT / folder), *options, *session.posargs, env=variant.environment())
 
 
-@nox.session(reuse_venv=True)
+@nox.session(reuse_venv=True, allow_parallel=True)
 def lint(session: nox.Session) -> None:
     """ruff, mypy, clang-format and actionlint."""
     session.install(*LINTERS, "torch", "numpy", "nox", "pybind11", "types-setuptools", "pyelftools")
@@ -87,7 +91,7 @@ def lint(session: nox.Session) -> None:
         session.warn("actionlint is not on PATH, so the workflows were not checked")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 @nox.parametrize("row", list(MATRIX), ids=list(MATRIX))
 def variant(session: nox.Session, row: str) -> None:
     """One variant: its audit, import, guards and demo, and its kernels if there is a GPU that can run them."""
