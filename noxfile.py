@@ -79,7 +79,7 @@ def pytest(session: nox.Session, variant: Variant, folder: str, *options: str) -
 @nox.session(reuse_venv=True, allow_parallel=True)
 def lint(session: nox.Session) -> None:
     """ruff, mypy, clang-format and actionlint."""
-    session.install(*LINTERS, "torch", "numpy", "nox", "pybind11", "types-setuptools", "pyelftools")
+    session.install(*LINTERS, "torch", "numpy", "matplotlib", "nox", "pybind11", "types-setuptools", "pyelftools")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
@@ -128,7 +128,7 @@ def tests(session: nox.Session) -> None:
     """The whole suite, on the released pair. Tests that need a GPU skip where there is none."""
     released_pair(session)
     session.install(*toolchain.build_requirements(VARIANTS["base"]))  # Some tests compile.
-    session.install("playwright")  # It drives the chromium on PATH.
+    session.install("matplotlib", "playwright")  # The latter drives the chromium on PATH.
     install_callers(session)
     pytest(session, VARIANTS["source"], "tests")
 

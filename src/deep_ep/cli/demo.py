@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep import Buffer, Config, NvshmemUnavailableError, settings
+from deep_ep.cli import values
 from deep_ep.cli.launch import add_ranks_option, launch
 
 TOKENS, HIDDEN, INNER, LOCAL_EXPERTS, TOPK = 128, 512, 128, 4, 4
@@ -157,11 +158,5 @@ def add_to(commands: Any) -> None:
         "It uses the GPUs that it finds, or else the CPU. Under torchrun it joins that job.",
     )
     add_ranks_option(parser)
-    parser.add_argument(
-        "--mode",
-        type=lambda text: text.lower().replace("_", "-"),
-        choices=MODES,
-        default="normal",
-        help="default: normal",
-    )
+    parser.add_argument("--mode", type=values.word, choices=MODES, default="normal", help="default: normal")
     parser.set_defaults(command=functools.partial(launch, run_rank))

@@ -52,7 +52,10 @@ def launch(command: Command, options: argparse.Namespace) -> int:
     ranks = options.ranks or max(2, torch.cuda.device_count())
     with tempfile.TemporaryDirectory() as folder:
         try:
-            spawn(_local_rank, (command, options, ranks, os.path.join(folder, "store")), nprocs=ranks)
+            # As daemons, the ranks end when this process does.
+            spawn(_local_rank, (command, options, ranks, os.path.join(folder, "store")), nprocs=ranks, daemon=True)
+        except KeyboardInterrupt:
+            return _complain("interrupted", status=130)
         except ProcessExitedException as error:
             return error.exit_code if error.exit_code > 0 else _complain(error, status=1)
     return 0
@@ -72,7 +75,7 @@ def _run(command: Command, options: argparse.Namespace, local_rank: int) -> int:
         status = command(options)
         dist.barrier()  # The first rank to exit with an error ends the others, which may not have printed yet.
         return status
-    except DeepEPError as error:
+    except (DeepEPError, torch.OutOfMemoryError) as error:
         return _complain(f"rank {dist.get_rank()}: {error}", status=1)
     finally:
         dist.destroy_process_group()

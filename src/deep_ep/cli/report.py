@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from deep_ep.cli import values
 from deep_ep.report import page, perfetto, text
 from deep_ep.report.findings import examine
 from deep_ep.report.runs import printable, read_runs
@@ -70,9 +71,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def add_to(commands: Any) -> None:
-    def path(name: str) -> Path:
-        return Path(name).expanduser()
-
     parser = commands.add_parser(
         "report",
         help="say from a job's traces which rank it waits for, and why",
@@ -80,7 +78,7 @@ def add_to(commands: Any) -> None:
         "operation it gives the latency, its split into transfer and waiting, the rank waited for, imbalance and any "
         "period; and after a hang each rank's last call.",
     )
-    parser.add_argument("folder", type=path, help="with the files of all ranks")
+    parser.add_argument("folder", type=values.path, help="with the files of all ranks")
     parser.add_argument("--json", action="store_true", help="print one JSON object, for programs")
     for flag, default, what in (
         ("--html", "report.html", "a page with charts"),
@@ -88,7 +86,7 @@ def add_to(commands: Any) -> None:
     ):
         parser.add_argument(
             flag,
-            type=path,
+            type=values.path,
             nargs="?",
             const=Path(default),
             metavar="FILE",

@@ -1,0 +1,39 @@
+"""How the ranks of a benchmark keep each other informed, so that they go on or stop together."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class BenchError(Exception):
+    """Raised on all ranks at once."""
+
+    status = 2
+
+
+class WrongResultError(BenchError):
+    status = 1
+
+
+def from_every_rank(value: T) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Wraps local work. If it raises a `BenchError` on some ranks, all raise that of the first."""
+    ours = None
+    try:
+        yield
+    except BenchError as error:
+        ours = error
+    if first := next(filter(None, from_every_rank(ours)), None):
+        raise first
