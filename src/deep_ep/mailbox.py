@@ -26,6 +26,7 @@ Watch = Callable[[Transfers], contextlib.AbstractContextManager[object]]  # Wrap
 
 _FOREVER = datetime.timedelta(days=365)
 _FRAME_BYTES = 4096
+NO_BODY = torch.empty(0, dtype=torch.int32, device="cpu")
 
 # Tags are 31 bits: | 1 | channel | number |. The top bit keeps clear of the small numbers that callers use.
 _CHANNELS, _NUMBER_BITS = 1 << 16, 14
@@ -36,10 +37,23 @@ def make_tag(channel: int, number: int) -> int:
 
 
 class Letter(NamedTuple):
-    """A message whose size the receiver does not know. It learns that from the header, whose length it does know."""
+    """A message whose size the receiver does not know. It learns that from an envelope, whose size is fixed.
+
+    A body that fits travels in the envelope, since one more message costs far more than those bytes.
+    """
 
     header: Sequence[int]
-    body: torch.Tensor  # uint8
+    body: torch.Tensor = NO_BODY  # int32
+
+
+def _open(envelope: torch.Tensor, header_words: int) -> tuple[Letter, torch.Tensor]:
+    """The letter, and the part of its body that is still to come."""
+    *header, length = envelope[: header_words + 1].tolist()
+    room = envelope[header_words + 1 :].view(torch.int32)
+    if length > len(room):
+        body = room.new_empty(length)
+        return Letter(header, body), body
+    return Letter(header, room[:length]), room[:0]
 
 
 class Mailbox:
@@ -64,6 +78,8 @@ class Mailbox:
             for peer, tensors in targets.items()
         }
         peers = [peer for peer in self.peers if outgoing.get(peer) or incoming.get(peer)]
+        if not peers:
+            return
         if self.has_tags:
             transfers = {
                 peer: [self._start(peer, tag, outgoing.get(peer, ()), incoming.get(peer, ()))] for peer in peers
@@ -71,7 +87,7 @@ class Mailbox:
             with watch(transfers):
                 if error := self.wait(operation, transfers, stop_at_loss=True):
                     raise error
-        elif peers:
+        else:
             self._exchange_in_order(operation, peers, outgoing, incoming)
         for peer, tensors in targets.items():
             for target, received in zip(tensors, incoming[peer], strict=True):
@@ -94,31 +110,32 @@ class Mailbox:
 
     def send_letter(self, peer: int, tag: int, letter: Letter) -> Future[None]:
         """Needs tags. Done once the peer has taken it."""
-        parts = [self._envelope(letter), letter.body.to(self.device)]
-        return self._start(peer, tag, [part for part in parts if part.numel()], ())
+        return self._start(peer, tag, [part for part in self._seal(letter) if part.numel()], ())
 
     def receive_letter(self, peer: int, tag: int, header_words: int) -> Future[Letter]:
         """Needs tags. It goes on in the background, so the sender is never held up by what this rank does next."""
 
         def receive() -> Letter:
-            envelope = torch.empty(header_words + 1, dtype=torch.int64, device=self.device)
+            envelope = self._new_envelope()
             self.group.recv([envelope], peer, tag).wait(_FOREVER)
-            letter = self._open(envelope)
-            if letter.body.numel():
-                self.group.recv([letter.body], peer, tag).wait(_FOREVER)
+            letter, rest = _open(envelope, header_words)
+            if rest.numel():
+                self.group.recv([rest], peer, tag).wait(_FOREVER)
             return letter
 
         return self._in_background(peer, receive)
 
-    def swap_letters(self, operation: str, tag: int, letters: Mapping[int, Letter]) -> dict[int, Letter]:
-        """Waits for a letter from each peer that we have one for."""
-        ours = {peer: [self._envelope(letter)] for peer, letter in letters.items()}
-        theirs = {peer: [torch.empty_like(envelope)] for peer, (envelope,) in ours.items()}
-        self.exchange(operation, tag, ours, theirs)
-        answers = {peer: self._open(envelope) for peer, (envelope,) in theirs.items()}
-        sends, receives = ({peer: [each[peer].body] for peer in each} for each in (letters, answers))
+    def swap_letters(
+        self, operation: str, tag: int, letters: Mapping[int, Letter], watch: Watch = contextlib.nullcontext
+    ) -> dict[int, Letter]:
+        """Waits for a letter from each peer that we have one for. `watch` sees the wait for the envelopes."""
+        ours = {peer: self._seal(letter) for peer, letter in letters.items()}
+        theirs = {peer: [self._new_envelope()] for peer in letters}
+        self.exchange(operation, tag, {peer: [envelope] for peer, (envelope, _) in ours.items()}, theirs, watch)
+        opened = {peer: _open(envelope, len(letters[peer].header)) for peer, (envelope,) in theirs.items()}
+        sends, receives = ({peer: [rest] for peer, (_, rest) in each.items()} for each in (ours, opened))
         self.exchange(operation, tag, sends, receives)
-        return answers
+        return {peer: letter for peer, (letter, _) in opened.items()}
 
     def wait(self, operation: str, transfers: Transfers, stop_at_loss: bool) -> errors.PeerTimeoutError | None:
         """Waits up to the time-out. Returns an error that names the peers whose transfers failed or did not end."""
@@ -132,21 +149,26 @@ class Mailbox:
             return errors.PeerTimeoutError(f"{operation} lost the connection to {errors.name_ranks(lost)}", lost)
         return errors.timed_out(operation, absent, self.timeout) if absent else None
 
-    def _envelope(self, letter: Letter) -> torch.Tensor:
-        return torch.tensor([*letter.header, letter.body.numel()], dtype=torch.int64, device=self.device)
+    def _new_envelope(self) -> torch.Tensor:
+        return torch.zeros(_FRAME_BYTES // 8, dtype=torch.int64, device=self.device)
 
-    def _open(self, envelope: torch.Tensor) -> Letter:
-        *header, size = envelope.tolist()
-        return Letter(header, torch.empty(size, dtype=torch.uint8, device=self.device))
+    def _seal(self, letter: Letter) -> tuple[torch.Tensor, torch.Tensor]:
+        """The envelope, | header | the body's length | room |, and what must follow it."""
+        envelope, words, body = self._new_envelope(), [*letter.header, len(letter.body)], letter.body
+        envelope[: len(words)] = envelope.new_tensor(words)
+        room = envelope[len(words) :].view(torch.int32)
+        if len(body) > len(room):
+            return envelope, body.to(self.device)
+        room[: len(body)] = body
+        return envelope, room[:0]
 
     def _start(
         self, peer: int, tag: int, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
     ) -> Future[None]:
-        """Posts from this thread, so that messages with one tag keep their order."""
+        """Posts from this thread, so that messages with one tag keep their order. gloo is faster with sends first."""
         try:
-            works = [self.group.recv([t], peer, tag) for t in receives] + [
-                self.group.send([t], peer, tag) for t in sends
-            ]
+            works = [self.group.send([t], peer, tag) for t in sends]
+            works += [self.group.recv([t], peer, tag) for t in receives]
         except RuntimeError as error:
             lost: Future[None] = Future()
             lost.set_exception(error.with_traceback(None))

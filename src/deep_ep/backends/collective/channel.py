@@ -12,17 +12,16 @@ import torch
 from deep_ep import errors
 from deep_ep.backends.collective.trace import UNTRACED, open_entry
 from deep_ep.backends.signature import Signature, mismatch
-from deep_ep.mailbox import Mailbox, Messages, Watch, make_tag
+from deep_ep.mailbox import NO_BODY, Letter, Mailbox, Messages, make_tag
 from deep_ep.streams import is_capturing
 from deep_ep.tracing.ring import SECOND_SPAN, Ring
 
 
 class Hello(NamedTuple):
-    """What a rank tells a peer besides the signature. It has a fixed size, and gives the sizes of what follows."""
+    """What a rank tells a peer besides the signature."""
 
     route: int = 0  # The call that made the route in use; must agree.
     tokens: int = 0
-    rows: int = 0  # For this peer. In an expanded combine, the most for any one token.
     capacity: int = 0
 
 
@@ -45,6 +44,7 @@ class Channel:
     def __init__(self, mailbox: Mailbox, number: int) -> None:
         self.rank, self.size, self.peers = mailbox.rank, mailbox.size, mailbox.peers
         self.calls = 0
+        self.is_open = False
         self.ring: Ring | None = None
         self.entry = UNTRACED
         self._start_ns = 0
@@ -55,37 +55,39 @@ class Channel:
 
     @contextlib.contextmanager
     def one_call(self) -> Iterator[None]:
-        """To its caller. A dispatch that makes its route is two here, which share an entry in the trace."""
         self._start_ns, failed = time.monotonic_ns(), True
         try:
             yield
             failed = False
         finally:
             self.entry.end(failed)
-            self.entry = UNTRACED
+            self.entry, self.is_open = UNTRACED, False
 
-    def open_call(self, signature: Signature, hellos: Sequence[Hello]) -> list[Hello]:
-        """Sends each rank its hello, and returns the one from each."""
-        self.calls += 1
-        self._operation = signature.name
-        if self.entry is UNTRACED:
-            self.entry = open_entry(self.ring, self.calls, signature, hellos[0].tokens, self._start_ns, SECOND_SPAN)
-        ours = torch.tensor([(*signature, *hello) for hello in hellos], dtype=torch.int64, device="cpu")
-        theirs = ours.clone()
-        sends, receives = ({peer: [words[peer]] for peer in self.peers} for words in (ours, theirs))
-        self.exchange(sends, receives, self.entry.waiting)
+    def open_call(
+        self, signature: Signature, hello: Hello, bodies: Sequence[torch.Tensor] = ()
+    ) -> tuple[list[Hello], list[torch.Tensor]]:
+        """Sends each rank the hello, and its own of the int32 `bodies` if there are any. Returns those from each."""
+        self.calls, self.is_open, self._operation = self.calls + 1, True, signature.name
+        self.entry = open_entry(self.ring, self.calls, signature, hello.tokens, self._start_ns, SECOND_SPAN)
+        header, bodies = (*signature, *hello), bodies or [NO_BODY] * self.size
+        letters = {peer: Letter(header, bodies[peer]) for peer in self.peers}
+        answers = self._mailbox.swap_letters(self._operation, self._tag, letters, self.entry.waiting)
 
-        answers = []
-        for peer, words in enumerate(theirs.tolist()):
-            their_signature, hello = Signature(*words[: len(signature)]), Hello(*words[len(signature) :])
-            if their_signature != signature or hello.route != hellos[peer].route:
+        hellos, received = [hello] * self.size, list(bodies)
+        for peer, (words, body) in answers.items():
+            their_signature, hellos[peer] = Signature(*words[: len(signature)]), Hello(*words[len(signature) :])
+            if their_signature != signature or hellos[peer].route != hello.route:
                 raise mismatch(self.rank, signature, peer, their_signature)
-            answers.append(hello)
-        return answers
+            received[peer] = body.to(bodies[peer].device)
+        return hellos, received
 
-    def exchange(self, sends: Messages, receives: Messages, watch: Watch = contextlib.nullcontext) -> None:
+    def exchange(self, sends: Messages, receives: Messages) -> None:
         """One step of the open call."""
-        self._mailbox.exchange(self._operation, make_tag(self._number, self.calls), sends, receives, watch)
+        self._mailbox.exchange(self._operation, self._tag, sends, receives)
+
+    @property
+    def _tag(self) -> int:
+        return make_tag(self._number, self.calls)
 
     def note(self, error: Exception | None) -> None:
         """For a bad entry, which is raised once the call is over."""

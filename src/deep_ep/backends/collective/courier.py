@@ -23,7 +23,7 @@ _TAGS_PER_LINE = 16  # More than there can be calls open.
 
 
 class Parcel(NamedTuple):
-    body: torch.Tensor  # uint8
+    body: torch.Tensor  # int32
     route: int = 0  # In a combine, the dispatch that it answers; 0 if that took nothing from this rank.
     rows: int = 0
 
@@ -62,6 +62,7 @@ class Courier:
     """
 
     def __init__(self, mailbox: Mailbox, channel: int, shrink: bool) -> None:
+        self.rank = mailbox.rank
         self.masked: set[int] = set()
         self.failure: errors.DeepEPError | None = None
         self.ring: Ring | None = None

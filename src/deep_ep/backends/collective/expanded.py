@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +17,24 @@ from deep_ep.backends.base import Grouping, Groups, Payload, Placement, Route
 @dataclass(eq=False)
 class CollectiveGroups(Groups):
     starts: torch.Tensor  # Each expert's first expanded row.
-    rows: torch.Tensor = field(init=False)  # [rows, top-k]: each column's expanded row, or -1.
+    indices: torch.Tensor = field(init=False)  # As they arrived with the first dispatch.
+
+    @functools.cached_property
+    def expansion(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The expanded rows that are used, ascending, and the (compact row x top-k + column) slot of each."""
+        slots = self.local.flatten().nonzero()[:, 0]
+        experts, order = self.indices.take(slots).sort(stable=True)
+        padding = self.starts - (self.counts.cumsum(0) - self.counts)
+        return torch.arange(len(slots), device=slots.device) + padding.index_select(0, experts), slots.take(order)
+
+
+class NamedRows(NamedTuple):
+    """What an expanded combine returns to each rank, by token and then column."""
+
+    rows: Sequence[torch.Tensor]
+    tokens: Sequence[torch.Tensor]
+    topk: int
+    error: Exception | None
 
 
 def new_groups(grouping: Grouping, counts: torch.Tensor, source_prefix: torch.Tensor) -> CollectiveGroups:
@@ -37,20 +58,19 @@ def find_repeated_expert(indices: torch.Tensor) -> errors.ExpertIdError | None:
 def _record_provenance(
     route: Route, groups: CollectiveGroups, indices: torch.Tensor, expanded_rows: int | None
 ) -> None:
-    groups.local = indices >= 0
-    experts, order = indices[groups.local].sort(stable=True)
-    unpadded_starts = groups.counts.cumsum(0) - groups.counts
-    rows = torch.arange(len(order), device=order.device) + (groups.starts - unpadded_starts)[experts]
-    groups.rows = torch.full_like(indices, -1, dtype=torch.int64)
-    groups.rows[groups.local] = torch.empty_like(rows).index_copy_(0, order, rows)
+    groups.indices, groups.local = indices.to(torch.int32, copy=True), indices >= 0
+    shown = torch.full_like(groups.indices, -1)
+    if expanded_rows is not None:
+        rows, slots = groups.expansion
+        shown.view(-1).index_copy_(0, slots, rows.int().where(rows < expanded_rows, -1))
 
-    sources = torch.bucketize(torch.arange(route.rows, device=rows.device), groups.source_prefix, right=True)
+    arrivals = torch.arange(route.rows, dtype=torch.int32, device=indices.device)
+    sources = torch.bucketize(arrivals, groups.source_prefix, right=True, out_int32=True)
     leading = (
         sources * groups.grouping.tokens_per_rank + route.source_tokens,
-        sources * indices.size(1) + groups.local.byte().argmax(1),
+        sources * indices.size(1) + groups.local.byte().argmax(1).int(),
     )
-    shown = groups.rows.where(groups.rows < (expanded_rows or 0), -1)
-    groups.metadata = torch.column_stack((*leading, shown)).int().masked_fill_(route.source_tokens[:, None] < 0, -1)
+    groups.metadata = torch.column_stack((*leading, shown)).masked_fill_(route.source_tokens[:, None] < 0, -1)
 
 
 def place(route: Route, groups: CollectiveGroups, compact: Payload, placement: Placement) -> Payload:
@@ -61,40 +81,40 @@ def place(route: Route, groups: CollectiveGroups, compact: Payload, placement: P
             return compact
         return compact._replace(scales=placement.new_scales(compact.scales, route.rows).copy_(compact.scales))
 
-    out = placement.new_outputs(compact, route.rows)
-    tokens, columns = ((groups.rows >= 0) & (groups.rows < placement.expanded_rows)).nonzero(as_tuple=True)
-    targets = groups.rows[tokens, columns]
-    weights = None if compact.weights is None else compact.weights[tokens, columns, None]
-    scales = None if compact.scales is None else compact.scales[tokens]
-    for target, source in (
-        (out.rows.view(torch.uint8), compact.rows.view(torch.uint8)[tokens]),
-        (out.weights, weights),
-        (out.scales, scales),
+    # A gather copies whole rows, and is many times faster than a scatter. It fills the padding from slot 0.
+    out, (used, used_slots) = placement.new_outputs(compact, route.rows), groups.expansion
+    end = int(used[-1]) + 1 if len(used) else 0
+    slots = used.new_zeros(end).index_copy_(0, used, used_slots)[: placement.expanded_rows]
+    tokens = slots.div(groups.local.size(1), rounding_mode="trunc")
+    for target, source, picks in (
+        (out.rows.view(torch.uint8), compact.rows.view(torch.uint8), tokens),
+        (out.scales, compact.scales, tokens),
+        (out.weights, None if compact.weights is None else compact.weights.view(-1, 1), slots),
     ):
         if target is not None and source is not None:
-            (target.zero_() if placement.zero_padding else target)[targets] = source
+            torch.index_select(source, 0, picks, out=target[: len(picks)])
+            if placement.zero_padding:
+                is_padding = used.new_ones(max(end, len(target)), dtype=torch.bool).index_fill_(0, used, False)
+                target.index_fill_(0, is_padding[: len(target)].nonzero()[:, 0], 0)
     return out
 
 
-def named_rows(route: Route, rows: int) -> tuple[torch.Tensor, Exception | None]:
-    """For each token the rows that the metadata names, moved to the left, then -1. Bad ones are dropped."""
+def named_rows(route: Route, rows: int) -> NamedRows:
+    """Those that the metadata names, out of this many. Bad ones are dropped."""
     assert route.groups is not None
-    named, error = route.groups.metadata[:, 2:].long().where(route.source_tokens[:, None] >= 0, -1), None
-    if len(bad := ((named < -1) | (named >= rows)).nonzero()):
+    ends = route.groups.source_prefix
+    named, room, error = route.groups.metadata[: int(ends[-1]), 2:], route.groups.local[: int(ends[-1])].sum(1), None
+    valid = (named >= 0) & (named < rows)
+    if len(bad := (~valid & (named != -1)).nonzero()):
         token, column = bad[0].tolist()
         error = errors.no_such_row(int(named[token, column]), token, rows)
-    valid, room = (named >= 0) & (named < rows), route.groups.local.sum(1)
     if len(bad := (valid.sum(1) > room).nonzero()[:, 0]):
         token = int(bad[0])
         error = error or errors.too_many_rows(int(valid[token].sum()), token, int(room[token]))
         valid[bad] = False
-    order = valid.byte().sort(dim=1, descending=True, stable=True).indices
-    most = int(valid.sum(1).max()) if len(named) else 0
-    return named.where(valid, -1).gather(1, order[:, :most]), error
 
-
-def side_by_side(x: torch.Tensor, named: torch.Tensor, width: int) -> torch.Tensor:
-    """`[tokens, width x hidden]`. Where a token has fewer rows there are zeros, which leave a sum as it is."""
-    rows = x.new_zeros(len(named), max(width, 1), x.size(1))
-    rows[:, : named.size(1)][named >= 0] = x.detach()[named[named >= 0]]
-    return rows.flatten(1)
+    arrivals, columns = valid.nonzero().t().contiguous()
+    sizes = [stop - start for start, stop in itertools.pairwise([0, *torch.searchsorted(arrivals, ends).tolist()])]
+    return NamedRows(
+        named[arrivals, columns].split(sizes), route.source_tokens.take(arrivals).split(sizes), named.size(1), error
+    )

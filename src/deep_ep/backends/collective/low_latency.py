@@ -5,20 +5,24 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from deep_ep import fp8
+from deep_ep.backends.collective import sums
 from deep_ep.backends.collective.channel import find_bad_expert, refuse_capture
 from deep_ep.backends.collective.courier import Courier, Parcel
 from deep_ep.backends.collective.workspace import Region
 from deep_ep.backends.low_latency import Launch, LowLatencyMode, Received, Shape, StartCombine, StartDispatch
 from deep_ep.backends.signature import Operation
+from deep_ep.mailbox import NO_BODY
 from deep_ep.shortcuts import StreamHandle, allocate
 from deep_ep.tracing.ring import SECOND_SPAN
+
+_WIDEST = torch.complex128  # A scatter copies element by element, and these have 16 bytes.
 
 
 @dataclass
@@ -26,23 +30,9 @@ class _Returns:
     """What a dispatch leaves for its combine."""
 
     id: int = 0
-    # For each source that it took tokens from: rows of the experts' outputs, and their (token x top-k + column) slots.
-    by_source: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
-
-
-def _pack(*fields: torch.Tensor) -> torch.Tensor:
-    """Matrices with a row for each item, one after another as bytes."""
-    return torch.cat(
-        [matrix.flatten().view(torch.uint8) for matrix in fields if matrix.numel()]
-        or [fields[0].new_empty(0, dtype=torch.uint8)]
-    )
-
-
-def _unpack(body: torch.Tensor, words: Sequence[int]) -> list[torch.Tensor]:
-    """The inverse, as int32 matrices with these numbers of columns."""
-    items = len(body) // (4 * sum(words))
-    parts = (body.view(torch.int32) if items else body.int()).split([items * width for width in words])
-    return [part.view(items, width) for part, width in zip(parts, words, strict=True)]
+    sizes: dict[int, int] = field(default_factory=dict)  # For each source that it took tokens from, how many of:
+    rows: torch.Tensor = NO_BODY  # the experts' outputs,
+    slots: torch.Tensor = NO_BODY  # and their (token x top-k + column).
 
 
 def _words(rows: torch.Tensor) -> torch.Tensor:
@@ -107,7 +97,7 @@ class _Call(abc.ABC):
 
 
 class _Dispatch(_Call):
-    """A parcel holds, for each token that goes to its rank: | row | scales | local experts or -1 | token index |."""
+    """A parcel holds, for each token that goes to its rank: | row | scales | experts | token index |."""
 
     operation = Operation.LOW_LATENCY_DISPATCH
 
@@ -123,45 +113,43 @@ class _Dispatch(_Call):
         self.out, self.total_counts = out, total_counts
 
     def pack(self, targets: list[int]) -> dict[int, Parcel]:
-        x, indices, local = self.inputs.x.detach(), self.inputs.indices.long(), self.shape.local_experts
-        fields = [_words(field) for field in (fp8.quantize(x, self.shape.cast) if self.shape.cast else (x,))]
-        owners = indices.div(local, rounding_mode="floor")
-        parcels = {}
+        shape, x, indices = self.shape, self.inputs.x.detach(), self.inputs.indices.long().clamp(-1, self.shape.experts)
+        fields = map(_words, fp8.quantize(x, shape.cast) if shape.cast else (x,))
+        tokens = torch.arange(len(x), dtype=torch.int32, device=x.device)
+        items = torch.column_stack((*fields, indices.int(), tokens))
+        owners, parcels = indices.div(shape.local_experts, rounding_mode="floor"), {}
         for rank in targets:
             chosen = (owners == rank).any(1).nonzero()[:, 0]
-            experts = torch.where(owners[chosen] == rank, indices[chosen] % local, -1)
-            parcels[rank] = Parcel(
-                _pack(*(field.index_select(0, chosen) for field in fields), experts.int(), chosen.int()),
-                rows=len(chosen),
-            )
+            parcels[rank] = Parcel(items.index_select(0, chosen).view(-1), rows=len(chosen))
         return parcels
 
     def unpack(self, bodies: dict[int, torch.Tensor]) -> None:
-        shape, out = self.shape, self.out
-        self.returns.id = self.delivery.number
-        room, scale_words = shape.rows, 0 if out.scales is None else out.scales.size(2)
-        filled = torch.zeros(shape.local_experts, dtype=torch.int64, device=out.x.device)
-        for source in range(shape.ranks):
-            if source not in bodies:
-                out.ranges[:, source] = filled << 32
-                continue
-            rows, scales, experts, tokens = _unpack(bodies[source], [_words(out.x).size(1), scale_words, shape.topk, 1])
-            items, columns = (experts >= 0).nonzero(as_tuple=True)
-            # Sorting puts each expert's tokens in order, and a token that names an expert twice is there once.
-            pairs, pair_of = (experts[items, columns].long() << 32 | items).unique(return_inverse=True)
-            expert, item = pairs >> 32, pairs & 0xFFFFFFFF
-            counts = torch.bincount(expert, minlength=shape.local_experts)
-            place = torch.arange(len(pairs), device=pairs.device) + (filled - (counts.cumsum(0) - counts))[expert]
-            row = expert * room + place
+        shape, out, returns, local = self.shape, self.out, self.returns, self.shape.local_experts
+        widths = [_words(out.x).size(1), 0 if out.scales is None else out.scales.size(2), shape.topk, 1]
+        arrived = torch.cat([out.counts[:0], *bodies.values()]).view(-1, sum(widths))
+        rows, scales, experts, tokens = arrived.split(widths, 1)
+        sources = out.ranges.new_tensor([len(bodies.get(rank, ())) // sum(widths) for rank in range(shape.ranks)])
+        sources, experts = torch.repeat_interleave(sources), experts - self.mode.courier.rank * local
 
-            _words(out.x).index_copy_(0, row, rows.index_select(0, item))
-            if out.scales is not None:
-                out.scales.view(torch.int32)[expert, place] = scales[item]
-            out.source_tokens[expert, place] = tokens[item, 0]
-            out.ranges[:, source] = filled << 32 | counts
-            self.returns.by_source[source] = row[pair_of], (tokens[items, 0] * shape.topk + columns).int()
-            filled += counts
+        # Sorting puts each expert's tokens in order, and a token that names an expert twice is there once.
+        items, columns = ((experts >= 0) & (experts < local)).nonzero(as_tuple=True)
+        pairs, pair_of = (experts[items, columns].long() << 32 | items).unique(return_inverse=True)
+        expert, item = pairs >> 32, pairs & 0xFFFFFFFF
+        counts = (expert * shape.ranks + sources[item]).bincount(minlength=shape.experts).view(local, shape.ranks)
+        filled = counts.sum(1)
+        place = torch.arange(len(pairs), device=pairs.device) - (filled.cumsum(0) - filled)[expert]
+        row = expert * shape.rows + place
+
+        _words(out.x).view(_WIDEST).index_copy_(0, row, rows.index_select(0, item).view(_WIDEST))
+        if out.scales is not None:
+            out.scales.view(torch.int32)[expert, place] = scales.index_select(0, item)
+        out.source_tokens.view(-1).index_copy_(0, row, tokens[item, 0])
+        out.ranges.copy_(counts.cumsum(1) - counts << 32 | counts)
         out.counts.copy_(filled)
+
+        sizes = sources[items].bincount(minlength=shape.ranks).tolist()
+        returns.id, returns.sizes = self.delivery.number, {source: sizes[source] for source in bodies}
+        returns.rows, returns.slots = row[pair_of], tokens[items, 0] * shape.topk + columns
         self.delivery.entry.routed(filled)
         if self.total_counts is not None:
             self.total_counts += out.counts
@@ -189,28 +177,31 @@ class _Combine(_Call):
         self.weights, self.out = weights, out.detach()
 
     def pack(self, targets: list[int]) -> dict[int, Parcel]:
-        x = _words(self.inputs.x)
-        parcels = {rank: Parcel(_pack(x[:0])) for rank in targets}
-        for rank, (rows, slots) in self.returns.by_source.items():
-            if rank in parcels:
-                parcels[rank] = Parcel(_pack(x.index_select(0, rows), slots), self.route, len(rows))
+        x, returns = _words(self.inputs.x), self.returns
+        parcels = dict.fromkeys(targets, Parcel(NO_BODY))
+        if returns.sizes:
+            items = x.new_empty(len(returns.rows), x.size(1) + 1)
+            torch.index_select(x, 0, returns.rows, out=items[:, :-1])
+            items[:, -1] = returns.slots
+            for rank, part in zip(returns.sizes, items.split(list(returns.sizes.values())), strict=True):
+                if rank in parcels:
+                    parcels[rank] = Parcel(part.view(-1), self.route, len(part))
         return parcels
 
     def unpack(self, bodies: dict[int, torch.Tensor]) -> None:
-        indices, weights = self.inputs.indices, self.weights
-        terms = self.out.new_zeros(*indices.shape, self.shape.hidden)
-        arrived = torch.zeros_like(indices, dtype=torch.bool)
-        for body in bodies.values():
-            rows, slots = _unpack(body, [self.shape.hidden // 2, 1])
-            _words(terms).index_copy_(0, slots[:, 0].long(), rows)
-            arrived.view(-1)[slots[:, 0]] = True
-        skipped = ~arrived | (indices < 0) | (indices >= self.shape.experts)
-        terms[skipped & arrived] = 0
+        indices, out, width = self.inputs.indices, self.out, self.shape.hidden // 2 + 1
+        items = torch.cat([*bodies.values(), out.new_zeros(width, dtype=torch.int32)]).view(-1, width)
+        zeros = len(items) - 1
+        table = torch.full_like(indices, zeros, dtype=torch.int64)
+        table.view(-1).index_copy_(0, items[:zeros, -1].long(), torch.arange(zeros, device=out.device))
+        table.masked_fill_((indices < 0) | (indices >= self.shape.experts), zeros)
 
-        total = torch.zeros_like(self.out, dtype=torch.float32)
-        for term, weight in zip(terms.unbind(1), weights.masked_fill(skipped, 0).unbind(1), strict=True):
-            total += term.float().mul_(weight[:, None])
-        self.out.copy_(total)
+        def take(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+            return out.new_empty(rows, columns, dtype=dtype)
+
+        sums.add_up(
+            out, items[:, :-1].view(out.dtype), table, take, weights=self.weights.masked_fill(table == zeros, 0)
+        )
 
     def spoil(self) -> None:
         self.out.view(torch.int16).fill_(-1)

@@ -6,7 +6,6 @@ size. Loops are over rounds and ranks; each step in them handles many tokens at 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,11 +14,9 @@ import torch
 from deep_ep import errors
 from deep_ep.backends.base import COMPACT, Call, Grouping, Layout, NormalMode, Payload, Placement, Route
 from deep_ep.backends.collective import expanded as expansion
+from deep_ep.backends.collective import reduction
 from deep_ep.backends.collective.channel import Channel, Hello, find_bad_expert
 from deep_ep.backends.collective.workspace import Carver, Workspace
-
-# Larger rounds save no more on latency, and fall out of the CPU's cache.
-_MAX_ROUND_BYTES = 32 << 20
 
 
 @dataclass(eq=False)
@@ -86,16 +83,11 @@ class CollectiveNormalMode(NormalMode):
         sent, sent_counts = layout.membership.t().nonzero()[:, 1].int(), per_rank.tolist()
         if indices is not None:
             channel.note(find_bad_expert(indices, len(layout.per_expert)))
-        hellos = channel.open_call(call.signature, [Hello(0, tokens, count, capacity or 0) for count in sent_counts])
 
         # To each rank: | our tokens for every rank | for each of its experts | which tokens it gets |
         tally_size = ranks + per_expert.size(1)
         ours = [torch.cat((per_rank, per_expert[rank], part)) for rank, part in enumerate(sent.split(sent_counts))]
-        theirs = [sent.new_empty(tally_size + hello.rows) for hello in hellos]
-        theirs[channel.rank] = ours[channel.rank]
-        channel.exchange(
-            {peer: [ours[peer]] for peer in channel.peers}, {peer: [theirs[peer]] for peer in channel.peers}
-        )
+        hellos, theirs = channel.open_call(call.signature, Hello(0, tokens, capacity or 0), ours)
 
         tallies = torch.stack([message[:tally_size] for message in theirs])
         rank_prefix = tallies[:, :ranks].cumsum(0, dtype=torch.int32)
@@ -120,7 +112,7 @@ class CollectiveNormalMode(NormalMode):
             tokens_of=[hello.tokens for hello in hellos],
             sent=sent,
             sent_counts=sent_counts,
-            received_counts=[hello.rows for hello in hellos],
+            received_counts=[len(message) - tally_size for message in theirs],
         )
 
     def scatter(self, call: Call, route: Route, payload: Payload, placement: Placement = COMPACT) -> Payload:
@@ -136,7 +128,8 @@ class CollectiveNormalMode(NormalMode):
 
     def _scatter_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
         channel = self._channel
-        channel.open_call(call.signature, [Hello(route.number, route.tokens)] * channel.size)
+        if not channel.is_open:  # It is, if this call has made the route.
+            channel.open_call(call.signature, Hello(route.number, route.tokens))
         channel.entry.sent(dict(enumerate(route.sent_counts)), _row_bytes(payload))
         out = payload.new_empty(route.rows)
         fields, sent_to = _raw_fields(payload), route.sent_to()
@@ -145,7 +138,7 @@ class CollectiveNormalMode(NormalMode):
             torch.index_select(field, 0, sent_to[channel.rank], out=target)
 
         # Each round gathers some rows for every peer into the workspace. They are received straight into place.
-        step = self._tokens_per_round(channel.size * _bytes_per_token(fields))
+        step = self._workspace.tokens_per_round(channel.size * _bytes_per_token(fields))
         carver = Carver(self._workspace, payload.rows.device)
         staging = {peer: [carver.take(step, field.size(1), field.dtype) for field in fields] for peer in channel.peers}
         for start in range(0, max(*route.sent_counts, *route.received_counts), step):
@@ -171,63 +164,25 @@ class CollectiveNormalMode(NormalMode):
         self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
     ) -> Payload:
         assert isinstance(route, CollectiveRoute)
-        channel, out = self._channel, payload.new_empty(route.tokens)
+        channel, hello, out = self._channel, Hello(route.number, route.tokens), payload.new_empty(route.tokens)
+        x, owed, due = payload.rows.detach(), route.by_source(route.source_tokens), route.sent_to()
+
+        def compact(result: torch.Tensor, rows: torch.Tensor) -> reduction.Terms:
+            return reduction.Terms(result, owed, due, route.by_source(rows.detach()), staged_rows=channel.size)
+
         if expanded:
-            named, error = expansion.named_rows(route, len(payload.rows))
-            channel.note(error)
-            hellos = channel.open_call(
-                call.signature, [Hello(route.number, route.tokens, named.size(1))] * channel.size
-            )
-            payload = payload._replace(
-                rows=expansion.side_by_side(payload.rows, named, max(hello.rows for hello in hellos))
-            )
+            named = expansion.named_rows(route, len(x))
+            channel.note(named.error)
+            _, arriving = channel.open_call(call.signature, hello, named.tokens)
+            staged_rows = named.topk + len(channel.peers) * min(named.topk, route.local_experts)
+            terms = reduction.Terms(out.rows, named.tokens, arriving, named.rows, staged_rows, x)
         else:
-            channel.open_call(call.signature, [Hello(route.number, route.tokens)] * channel.size)
-        channel.entry.sent(dict(enumerate(route.received_counts)), _row_bytes(payload))
-        fields = _fields(payload)
+            channel.open_call(call.signature, hello)
+            terms = compact(out.rows, x)
+        channel.entry.sent(dict(enumerate(map(len, terms.owed))), _row_bytes(payload))
 
-        # Round i finishes tokens [i x step, (i + 1) x step) of every rank. Per token and field the workspace holds a
-        # row from each peer, the fp32 sum, and one term widened to fp32.
-        step = self._tokens_per_round(
-            channel.size * _bytes_per_token(fields) + 8 * sum(f.size(1) for f in _fields(out))
-        )
-        carver = Carver(self._workspace, payload.rows.device)
-        staging = {peer: [carver.take(step, field.size(1), field.dtype) for field in fields] for peer in channel.peers}
-        scratch = [[carver.take(step, field.size(1), torch.float32) for _ in range(2)] for field in _fields(out)]
-
-        starts = range(0, max(route.tokens_of), step)
-        edges = route.sent.new_tensor([*starts, max(route.tokens_of)])
-        owed = zip(*(_cut(tokens, edges) for tokens in route.by_source(route.source_tokens)), strict=True)
-        due = zip(*(_cut(tokens, edges) for tokens in route.sent_to()), strict=True)
-        rows_of, sent_to = list(zip(*map(route.by_source, fields), strict=True)), route.sent_to()
-
-        for start, owed_to, due_from in zip(starts, owed, due, strict=True):
-            sends = {rank: [rows[part] for rows in rows_of[rank]] for rank, part in enumerate(owed_to)}
-            terms = {
-                peer: [room[: due_from[peer].stop - due_from[peer].start] for room in staging[peer]]
-                for peer in channel.peers
-            }
-            own_terms = sends.pop(channel.rank)
-            channel.exchange({peer: [rows.contiguous() for rows in sends[peer]] for peer in sends}, terms)
-            terms[channel.rank] = own_terms
-
-            places = [tokens[part] - start for tokens, part in zip(sent_to, due_from, strict=True)]
-            for field, (target, (sums, widened)) in enumerate(zip(_fields(out), scratch, strict=True)):
-                finished = target[start : start + step]
-                total = sums[: len(finished)].zero_()
-                for term in bias if field == 0 else ():
-                    total += widened[: len(total)].copy_(term.detach()[start : start + step])
-                for rank, place in enumerate(places):
-                    for term in terms[rank][field].split(total.size(1), 1):  # Expanded rows lie side by side.
-                        total.index_add_(0, place, widened[: len(place)].copy_(term))
-                finished.copy_(total)
+        results = [terms._replace(bias=[term.detach() for term in bias])]
+        if payload.weights is not None and out.weights is not None:
+            results.append(compact(out.weights, payload.weights))
+        reduction.reduce(channel, self._workspace, results, max(route.tokens_of))
         return out
-
-    def _tokens_per_round(self, bytes_per_token: int) -> int:
-        """The same on all ranks, which have agreed on the buffer's size and on the call's."""
-        return max(1, min(self._workspace.size, _MAX_ROUND_BYTES) // bytes_per_token)
-
-
-def _cut(tokens: torch.Tensor, edges: torch.Tensor) -> list[slice]:
-    """The stretches of the ascending `tokens` that lie between successive `edges`."""
-    return [slice(*pair) for pair in itertools.pairwise(torch.searchsorted(tokens, edges).tolist())]

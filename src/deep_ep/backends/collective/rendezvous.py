@@ -11,8 +11,6 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-import torch
-
 from deep_ep.mailbox import Letter, Mailbox
 
 _GREETING, _ANSWER = 0, 1
@@ -54,9 +52,7 @@ class Rendezvous:
         return values
 
     def _say(self, peer: int, *words: int) -> Future[None]:
-        return self._mailbox.send_letter(
-            peer, self._tag, Letter(words, torch.empty(0, dtype=torch.uint8, device="cpu"))
-        )
+        return self._mailbox.send_letter(peer, self._tag, Letter(words))
 
     def _listen(self, peer: int) -> Future[Letter]:
         if peer not in self._listening:

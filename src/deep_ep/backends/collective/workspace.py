@@ -6,6 +6,9 @@ import torch
 
 from deep_ep.limits import round_up
 
+# Larger rounds save no more on latency, and fall out of the CPU's cache.
+_MAX_ROUND_BYTES = 32 << 20
+
 
 class Workspace:
     """`size` bytes on each device that is used, allocated on first use."""
@@ -19,6 +22,10 @@ class Workspace:
             with torch.inference_mode(False):  # Or later calls outside inference mode could not write to it.
                 self._memory[device] = torch.empty(self.size, dtype=torch.uint8, device=device)
         return self._memory[device]
+
+    def tokens_per_round(self, bytes_per_token: int) -> int:
+        """The same on all ranks, which have agreed on the buffer's size and on the call's."""
+        return max(1, min(self.size, _MAX_ROUND_BYTES) // bytes_per_token)
 
 
 class Region(Workspace):
