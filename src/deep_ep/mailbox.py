@@ -26,6 +26,7 @@ Watch = Callable[[Transfers], contextlib.AbstractContextManager[object]]  # Wrap
 
 _FOREVER = datetime.timedelta(days=365)
 _FRAME_BYTES = 4096
+_ALL_ENVELOPES_WORDS, _MIN_ENVELOPE_WORDS = 8192, 128  # int64. Each peer's envelope is a share of the first.
 NO_BODY = torch.empty(0, dtype=torch.int32, device="cpu")
 
 # Tags are 31 bits: | 1 | channel | number |. The top bit keeps clear of the small numbers that callers use.
@@ -150,7 +151,8 @@ class Mailbox:
         return errors.timed_out(operation, absent, self.timeout) if absent else None
 
     def _new_envelope(self) -> torch.Tensor:
-        return torch.zeros(_FRAME_BYTES // 8, dtype=torch.int64, device=self.device)
+        words = max(_ALL_ENVELOPES_WORDS // self.size, _MIN_ENVELOPE_WORDS)
+        return torch.zeros(words, dtype=torch.int64, device=self.device)
 
     def _seal(self, letter: Letter) -> tuple[torch.Tensor, torch.Tensor]:
         """The envelope, | header | the body's length | room |, and what must follow it."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 SCRATCH_BYTES = 12  # The most that `add_up` takes for each element of its result.
-_CPU_BLOCK_ELEMENTS = 1 << 17  # So that a block's scratch stays in a core's own cache.
+_CPU_BLOCK_ELEMENTS = 1 << 18  # So that a block's scratch stays in the cache.
 
 
 def tabulate(tokens: torch.Tensor, count: int) -> torch.Tensor:
@@ -20,6 +20,11 @@ def tabulate(tokens: torch.Tensor, count: int) -> torch.Tensor:
     columns = torch.arange(len(terms), device=terms.device) - (per_token.cumsum(0) - per_token)[ordered]
     table = terms.new_full((count, int(per_token.max()) if count else 0), len(terms))
     return table.index_put_((ordered, columns), terms)
+
+
+def _as(room: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
+    """In the type of `room`. On the CPU, adding one type to another would allocate such a copy."""
+    return term if term.dtype == room.dtype else room.copy_(term)
 
 
 def add_up(
@@ -36,14 +41,17 @@ def add_up(
     """
     tokens, width = out.shape
     step = max(1, min(tokens, _CPU_BLOCK_ELEMENTS // width) if out.is_cpu else tokens)
-    scratch = [take(step, width, dtype) for dtype in (torch.float32, torch.float32, rows.dtype)]
+    # A sum of two is rounded only once in any type, since torch takes it in fp32.
+    wide = out.dtype if weights is None and len(bias) + table.size(1) <= 2 else torch.float32
+    scratch = [take(step, width, dtype) for dtype in (wide, wide, out.dtype)]
+
     for start in range(0, tokens, step):
         block = slice(start, start + step)
         total, widened, gathered = (room[: tokens - start] for room in scratch)
         total.zero_()
         for term in bias:
-            total += widened.copy_(term[block])
+            total += _as(widened, term[block])
         for column, picks in enumerate(table[block].t().contiguous()):
-            widened.copy_(torch.index_select(rows, 0, picks, out=gathered))
-            total += widened if weights is None else widened.mul_(weights[block, column, None])
+            term = _as(widened, torch.index_select(rows, 0, picks, out=gathered))
+            total += term if weights is None else term.mul_(weights[block, column, None])
         out[block] = total
