@@ -161,7 +161,7 @@ class Mailbox:
         room = envelope[len(words) :].view(torch.int32)
         if len(body) > len(room):
             return envelope, body.to(self.device)
-        room[: len(body)] = body
+        room[: len(body)].copy_(body)
         return envelope, room[:0]
 
     def _start(

@@ -75,7 +75,7 @@ def test_every_field_of_every_call(rank, tmp_path):
     check_call(calls[2], Operation.COMBINE, tokens, [per_rank[me] for per_rank, _, _ in inputs.layouts], 1024)
     check_call(calls[3], Operation.LOW_LATENCY_DISPATCH, tokens, step.layouts[me][0], 512 + 16, per_expert(step))
     check_call(calls[4], Operation.LOW_LATENCY_COMBINE, tokens, [(i // 4 == me).sum() for i in step.indices], 1024)
-    assert calls["sequence"].tolist() == ([1, 4, 5, 3, 4] if rank.on_kernels else [1, 3, 4, 3, 4])
+    assert calls["sequence"].tolist() == ([1, 4, 5, 3, 4] if rank.on_kernels else [1, 2, 3, 3, 4])
 
 
 @on_ranks(3)
@@ -91,8 +91,7 @@ def test_elastic_calls(rank, tmp_path):
     check_call(
         calls[0], Operation.EXPANDED_DISPATCH, 37, batch.layouts[rank.index][0], 272, batch.expansion[2].tolist()
     )
-    if rank.on_kernels:  # The collective backend pads each token's rows to the most that any has.
-        check_call(calls[2], Operation.EXPANDED_COMBINE, 37, [(i // 4 == rank.index).sum() for i in batch.indices], 272)
+    check_call(calls[2], Operation.EXPANDED_COMBINE, 37, [(i // 4 == rank.index).sum() for i in batch.indices], 272)
 
 
 @pytest.mark.parametrize("low_latency", [False, True])
