@@ -1,49 +1,31 @@
-"""Times ElasticBuffer's two layouts beside Buffer, on GPUs. With ranks that share one, run it under with_mps.sh.
+"""Times ElasticBuffer's expanded layout beside what it saves: a compact dispatch, and then a gather in torch.
 
-A figure is the slowest rank's time per call, from CUDA events around four calls, as the median of the samples.
+With ranks that share a GPU, run it under with_mps.sh.
 """
 
 from __future__ import annotations
 
 import argparse
-import statistics
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from deep_ep import Buffer, Config, ElasticBuffer
+from deep_ep.bench.stopwatch import Stopwatch
 from deep_ep.cli.launch import add_ranks_option, launch
 
 TOKENS, HIDDEN, EXPERTS_PER_RANK, TOPK = 4096, 7168, 32, 8
-CALLS, SAMPLES = 4, 15
-
-
-def microseconds(call: Callable[[], object]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    samples = []
-    for _ in range(SAMPLES):
-        dist.barrier()
-        call()  # Lines the ranks up on the GPU.
-        start.record()
-        for _ in range(CALLS):
-            call()
-        end.record()
-        end.synchronize()
-        slowest = torch.tensor(start.elapsed_time(end) * 1e3 / CALLS)
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        samples.append(slowest.item())
-    return statistics.median(samples)
 
 
 def run_rank(options: argparse.Namespace) -> int:
     group: Any = dist.group.WORLD
     experts, config = EXPERTS_PER_RANK * group.size(), Config(options.sms)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(group.rank())
-    x = torch.randn(TOKENS, HIDDEN, device="cuda").bfloat16()
-    weights, indices = torch.rand(TOKENS, experts, device="cuda").topk(TOPK)
+    x = torch.randn(TOKENS, HIDDEN, device=device).bfloat16()
+    weights, indices = torch.rand(TOKENS, experts, device=device).topk(TOPK)
     plain = Buffer(group, config.get_nvl_buffer_size_hint(2 * HIDDEN, group.size()))
     elastic = ElasticBuffer(group, num_max_tokens_per_rank=TOKENS)
     per_rank, _, per_expert, in_rank, _ = plain.get_dispatch_layout(indices, experts)
@@ -70,7 +52,7 @@ def run_rank(options: argparse.Namespace) -> int:
         "expanded combine": lambda: elastic.combine(expanded, expanded_handle, num_sms=options.sms),
     }
     for name, call in calls.items():
-        time = microseconds(call)
+        time = Stopwatch(device, seconds=0.5).time(call).us
         if group.rank() == 0:
             print(f"{elastic.backend}, {options.sms} SMs: {name:28}{time:6.0f} us", flush=True)
     return 0
@@ -80,6 +62,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_ranks_option(parser)
     parser.add_argument("--sms", type=int, default=16, help="for each rank (default: 16)")
-    if not torch.cuda.is_available():
-        parser.error("it needs a GPU, and torch finds none")
     sys.exit(launch(run_rank, parser.parse_args()))

@@ -6,9 +6,7 @@ DEEP_EP_BACKEND picks the backend. Exits non-zero if ten times the tokens take m
 """
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,24 +14,20 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
+from deep_ep.bench.stopwatch import Stopwatch
 from deep_ep.cli.launch import add_ranks_option, launch
 
-TOPK, LOCAL_EXPERTS, REPEATS = 8, 32, 9
+TOPK, LOCAL_EXPERTS = 8, 32
 
 
 def median_seconds(buffer: deep_ep.Buffer, call: Callable[[], object]) -> float:
-    """Of the slowest rank."""
-    samples = []
-    for _ in range(1 + REPEATS):
-        dist.barrier()
-        start = time.perf_counter()
-        result = call()
+    """On the host, until the call is complete."""
+
+    def whole_call() -> None:
+        call()
         buffer.check()
-        seconds = torch.tensor(time.perf_counter() - start)
-        del result
-        dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        samples.append(seconds.item())
-    return statistics.median(samples[1:])
+
+    return Stopwatch(torch.device("cpu"), seconds=15).time(whole_call).us / 1e6
 
 
 def measure(buffer: deep_ep.Buffer, tokens: int, hidden: int) -> dict[str, float]:

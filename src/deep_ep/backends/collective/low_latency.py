@@ -30,9 +30,9 @@ class _Returns:
     """What a dispatch leaves for its combine."""
 
     id: int = 0
-    sizes: dict[int, int] = field(default_factory=dict)  # For each source that it took tokens from, how many of:
-    rows: torch.Tensor = NO_BODY  # the experts' outputs,
-    slots: torch.Tensor = NO_BODY  # and their (token x top-k + column).
+    rows: torch.Tensor = NO_BODY  # Of the experts' outputs, by source.
+    slots: torch.Tensor = NO_BODY  # Of each of those: token x top-k + column.
+    sizes: dict[int, int] = field(default_factory=dict)  # How many go to each source that it heard from.
 
 
 def _words(rows: torch.Tensor) -> torch.Tensor:
@@ -144,7 +144,7 @@ class _Dispatch(_Call):
         if out.scales is not None:
             out.scales.view(torch.int32)[expert, place] = scales.index_select(0, item)
         out.source_tokens.view(-1).index_copy_(0, row, tokens[item, 0])
-        out.ranges.copy_(counts.cumsum(1) - counts << 32 | counts)
+        out.ranges.copy_((counts.cumsum(1) - counts) << 32 | counts)
         out.counts.copy_(filled)
 
         sizes = sources[items].bincount(minlength=shape.ranks).tolist()
@@ -191,7 +191,7 @@ class _Combine(_Call):
     def unpack(self, bodies: dict[int, torch.Tensor]) -> None:
         indices, out, width = self.inputs.indices, self.out, self.shape.hidden // 2 + 1
         items = torch.cat([*bodies.values(), out.new_zeros(width, dtype=torch.int32)]).view(-1, width)
-        zeros = len(items) - 1
+        zeros = len(items) - 1  # The row for each column that has no other.
         table = torch.full_like(indices, zeros, dtype=torch.int64)
         table.view(-1).index_copy_(0, items[:zeros, -1].long(), torch.arange(zeros, device=out.device))
         table.masked_fill_((indices < 0) | (indices >= self.shape.experts), zeros)
@@ -199,9 +199,8 @@ class _Combine(_Call):
         def take(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
             return out.new_empty(rows, columns, dtype=dtype)
 
-        sums.add_up(
-            out, items[:, :-1].view(out.dtype), table, take, weights=self.weights.masked_fill(table == zeros, 0)
-        )
+        weights = self.weights.masked_fill(table == zeros, 0)
+        sums.add_up(out, items[:, :-1].view(out.dtype), table, take, weights=weights)
 
     def spoil(self) -> None:
         self.out.view(torch.int16).fill_(-1)

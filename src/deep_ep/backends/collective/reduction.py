@@ -53,7 +53,8 @@ def _cut(items: torch.Tensor, tokens: torch.Tensor, edges: torch.Tensor) -> list
 
 def reduce(channel: Channel, workspace: Workspace, results: Sequence[Terms], most_tokens: int) -> None:
     """`most_tokens` is the most that any rank has."""
-    step = workspace.tokens_per_round(sum(terms.bytes_per_token for terms in results))
+    # One token's room is left for the rows of zeros.
+    step = max(1, workspace.tokens_per_round(sum(terms.bytes_per_token for terms in results)) - 1)
     starts, device = range(0, most_tokens, step), results[0].out.device
     edges = torch.tensor([*starts, most_tokens], dtype=torch.int32, device=device)
 

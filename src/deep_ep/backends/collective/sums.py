@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-SCRATCH_BYTES = 12  # The most that `add_up` takes for each element of its result.
+SCRATCH_BYTES = 10  # The most that `add_up` takes for each element of its result.
 _CPU_BLOCK_ELEMENTS = 1 << 18  # So that a block's scratch stays in the cache.
 
 
@@ -43,11 +43,12 @@ def add_up(
     step = max(1, min(tokens, _CPU_BLOCK_ELEMENTS // width) if out.is_cpu else tokens)
     # A sum of two is rounded only once in any type, since torch takes it in fp32.
     wide = out.dtype if weights is None and len(bias) + table.size(1) <= 2 else torch.float32
-    scratch = [take(step, width, dtype) for dtype in (wide, wide, out.dtype)]
+    sums, terms = take(step, width, wide), take(step, width, out.dtype)
+    scratch = sums, terms, terms if wide == out.dtype else take(step, width, wide)
 
     for start in range(0, tokens, step):
         block = slice(start, start + step)
-        total, widened, gathered = (room[: tokens - start] for room in scratch)
+        total, gathered, widened = (room[: tokens - start] for room in scratch)
         total.zero_()
         for term in bias:
             total += _as(widened, term[block])
