@@ -140,6 +140,11 @@ def test_under_torchrun_it_joins_the_job(tmp_path):
     assert Outcome(result.returncode, result.stdout, result.stderr).json["ranks"] == 2
 
 
+def test_local_ranks_refuse_in_one_line(tmp_path):
+    result = run(tmp_path, sys.executable, "-m", "deep_ep", "bench", "--ranks", "4", "--experts", "7")
+    assert result.returncode == 2 and result.stderr.count("\n") == 1 and "--experts is 7" in result.stderr
+
+
 def test_ctrl_c_ends_all_ranks():
     command = [sys.executable, "-m", "deep_ep", "bench", *SMALL.split(), "--seconds", "100"]
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A job in the background ignores it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 import tempfile
@@ -50,6 +51,7 @@ def launch(command: Command, options: argparse.Namespace) -> int:
         return _run(command, options, int(os.environ.get("LOCAL_RANK", 0)))
 
     ranks = options.ranks or max(2, torch.cuda.device_count())
+    logging.getLogger(spawn.__module__).setLevel(logging.ERROR)  # It would warn of each rank that it ends.
     with tempfile.TemporaryDirectory() as folder:
         try:
             # As daemons, the ranks end when this process does.
