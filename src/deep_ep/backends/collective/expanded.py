@@ -20,12 +20,12 @@ class CollectiveGroups(Groups):
     indices: torch.Tensor = field(init=False)  # As they arrived with the first dispatch.
 
     @functools.cached_property
-    def expansion(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The expanded rows that are used, ascending, and the (compact row x top-k + column) slot of each."""
-        slots = self.local.flatten().nonzero()[:, 0]
+    def expansion(self) -> torch.Tensor:
+        """`[2, n]`: the expanded rows that are used, ascending, and each one's slot: compact row x top-k + column."""
+        slots = (self.indices.view(-1) >= 0).nonzero()[:, 0]
         experts, order = self.indices.take(slots).sort(stable=True)
-        padding = self.starts - (self.counts.cumsum(0) - self.counts)
-        return torch.arange(len(slots), device=slots.device) + padding.index_select(0, experts), slots.take(order)
+        ordinals = torch.arange(len(slots), device=slots.device) - torch.searchsorted(experts, experts)
+        return torch.stack((self.starts.index_select(0, experts) + ordinals, slots.take(order)))
 
 
 class NamedRows(NamedTuple):
@@ -99,11 +99,11 @@ def place(route: Route, groups: CollectiveGroups, compact: Payload, placement: P
     return out
 
 
-def named_rows(route: Route, rows: int) -> NamedRows:
-    """Those that the metadata names, out of this many. Bad ones are dropped."""
+def named_rows(route: Route, received_counts: Sequence[int], rows: int) -> NamedRows:
+    """Those that the metadata names, out of this many `rows`. Bad ones are dropped."""
     assert route.groups is not None
-    ends = route.groups.source_prefix
-    named, room, error = route.groups.metadata[: int(ends[-1]), 2:], route.groups.local[: int(ends[-1])].sum(1), None
+    bounds = [0, *itertools.accumulate(received_counts)]
+    named, room, error = route.groups.metadata[: bounds[-1], 2:], route.groups.local[: bounds[-1]].sum(1), None
     valid = (named >= 0) & (named < rows)
     if len(bad := (~valid & (named != -1)).nonzero()):
         token, column = bad[0].tolist()
@@ -114,7 +114,7 @@ def named_rows(route: Route, rows: int) -> NamedRows:
         valid[bad] = False
 
     arrivals, columns = valid.nonzero().t().contiguous()
-    sizes = [stop - start for start, stop in itertools.pairwise([0, *torch.searchsorted(arrivals, ends).tolist()])]
+    sizes = torch.searchsorted(arrivals, arrivals.new_tensor(bounds)).diff().tolist()
     return NamedRows(
         named[arrivals, columns].split(sizes), route.source_tokens.take(arrivals).split(sizes), named.size(1), error
     )

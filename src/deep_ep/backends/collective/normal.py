@@ -171,7 +171,7 @@ class CollectiveNormalMode(NormalMode):
             return reduction.Terms(result, owed, due, route.by_source(rows.detach()), staged_rows=channel.size)
 
         if expanded:
-            named = expansion.named_rows(route, len(x))
+            named = expansion.named_rows(route, route.received_counts, len(x))
             channel.note(named.error)
             _, arriving = channel.open_call(call.signature, hello, named.tokens)
             staged_rows = named.topk + len(channel.peers) * min(named.topk, route.local_experts)
