@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import threading
+import time
 import weakref
 from unittest import mock
 
@@ -235,5 +236,9 @@ def test_deepxtrace(rank):
         buffer = Buffer(rank.group, 0, low_latency_size(rank), low_latency_mode=True, num_qps_per_rank=4)
     waits = torch.zeros(2, rank.size, dtype=torch.int64, device=rank.device)
     options = {"use_logfmt": False, "combine_wait_recv_cost_stats": waits[1]}
-    interleaved(low_latency_layer(buffer, Step(rank), False, {"dispatch_wait_recv_cost_stats": waits[0]}, **options))
-    assert (waits >= 0).all() and waits.any(1).all()
+    for late in range(rank.size):  # A rank that is last to both calls has nothing to wait for.
+        layer = low_latency_layer(buffer, Step(rank), False, {"dispatch_wait_recv_cost_stats": waits[0]}, **options)
+        for delay in (0.5, 0.5, 0):  # Before the dispatch, the combine, and the last check.
+            time.sleep(delay * (rank.index == late))
+            next(layer, None)
+    assert (waits >= 0).all() and waits.any(1).all(), waits
