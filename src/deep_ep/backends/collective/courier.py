@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -109,12 +110,8 @@ class Courier:
         self.raise_failure()
         awaited = {rank: delivery.transfers(rank) for rank in delivery.incoming if rank not in self.masked}
         start = time.monotonic_ns()
-        try:
-            with delivery.entry.waiting(awaited):
-                error = self._mailbox.wait(delivery.signature.name, awaited, stop_at_loss=not self._shrink)
-        except KeyboardInterrupt:
-            self.failure = errors.DeepEPError(f"an earlier {delivery.signature.name} was broken off by Ctrl-C")
-            raise
+        with self._fails_on_ctrl_c(delivery.signature.name), delivery.entry.waiting(awaited):
+            error = self._mailbox.wait(delivery.signature.name, awaited, stop_at_loss=not self._shrink)
         if wait_cost is not None:
             now = time.monotonic_ns()
             ends = {rank: delivery.arrived_ns.get(rank, now) for rank in awaited if rank in delivery.outgoing}
@@ -143,7 +140,8 @@ class Courier:
         peers = [peer for peer in mailbox.peers if peer not in self.masked]
         if not mailbox.has_tags:
             return
-        setbacks = self._rendezvous.meet(peers, self._epoch, self._setbacks)
+        with self._fails_on_ctrl_c(operation):
+            setbacks = self._rendezvous.meet(peers, self._epoch, self._setbacks)
         for peer, theirs in setbacks.items():
             self._lines[peer] = self._setbacks + theirs
         if absent := [peer for peer in peers if peer not in setbacks]:
@@ -152,6 +150,14 @@ class Courier:
     def raise_failure(self) -> None:
         if self.failure is not None:
             raise copy.copy(self.failure)
+
+    @contextlib.contextmanager
+    def _fails_on_ctrl_c(self, operation: str) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.failure = errors.DeepEPError(f"an earlier {operation} was broken off by Ctrl-C")
+            raise
 
     def _give_up(self, error: errors.PeerTimeoutError | None) -> None:
         if error is not None and self._shrink:
