@@ -78,6 +78,11 @@ __device__ inline void add_to(uint32_t* at, uint32_t value) {
   asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
 }
 
+// Only where the GPUs have atomics on each other's memory, which those on PCIe usually lack.
+__device__ inline void add_to_peer(uint64_t* at, uint64_t value) {
+  asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
 __device__ inline uint64_t now_ns() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -144,15 +149,19 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Between warps of one block, on a word in shared memory.
-__device__ inline uint64_t load_acquire_block(const uint64_t* from) {
-  uint64_t value;
-  asm volatile("ld.acquire.cta.shared.u64 %0, [%1];" : "=l"(value) : "r"(shared_address(from)) : "memory");
+// Between warps of one block, on a word in shared memory. Both return the old value. An acquiring load and a releasing
+// store would do for the hardware, but racecheck cannot tell those from a race.
+__device__ inline uint64_t swap_and_acquire_block(uint64_t* at, uint64_t value) {
+  asm volatile("atom.acquire.cta.shared.exch.b64 %0, [%1], %0;" : "+l"(value) : "r"(shared_address(at)) : "memory");
   return value;
 }
 
-__device__ inline void store_release_block(uint64_t* to, uint64_t value) {
-  asm volatile("st.release.cta.shared.u64 [%0], %1;" ::"r"(shared_address(to)), "l"(value) : "memory");
+__device__ inline uint64_t release_if_equal_block(uint64_t* at, uint64_t expected, uint64_t value) {
+  asm volatile("atom.release.cta.shared.cas.b64 %0, [%1], %2, %0;"
+               : "+l"(value)
+               : "r"(shared_address(at)), "l"(expected)
+               : "memory");
+  return value;
 }
 
 }  // namespace deep_ep

@@ -16,7 +16,7 @@ class Pipeline {
   __device__ void init(int readers) const {
     for (int stage = first_ + lane(); stage < end_; stage += kWarpSize) {
       header(stage).landed.init(1);
-      header(stage).drained.init(readers);
+      header(stage).drained.init(readers * kWarpSize);
     }
   }
 
@@ -44,8 +44,7 @@ class Pipeline {
   }
 
   __device__ void pop() {
-    __syncwarp();
-    if (lane() == 0) header(stage_).drained.arrive();
+    header(stage_).drained.arrive();  // Each lane for its own reads, which racecheck can follow.
     advance();
   }
 

@@ -19,7 +19,7 @@ class Handover {
   __device__ void init(int summers) const {
     if (!kAcrossNodes || lane() >= kTrays) return;
     desk_.trays[lane()].filled.init(summers);
-    desk_.trays[lane()].taken.init(1);
+    desk_.trays[lane()].taken.init(kWarpSize);
     if (lane() == 0) desk_.turns = 0;
   }
 
@@ -43,8 +43,7 @@ class Handover {
     Tray& ours = desk_.trays[turn % kTrays];
     ours.filled.wait(turn / kTrays & 1);
     const Sum sum = ours.sum;
-    __syncwarp();
-    if (lane() == 0) ours.taken.arrive();
+    ours.taken.arrive();
     return sum;
   }
 

@@ -26,8 +26,7 @@ class Noticeboard {
   __device__ void announce(const Transfer& p, const Call& call, int producers) {
     const Peers& peers = p.context.group.peers;
     for (bool serving = lane() < producers; lanes_where(serving);) {
-      const uint64_t note = serving ? load_acquire_block(&notes_[lane()]) : kEmpty;
-      if (note != kEmpty) store_release_block(&notes_[lane()], kEmpty);
+      const uint64_t note = serving ? swap_and_acquire_block(&notes_[lane()], kEmpty) : kEmpty;
       serving &= note != kSignedOff;
 
       RankSet to{uint32_t(note)};
@@ -50,10 +49,8 @@ class Noticeboard {
 
   __device__ void post(uint64_t note) {
     uint64_t* ours = &notes_[warp()];
-    if (lane() == 0) {
-      while (load_acquire_block(ours) != kEmpty) {  // Bounded: the herald never waits for anything.
-      }
-      store_release_block(ours, note);
+    // Bounded: the herald never waits for anything.
+    while (lane() == 0 && release_if_equal_block(ours, kEmpty, note) != kEmpty) {
     }
     __syncwarp();
   }
