@@ -19,6 +19,11 @@ struct Notice {
 
 __device__ inline bool has_failed(const Context& context) { return load_relaxed(&context.health->failed); }
 
+// Whether the host wants waits to end, after Ctrl-C. This is a read across PCIe.
+__device__ inline bool is_abandoned(const Context& context) {
+  return lanes_where(lane() == 0 && load_relaxed(&context.failure->abandon));
+}
+
 // Marks the mode as failed. Only the first failure is recorded; `add_details` fills in what is particular to it.
 template <class AddDetails>
 __device__ bool fail(const Context& context, Notice notice, int reporter, AddDetails add_details) {

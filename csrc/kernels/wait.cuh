@@ -66,7 +66,7 @@ __device__ __noinline__ inline bool should_give_up(const Context& context, RankS
 
   // A warp that waits only for its own rank is behind one that waits for a peer, and that one knows whom to name.
   const RankSet others = late & RankSet{lanes_where(rank != context.group.rank())};
-  if (lanes_where(lane() == 0 && load_relaxed(&context.failure->abandon))) {
+  if (is_abandoned(context)) {
     fail_and_tell(context, {Cause::kAbandoned});
   } else if (!has_passed(since_ns, others.any() ? context.timeout_ns : 2 * context.timeout_ns)) {
     return false;

@@ -165,17 +165,32 @@ def test_a_bad_expert_id(rank, face):
     user.run()
 
 
+def interrupt(call):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    fails_in_time(KeyboardInterrupt, None, call, limit=0)
+
+
 @every_face
 @on_ranks(2)
 def test_ctrl_c(rank, face):
     user = warmed_up(rank, face, PEER_TIMEOUT)
     if rank.index == 0:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        fails_in_time(KeyboardInterrupt, None, user.run, limit=0)
+        interrupt(user.run)
         fails_in_time(DeepEPError, "broken? off", user.buffer.check, limit=0)
         user.buffer.destroy()
     FACES[face](rank).run()
+
+
+@on_ranks(2)
+def test_ctrl_c_in_a_clean(rank):
+    user = warmed_up(rank, "low_latency", PEER_TIMEOUT)
+    if rank.index == 0:
+        interrupt(lambda: (low_latency_cases.clean(user.buffer), user.buffer.check()))
+        fails_in_time(DeepEPError, "broken? off", user.buffer.check, limit=0)
+    rank.barrier()
+    low_latency_cases.clean(user.buffer)
+    user.run()
 
 
 def lose_the_last_rank(rank, face):

@@ -45,7 +45,7 @@ namespace detail {
 
 // A barrier that remembers nothing, so that one which times out does not put the next out of step: the waiter clears
 // the words that it has seen, and takes its own back from those who did not come. They are removed from `ranks`.
-__device__ inline bool meet(const Context& context, GroupFlags& words, GroupSet& ranks) {
+__device__ inline bool meet(const Context& context, GroupFlags& words, GroupSet& ranks, bool& abandoned) {
   const Group& group = context.group;
   release_writes();  // What we have sent or zeroed so far is in place before a peer passes,
   network::fence();  // over the network too.
@@ -57,7 +57,9 @@ __device__ inline bool meet(const Context& context, GroupFlags& words, GroupSet&
     uint64_t* theirs = words.from(lane_rank(band));
     const RankSet absent = spin(
         ranks.bands[band], since_ns, [&] { return load_acquire(theirs) != 0; },
-        [&](RankSet) { return has_passed(since_ns, context.timeout_ns); });
+        [&](RankSet) {
+          return (abandoned = abandoned || is_abandoned(context)) || has_passed(since_ns, context.timeout_ns);
+        });
     ranks.bands[band] = ranks.bands[band] - absent;
     if (ranks.bands[band].has(lane())) store_relaxed(theirs, 0);
     if (!absent.any()) continue;
@@ -82,10 +84,13 @@ __global__ void clean_kernel(const __grid_constant__ CleanParams p) {
     store_relaxed(membership.zeroed.from(lane_rank(band)), 0);  // A peer's answer to a clean that we gave up on.
   }
 
-  const bool complete = detail::meet(p.context, membership.cleaning, present);
+  bool abandoned = false;
+  const bool complete = detail::meet(p.context, membership.cleaning, present, abandoned);
   for (int i = lane(); i < sizeof(Ledger) / kVectorBytes; i += kWarpSize) reinterpret_cast<uint4*>(p.ledger)[i] = {};
   __syncwarp();
-  if (complete || p.context.shrink) detail::meet(p.context, membership.zeroed, present);
+  if (!abandoned && (complete || p.context.shrink)) detail::meet(p.context, membership.zeroed, present, abandoned);
+  // Peers are not told: a notice would land in their regions, which may be scratch.
+  if (abandoned) return fail(p.context, {Cause::kAbandoned}, group.rank());
 
   for (int band = 0; band < group.bands(); ++band) {
     const RankSet absent = unmasked_in(group, band) - present.bands[band];
