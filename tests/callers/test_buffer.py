@@ -94,6 +94,8 @@ def interleaved(*layers):
 def in_two_threads(rank, *layers):
     """Each has a stream of its own, and they hand over to each other at every stop."""
     turns = [threading.Semaphore(1), threading.Semaphore(0)]
+    if rank.device.type == "cuda":
+        torch.cuda.synchronize()  # The inputs were made on this stream, for which theirs do not wait.
 
     def run(index):
         with torch.cuda.stream(torch.cuda.Stream(rank.device) if rank.device.type == "cuda" else None):
