@@ -85,7 +85,8 @@ void bind_low_latency(py::module_& module) {
   bind_plan<LowLatencyCombineParams>(module, "CombinePlan");
 
   local_class<LowLatencyMode>(module, "LowLatencyMode")
-      .def(py::init<std::shared_ptr<Window>, Limits, bool, bool>(), "window"_a, "limits"_a, "shrink"_a, "isolated"_a)
+      .def(py::init<std::shared_ptr<Window>, Limits, bool, bool, bool>(), "window"_a, "limits"_a, "shrink"_a,
+           "isolated"_a, "peer_atomics"_a)
       .def("plan_dispatch", [](const LowLatencyMode& mode, const Shape& shape, const SignatureWords& signature,
                                int tokens) { return mode.plan_dispatch(shape, as_signature(signature), tokens); })
       .def("plan_combine", [](const LowLatencyMode& mode, const Shape& shape, const SignatureWords& signature,

@@ -58,6 +58,7 @@ static void bind_basics(py::module_& module) {
       .def_readonly("l2_bytes", &Limits::l2_bytes)
       .def_readonly("blocks", &Limits::blocks);
   module.def("query_limits", &query_limits, "device"_a, "sharers"_a);
+  module.def("has_atomics_on", &has_atomics_on, "device"_a, "peer"_a);
   module.def("load_kernels", &load_kernels, "device"_a, kUnlocked);
 }
 

@@ -21,6 +21,14 @@ Limits query_limits(int device, int sharers) {
           at_once > 1 ? sms : 2 * sms};
 }
 
+bool has_atomics_on(int device, int peer) {
+  if (device == peer) return true;
+  int supported;
+  check(cudaDeviceGetP2PAttribute(&supported, cudaDevP2PAttrNativeAtomicSupported, device, peer),
+        "query a GPU's links");
+  return supported;
+}
+
 void load_kernels(int device) {
   const DeviceGuard guard(device);
   const int shared_bytes = query_limits(device).shared_bytes;

@@ -15,6 +15,9 @@ struct Limits {
 // What each of `sharers` ranks on this GPU may count on.
 Limits query_limits(int device, int sharers = 1);
 
+// Whether `device` can make atomic updates in the memory of `peer`.
+bool has_atomics_on(int device, int peer);
+
 // Before the first launch on a device.
 void load_kernels(int device);
 

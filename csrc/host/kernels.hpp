@@ -15,19 +15,22 @@ struct Grid {
 
 template <class Params>
 struct Kernel {
-  const void* function;
+  const void *plain, *traced;
 
   // Loads the code now: on first launch that could wait for the whole GPU, or fail for want of an architecture.
   void load(int shared_bytes = 0) const {
-    cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, function), "load the kernels");
-    if (shared_bytes == 0) return;
-    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shared_bytes - int(attributes.sharedSizeBytes)),
-          "reserve shared memory");
+    for (const void* function : {plain, traced}) {
+      cudaFuncAttributes attributes;
+      check(cudaFuncGetAttributes(&attributes, function), "load the kernels");
+      if (shared_bytes == 0) continue;
+      check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 shared_bytes - int(attributes.sharedSizeBytes)),
+            "reserve shared memory");
+    }
   }
 
   void launch(const Grid& grid, cudaStream_t stream, const Params& params) const {
+    const void* function = params.context.trace ? traced : plain;
     void* arguments[] = {const_cast<Params*>(&params)};
     check(cudaLaunchKernel(function, grid.blocks, dim3(grid.threads), arguments, grid.shared_bytes, stream),
           "launch a kernel");
@@ -57,7 +60,9 @@ struct LowLatencyKernels {
   Kernel<MaskParams> mask;
 };
 
-struct DrainParams {};
+struct DrainParams {
+  Context context;
+};
 
 extern const Kernel<DrainParams> kDrainKernel;
 extern const NormalKernels kNormalKernels;

@@ -116,6 +116,7 @@ Exchange LowLatencyMode::exchange(const Shape& shape, const Signature& signature
                     Divisor(shape.ranks),
                     Divisor(shape.experts.per_rank),
                     Divisor(shape.experts.topk)};
+  exchange.peer_atomics = peer_atomics_;
   exchange.tokens = tokens;
   return exchange;
 }

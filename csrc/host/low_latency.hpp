@@ -23,8 +23,12 @@ struct Plan {
 class LowLatencyMode {
  public:
   // `isolated` sends everything through the network, even within the node.
-  LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink, bool isolated)
-      : window_(std::move(window)), limits_(limits), shrink_(shrink), isolated_(isolated) {}
+  LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink, bool isolated, bool peer_atomics)
+      : window_(std::move(window)),
+        limits_(limits),
+        shrink_(shrink),
+        isolated_(isolated),
+        peer_atomics_(peer_atomics) {}
 
   Plan<LowLatencyDispatchParams> plan_dispatch(const Shape& shape, const Signature& signature, int tokens) const;
   Plan<LowLatencyCombineParams> plan_combine(const Shape& shape, const Signature& signature, int tokens) const;
@@ -43,7 +47,7 @@ class LowLatencyMode {
 
   std::shared_ptr<Window> window_;
   Limits limits_;
-  bool shrink_, isolated_;
+  bool shrink_, isolated_, peer_atomics_;
 };
 
 }  // namespace deep_ep

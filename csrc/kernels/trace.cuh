@@ -1,4 +1,7 @@
-// Writing a call's record. Nothing here waits for memory that it has written, and with tracing off none of it runs.
+// Writing a call's record. Nothing here waits for memory that it has written.
+//
+// Kernels that move rows are compiled twice, with and without `kTraced`: even unused, this code would cost them
+// registers and instruction fetches.
 #pragma once
 
 #include "device/memory.cuh"
@@ -38,10 +41,10 @@ __device__ inline void open_record(const Context& context, uint64_t number, uint
 class Stopwatch {
  public:
   // `number` is that of the record. It is not used before the first poll has answered, so its load costs no time.
-  __device__ Stopwatch(const Context& context, Span span, uint64_t number, bool begins_span)
+  __device__ Stopwatch(const Context& context, bool traced, Span span, uint64_t number, bool begins_span)
       : context_(context),
         span_(span),
-        running_(context.trace && blockIdx.x == 0),
+        running_(traced && blockIdx.x == 0),
         begins_span_(begins_span),
         number_(number) {
     if (running_) start_ns_ = now_ns();
@@ -66,8 +69,6 @@ class Stopwatch {
 
   // After the wait for one band.
   __device__ void lap(int rank) { note(rank), waited_ns_ = 0, late_ = false; }
-
-  __device__ CallRecord* record() const { return context_.trace ? &record_of(context_, number_) : nullptr; }
 
  private:
   const Context& context_;

@@ -72,6 +72,8 @@ struct Health {
 // The low-latency state that outlasts a reset, and so lies outside the region.
 struct Membership {
   GroupSet masked;
+  // The current send counts its blocks in one of these, as send.cuh explains.
+  uint32_t begun_blocks;
   uint64_t finished_blocks;
   // Unlike other flags these are 0 or 1.
   GroupFlags evicted;           // "I have masked you."

@@ -31,10 +31,10 @@ struct Ledger {
   static constexpr int kBytes = kBands * kHintedBytes;
   static constexpr int kTickets = 128;
 
-  // A flag has the number of a source's latest complete send to us. A network can deliver one send before another, so
-  // across nodes each phase has its own flags, and their low bits count puts (see send.cuh).
+  // A flag has the number of a source's latest complete send to us, above a count of the next one's parts (flags.cuh).
+  // A network can deliver one send before another, so across nodes each phase has its own flags.
   static constexpr int kFlagPhases = kAcrossNodes ? kPhases : 1;
-  static constexpr int kPutBits = kAcrossNodes ? 24 : 0;
+  static constexpr int kCountBits = 24;
 
   struct Band {
     Flags sent[kFlagPhases];
@@ -117,6 +117,10 @@ class Region {
   // Tokens for each local expert, and after them the number of pairs.
   __host__ __device__ int32_t* counts(int phase, int source) const {
     return reinterpret_cast<int32_t*>(share(phase, source));
+  }
+  // The same place in the next source's share.
+  __host__ __device__ const int32_t* in_next_share(const int32_t* at) const {
+    return reinterpret_cast<const int32_t*>(reinterpret_cast<const byte*>(at) + share_bytes_);
   }
   // [tokens][topk]
   __host__ __device__ Record* records(int phase, int source) const { return records_after(counts(phase, source)); }

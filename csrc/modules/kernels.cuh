@@ -15,15 +15,17 @@
 namespace deep_ep {
 
 template <class Params>
-static Kernel<Params> kernel(void (*function)(Params)) {
-  return {reinterpret_cast<const void*>(function)};
+static Kernel<Params> kernel(void (*plain)(Params), void (*traced)(Params) = nullptr) {
+  return {reinterpret_cast<const void*>(plain), reinterpret_cast<const void*>(traced ? traced : plain)};
 }
+
+#define DEEP_EP_TRACEABLE(name, ...) kernel(name<false, ##__VA_ARGS__>, name<true, ##__VA_ARGS__>)
 
 template <class Placement>
 static TransferKernels transfer_kernels() {
-  return {kernel(dispatch_kernel<Placement>),
-          {kernel(combine_kernel<__nv_bfloat16, Placement>), kernel(combine_kernel<__half, Placement>),
-           kernel(combine_kernel<float, Placement>)}};
+  return {DEEP_EP_TRACEABLE(dispatch_kernel, Placement),
+          {DEEP_EP_TRACEABLE(combine_kernel, __nv_bfloat16, Placement),
+           DEEP_EP_TRACEABLE(combine_kernel, __half, Placement), DEEP_EP_TRACEABLE(combine_kernel, float, Placement)}};
 }
 
 const NormalKernels kNormalKernels = {
@@ -35,14 +37,16 @@ const NormalKernels kNormalKernels = {
 };
 
 const LowLatencyKernels kLowLatencyKernels = {
-    kernel(dispatch_send_kernel<void>),
-    {kernel(dispatch_send_kernel<__nv_bfloat16>), kernel(dispatch_send_kernel<__half>)},
-    kernel(dispatch_receive_kernel),
-    kernel(combine_send_kernel),
-    {kernel(combine_receive_kernel<__nv_bfloat16>), kernel(combine_receive_kernel<__half>)},
+    DEEP_EP_TRACEABLE(dispatch_send_kernel, void),
+    {DEEP_EP_TRACEABLE(dispatch_send_kernel, __nv_bfloat16), DEEP_EP_TRACEABLE(dispatch_send_kernel, __half)},
+    DEEP_EP_TRACEABLE(dispatch_receive_kernel),
+    DEEP_EP_TRACEABLE(combine_send_kernel),
+    {DEEP_EP_TRACEABLE(combine_receive_kernel, __nv_bfloat16), DEEP_EP_TRACEABLE(combine_receive_kernel, __half)},
     kernel(clean_kernel),
     kernel(mask_kernel),
 };
+
+#undef DEEP_EP_TRACEABLE
 
 __global__ void drain_kernel(DrainParams) { network::quiet(); }
 

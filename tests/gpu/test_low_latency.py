@@ -2,11 +2,13 @@
 
 import random
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 from deep_ep import DeepEPError, PeerTimeoutError
+from deep_ep.backends.native import ipc
 from tests.cases import Case
 from tests.low_latency_cases import Step, clean, make_buffer, mask_of
 from tests.pool import on_kernels, on_ranks
@@ -155,3 +157,18 @@ def test_a_full_size_step_needs_only_the_hinted_memory(rank):
         assert buffer._backend.window.bytes <= 2 * buffer.num_rdma_bytes + (16 << 20)
     Step(rank, Case(128, 7168, 8, 32), 128).run(buffer)
     torch.cuda.empty_cache()
+
+
+@pytest.mark.platforms("native")
+@on_ranks(4)
+def test_ranks_with_and_without_atomics_on_their_peers(rank):
+    """As on PCIe cards, half of them set their flags by a plain store."""
+    with mock.patch.object(ipc, "has_peer_atomics", return_value=rank.index % 2 == 0) as asked:
+        buffer = make_buffer(rank, enable_shrink=True)
+    asked.assert_called_once()
+    other_pair = [peer for peer in range(rank.size) if peer // 2 != rank.index // 2]
+    for seed, masked in enumerate([False, False, True, False, False]):
+        for peer in other_pair:
+            buffer.low_latency_update_mask_buffer(peer, masked)
+        Step(rank, seed=seed).run(buffer, without=other_pair if masked else ())
+        rank.barrier()

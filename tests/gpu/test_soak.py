@@ -118,7 +118,7 @@ def test_sequence_numbers_pass_2_to_the_32(rank, tmp_path):
     )
     assert progress[0] == 5
     progress.fill_(2**32 - 7)
-    # In the ledger the latest call numbers stand alone, or across nodes above a count of puts. Phases must not move.
+    # In the ledger the latest call numbers stand alone, or in flags above a count. Phases must not move.
     ledger, leap = (
         buffer.get_local_buffer_tensor(torch.int64, (1024,), use_rdma_buffer=True),
         (2**32 - calls - 3) // 3 * 3,

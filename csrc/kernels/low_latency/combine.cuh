@@ -34,10 +34,11 @@ class RowSender {
 }  // namespace detail
 
 // A warp takes one piece of one entry of the return list at a time. Across nodes a row is one piece.
+template <bool kTraced>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
     combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
   __shared__ Door door;
-  if (!is_worker()) return keep_send_door(p, door, p.returns);
+  if (!is_worker()) return keep_send_door<kTraced>(p, door, p.returns);
   const Cut& cut = p.send_cut;
   // Entries are read before the count is known, so possibly past it.
   const auto entry_of = [&](unsigned item) { return p.returns->entries()[min(item / cut.pieces, p.most_entries - 1)]; };
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
       stretch.load(row);
       stretch.store(p.context.group.at(entry.home, slot));
     }
-    if (turn.record && piece == 0 && lane() == 0) record_row(*turn.record, entry.home);
+    if (kTraced && piece == 0 && lane() == 0) record_row(*turn.record, entry.home);
   }
   Door::leave();
 }
@@ -90,50 +91,58 @@ struct Columns {
   }
 };
 
+// This lane's vector of the weighted sum over `columns`. The others add zeros, which saves a branch for each.
+template <class T>
+__device__ uint4 weighted_sum(const Exchange& p, const byte* slot, unsigned columns, float weight, bool inside) {
+  if (!(columns >> lane() & 1)) weight = 0;
+  if (!inside) columns = 0;
+  VectorSum<T> sum;
+#pragma unroll 1
+  for (int first = 0; first < p.topk; first += kVectorsPerLane) {
+    uint4 vectors[kVectorsPerLane] = {};
+#pragma unroll
+    for (int i = 0; i < kVectorsPerLane; ++i, slot += p.region.row_bytes) {
+      if (columns >> first >> i & 1) vectors[i] = load_vector(slot);
+    }
+#pragma unroll
+    for (int i = 0; i < kVectorsPerLane; ++i) sum.add(vectors[i], from_lane(first + i, weight));
+  }
+  return sum.rounded();
+}
+
 }  // namespace detail
 
 // A warp takes 32 vectors of one token at a time, a vector in each lane.
-template <class T>
+template <bool kTraced, class T>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
     combine_receive_kernel(const __grid_constant__ LowLatencyCombineParams p) {
   __shared__ Door door;
-  if (!is_worker()) return keep_receive_door(p, door, p.returns);
+  if (!is_worker()) return keep_receive_door<kTraced>(p, door, p.returns);
   const Cut& cut = p.receive_cut;
-  bool admitted = false;
   Turn turn;
   unsigned item = first_warp_item(gridDim.x);
 #pragma unroll 1
-  do {  // Even a warp without work has to pass the door.
+  for (bool admitted = false;; admitted = true) {  // Even a warp without work has to pass the door.
     const unsigned token = item / cut.pieces, at = item % cut.pieces * kWarpSize + lane();
     const detail::Columns columns(p, token);
-    const unsigned named = columns.named(), wanted = at < cut.vectors ? named : 0;
     if (!admitted) turn.phase = door.await_phase();
 
-    VectorSum<T> sum;
+    // The first sum assumes that all ranks take part. If the doorman finds otherwise, it is taken again.
+    const unsigned served = admitted ? columns.served_by(turn.ranks) : columns.named();
     const byte* slot = p.region.returned_row(turn.phase, token * p.topk) + at * kVectorBytes;
-#pragma unroll 1
-    for (int first = 0; first < p.topk; first += kVectorsPerLane) {
-      // The slots of masked ranks are read too, since who they are is not yet known. They stay out of the sum.
-      uint4 vectors[kVectorsPerLane] = {};
-#pragma unroll
-      for (int i = 0; i < kVectorsPerLane; ++i, slot += p.region.row_bytes) {
-        if (wanted >> first >> i & 1) vectors[i] = load_vector(slot);
-      }
-      if (!admitted) turn = door.await_turn(), admitted = true;
-
-      const unsigned served = columns.served_by(turn.ranks) >> first;
-#pragma unroll
-      for (int i = 0; i < kVectorsPerLane; ++i) {
-        const float weight = from_lane(first + i, columns.weight);
-        if (served >> i & 1) sum.add(vectors[i], weight);
-      }
+    const uint4 sum = detail::weighted_sum<T>(p, slot, served, columns.weight, at < cut.vectors);
+    if (!admitted) {
+      turn = door.await_turn();
+      if (columns.served_by(turn.ranks) != served) continue;
     }
+
     if (token < p.tokens && at < cut.vectors) {
       const uint4 poison{~0u, ~0u, ~0u, ~0u};
-      reinterpret_cast<uint4*>(p.out)[size_t{token} * cut.vectors + at] = turn.ok ? sum.rounded() : poison;
+      reinterpret_cast<uint4*>(p.out)[size_t{token} * cut.vectors + at] = turn.ok ? sum : poison;
     }
-  } while ((item += gridDim.x * workers()) < p.tokens * cut.pieces);
-  leave_receive(p);
+    if ((item += gridDim.x * workers()) >= p.tokens * cut.pieces) break;
+  }
+  if (kTraced) Door::leave();
 }
 
 }  // namespace deep_ep

@@ -41,7 +41,7 @@ __device__ inline void prefetch_routing(const Exchange& p, const Delivery& deliv
 class Totals {
  public:
   __device__ Totals(const Exchange& p, int phase) : bands_(p.context.group.bands()) {
-    for (int band = 0; band < bands_; ++band) {
+    for (int band = 0; band < bands(); ++band) {
       if (const int source = lane_rank(band); source < p.ranks) {
         tokens_[band] = p.region.ledger().hello(phase, source).tokens;
         pairs_[band] = p.region.counts(phase, source)[p.local_experts];
@@ -50,7 +50,7 @@ class Totals {
   }
 
   __device__ void keep_only(const GroupSet& sources) {
-    for (int band = 0; band < bands_; ++band) {
+    for (int band = 0; band < bands(); ++band) {
       if (!sources.bands[band].has(lane())) tokens_[band] = pairs_[band] = 0;
     }
   }
@@ -59,70 +59,96 @@ class Totals {
 
   __device__ unsigned most_tokens() const {
     unsigned most = 0;
-    for (int band = 0; band < bands_; ++band) most = max(most, tokens_[band]);
+    for (int band = 0; band < bands(); ++band) most = max(most, tokens_[band]);
     return __reduce_max_sync(kAllLanes, most);
   }
 
   __device__ unsigned pairs_before(int source) const {
     unsigned pairs = 0;
-    for (int band = 0; band < bands_; ++band) pairs += lane_rank(band) < source ? pairs_[band] : 0;
+    for (int band = 0; band < bands(); ++band) pairs += lane_rank(band) < source ? pairs_[band] : 0;
     return __reduce_add_sync(kAllLanes, pairs);
   }
 
  private:
+  __device__ int bands() const { return kBands == 1 ? 1 : bands_; }
+
   int bands_;
   unsigned tokens_[kBands] = {}, pairs_[kBands] = {};
 };
 
 __device__ inline int rows_before(const Exchange& p, const Turn& turn, int source, int expert) {
   constexpr int kBatch = 8;
+  static_assert(kWarpSize % kBatch == 0);
+  const int32_t* count = p.region.counts(turn.phase, 0) + expert;
   int rows = 0;
 #pragma unroll 1
   for (int first = 0; first < source; first += kBatch) {
+    const unsigned earlier =
+        turn.ranks.bands[band_of(first)].bits >> lane_of(first) & RankSet::first(min(source - first, kBatch)).bits;
+    int counts[kBatch] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i < source && turn.ranks.has(first + i)) rows += p.region.counts(turn.phase, first + i)[expert];
+    for (int i = 0; i < kBatch; ++i, count = p.region.in_next_share(count)) {
+      if (earlier >> i & 1) counts[i] = *count;
     }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) rows += counts[i];
   }
   return rows;
 }
 
-__device__ inline void fan_out(const LowLatencyDispatchParams& p, const Turn& turn, const Totals& totals,
-                               const Delivery& delivery, Record record) {
-  const auto [token, source, piece] = delivery;
-  const bool wanted = token < totals.tokens_of(source) && record.expert >= 0;
-  unsigned columns = lanes_where(wanted);
-  if (!columns) return;
-
-  const Region& region = p.region;
-  const byte* message = region.message(turn.phase, source, token);
-  Stretch stretch(p.receive_cut, piece);
-  stretch.load(message);
-  const unsigned word = piece * kWarpSize + lane();  // A piece has at most 32 groups.
-  const uint32_t scale =
-      word < region.scale_words ? reinterpret_cast<const uint32_t*>(message + region.row_bytes)[word] : 0;
-
-  const unsigned room = p.ranks * p.shape.capacity;
-  const unsigned place = wanted ? rows_before(p, turn, source, record.expert) + record.ordinal : 0;
-  const unsigned row = record.expert * room + place;
-  const unsigned earlier_pairs = totals.pairs_before(source);
-  if (wanted && piece == 0) {
-    p.source_tokens[row] = token;
-    p.returns->entries()[earlier_pairs + record.pair] = {row, source, token * p.topk + lane()};
+// A delivery's data, in a warp's registers. It is loaded before the source is known to take part. If it does not, the
+// load has fetched stale bytes from its share, which are dropped.
+class Parcel {
+ public:
+  __device__ Parcel(const LowLatencyDispatchParams& p, int phase, const Totals& totals, const Delivery& delivery,
+                    Record record)
+      : delivery_(delivery),
+        record_(record),
+        columns_(lanes_where(delivery.token < totals.tokens_of(delivery.source) && record.expert >= 0)),
+        stretch_(p.receive_cut, delivery.piece) {
+    if (!columns_) return;
+    const byte* message = p.region.message(phase, delivery.source, delivery.token);
+    stretch_.load(message);
+    if (word() < p.region.scale_words) scale_ = reinterpret_cast<const uint32_t*>(message + p.region.row_bytes)[word()];
   }
 
+  __device__ void fan_out(const LowLatencyDispatchParams& p, const Turn& turn, const Totals& totals) const {
+    const auto [token, source, piece] = delivery_;
+    if (!columns_ || !turn.ranks.has(source)) return;
+    const bool wanted = columns_ >> lane() & 1;
+    const unsigned room = p.ranks * p.shape.capacity;
+    const unsigned place = wanted ? rows_before(p, turn, source, record_.expert) + record_.ordinal : 0;
+    const unsigned row = record_.expert * room + place;
+    const unsigned earlier_pairs = totals.pairs_before(source);
+    if (wanted && piece == 0) {
+      p.source_tokens[row] = token;
+      p.returns->entries()[earlier_pairs + record_.pair] = {row, source, token * p.topk + lane()};
+    }
+
+    const Region& region = p.region;
 #pragma unroll 1
-  while (columns) {
-    const int column = lowest_bit(columns), expert = from_lane(column, int{record.expert});
-    const unsigned at = from_lane(column, place);
-    columns &= lanes_where(record.expert != expert);  // An expert that is named twice gets one row.
-    stretch.store(p.out + size_t{expert * room + at} * region.row_bytes);
-    if (word < region.scale_words) p.scales[size_t{expert * region.scale_words + word} * room + at] = scale;
+    for (unsigned columns = columns_; columns;) {
+      const int column = lowest_bit(columns), expert = from_lane(column, int{record_.expert});
+      const unsigned at = from_lane(column, place);
+      columns &= lanes_where(record_.expert != expert);  // An expert that is named twice gets one row.
+      stretch_.store(p.out + size_t{expert * room + at} * region.row_bytes);
+      if (word() < region.scale_words) p.scales[size_t{expert * region.scale_words + word()} * room + at] = scale_;
+    }
   }
-}
+
+ private:
+  __device__ unsigned word() const { return delivery_.piece * kWarpSize + lane(); }  // A piece has at most 32 groups.
+
+  Delivery delivery_;
+  Record record_;
+  unsigned columns_;
+  Stretch stretch_;
+  uint32_t scale_;
+};
 
 // By a block's workers. A warp takes an expert, and each lane its count from one source.
-__device__ inline void summarize(const LowLatencyDispatchParams& p, const Turn& turn, const Totals& totals) {
+template <bool kTraced>
+__device__ void summarize(const LowLatencyDispatchParams& p, const Turn& turn, const Totals& totals) {
 #pragma unroll 2
   for (int expert = warp(); expert < p.local_experts; expert += workers()) {
     int total = 0;
@@ -136,7 +162,7 @@ __device__ inline void summarize(const LowLatencyDispatchParams& p, const Turn& 
     if (lane() == kWarpSize - 1) {
       p.counts[expert] = total;
       if (p.total_counts) atomicAdd(&p.total_counts[expert], total);
-      if (turn.record) record_expert(*turn.record, expert, total, p.local_experts);
+      if (kTraced) record_expert(*turn.record, expert, total, p.local_experts);
     }
   }
   const unsigned pairs = totals.pairs_before(kMaxRanks);
@@ -146,29 +172,36 @@ __device__ inline void summarize(const LowLatencyDispatchParams& p, const Turn& 
 }  // namespace detail
 
 // The last block writes the counts, and the others the rows.
+template <bool kTraced>
 __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
     dispatch_receive_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
   __shared__ Door door;
-  if (!is_worker()) return keep_receive_door(p, door, nullptr);
+  if (!is_worker()) return keep_receive_door<kTraced>(p, door, nullptr);
   const unsigned blocks = gridDim.x - 1;
   unsigned item = first_warp_item(blocks);
   detail::Delivery delivery(p, item);
 
   detail::prefetch_routing(p, delivery);
   const int phase = door.await_phase();
-  Record record = delivery.record(p, phase);
   detail::Totals totals(p, phase);
-  const Turn turn = door.await_turn();
-  totals.keep_only(turn.ranks);
-  if (blockIdx.x == blocks) return detail::summarize(p, turn, totals), leave_receive(p);
-
-  const unsigned most_tokens = totals.most_tokens();
-  while (delivery.token < most_tokens) {
-    detail::fan_out(p, turn, totals, delivery, record);
-    delivery = {p, item += blocks * workers()};
-    if (delivery.token < most_tokens) record = delivery.record(p, turn.phase);
+  Record record = delivery.record(p, phase);
+  if (blockIdx.x == blocks) {
+    const Turn turn = door.await_turn();
+    totals.keep_only(turn.ranks);
+    detail::summarize<kTraced>(p, turn, totals);
+  } else {
+    Turn turn;
+#pragma unroll 1
+    for (bool admitted = false;; admitted = true) {
+      const detail::Parcel parcel(p, phase, totals, delivery, record);
+      if (!admitted) turn = door.await_turn(), totals.keep_only(turn.ranks);
+      parcel.fan_out(p, turn, totals);
+      delivery = {p, item += blocks * workers()};
+      if (delivery.token >= totals.most_tokens()) break;
+      record = delivery.record(p, phase);
+    }
   }
-  leave_receive(p);
+  if (kTraced) Door::leave();
 }
 
 }  // namespace deep_ep

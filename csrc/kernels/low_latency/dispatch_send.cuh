@@ -34,7 +34,18 @@ class Router {
     for (int i = threadIdx.x; i < p_.local_experts * (kWords + 1) + 1; i += threads()) bits_[i] = 0;
   }
 
-  // By the workers.
+  // By the workers, between two barriers. Sets the bits of the tokens from `first` on.
+  __device__ void mark(int target, int first) const {
+#pragma unroll 1
+    for (unsigned at = first * p_.topk + threadIdx.x; at < end_of(first); at += threads()) {
+      const unsigned token = at / p_.topk - first;
+      if (const int expert = local_expert(at, target); expert >= 0) {
+        atomicOr(&word(expert, token / kWarpSize), 1u << token % kWarpSize);
+      }
+    }
+  }
+
+  // By the workers, once the first tokens have been marked.
   __device__ void write_share(int target, const Turn& turn) const {
     const Group& group = p_.context.group;
     int32_t* ours = p_.region.counts(turn.phase, group.rank());
@@ -43,17 +54,8 @@ class Router {
     uint32_t& pairs = counts_[p_.local_experts];
 
     for (int first = 0;; first += kTokens) {
-      const unsigned begin = first * p_.topk, end = min(first + kTokens, p_.tokens) * p_.topk;
 #pragma unroll 1
-      for (unsigned at = begin + threadIdx.x; at < end; at += threads()) {
-        const unsigned token = at / p_.topk - first;
-        if (const int expert = local_expert(at, target); expert >= 0) {
-          atomicOr(&word(expert, token / kWarpSize), 1u << token % kWarpSize);
-        }
-      }
-      Door::sync_workers();
-#pragma unroll 1
-      for (unsigned at = begin + threadIdx.x; at < end; at += threads()) {
+      for (unsigned at = first * p_.topk + threadIdx.x; at < end_of(first); at += threads()) {
         const int expert = local_expert(at, target);
         records[at] =
             expert < 0 ? Record{-1}
@@ -72,6 +74,8 @@ class Router {
       }
       if (last) break;
       Door::sync_workers();
+      mark(target, first + kTokens);
+      Door::sync_workers();
     }
     if (threadIdx.x == 0) counts[p_.local_experts] = pairs;
 
@@ -82,6 +86,7 @@ class Router {
 
  private:
   __device__ static int threads() { return workers() * kWarpSize; }
+  __device__ unsigned end_of(int first) const { return min(first + kTokens, p_.tokens) * p_.topk; }
   __device__ uint32_t& word(int expert, int index) const { return bits_[index * p_.local_experts + expert]; }
 
   __device__ int local_expert(unsigned at, int target) const {
@@ -142,8 +147,11 @@ class Outgoing {
       goes_far = true;
     });
     if (goes_far) store(p, p.region.staged_message(turn.phase, token_));
-    if (!turn.record || at_ >= kWarpSize) return;  // That leaves the first warp of the first piece.
-    for (int band = 0; band < group.bands(); ++band) {
+  }
+
+  __device__ void record(const LowLatencyDispatchParams& p, const Turn& turn) const {
+    if (at_ >= kWarpSize) return;  // That leaves the first warp of the first piece.
+    for (int band = 0; band < p.context.group.bands(); ++band) {
       if ((ranks_.bands[band] & turn.ranks.bands[band]).has(lane())) record_row(*turn.record, lane_rank(band));
     }
   }
@@ -192,18 +200,20 @@ class Outgoing {
 __device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Door& door) {
   const Router router(p);
   router.prefetch();
-  router.clear();
-  const Turn turn = door.await_turn();
+  Turn turn;
+#pragma unroll 1
   for (int target = blockIdx.x;;) {
+    router.clear();
+    Door::sync_workers();
+    router.mark(target, 0);
+    target == blockIdx.x ? void(turn = door.await_turn()) : Door::sync_workers();
     if (turn.ranks.has(target)) router.write_share(target, turn);
     if ((target += p.routers) >= p.ranks) return;
-    Door::sync_workers();
-    router.clear();
     Door::sync_workers();
   }
 }
 
-template <class T>
+template <bool kTraced, class T>
 __device__ void send_tokens(const LowLatencyDispatchParams& p, const Door& door) {
   // Across nodes a block takes all pieces of a token, so that it crosses in one put.
   const unsigned run = kAcrossNodes ? unsigned{p.send_cut.pieces} : 1, first = (blockIdx.x - p.routers) * run;
@@ -215,6 +225,7 @@ __device__ void send_tokens(const LowLatencyDispatchParams& p, const Door& door)
       outgoing.load(p, start + piece);
       if (start + piece == first) turn = door.await_turn();  // Every block has a first.
       outgoing.push(p, turn);
+      if (kTraced) outgoing.record(p, turn);
     }
     if (kAcrossNodes) outgoing.put(p, turn);
   }
@@ -222,12 +233,12 @@ __device__ void send_tokens(const LowLatencyDispatchParams& p, const Door& door)
 
 }  // namespace detail
 
-template <class T>
+template <bool kTraced, class T>
 __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxSendWorkers + 1) * kWarpSize, 2)
     dispatch_send_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
   __shared__ Door door;
-  if (!is_worker()) return keep_send_door(p, door, nullptr);
-  blockIdx.x < p.routers ? detail::route_tokens(p, door) : detail::send_tokens<T>(p, door);
+  if (!is_worker()) return keep_send_door<kTraced>(p, door, nullptr);
+  blockIdx.x < p.routers ? detail::route_tokens(p, door) : detail::send_tokens<kTraced, T>(p, door);
   Door::leave();
 }
 

@@ -1,8 +1,11 @@
 // How a rank tells another that a send is complete.
 //
-// On a mapped rank the flag is simply stored, behind the data. Over the network nothing keeps it behind, and a fence
-// would hold the kernel until all data had landed. So there every put adds 1 to the flag, and the last adds whatever is
-// then missing to the call's number << kPutBits. In whichever order they land, the number appears only with them all.
+// A flag ends up at the call's number << kCountBits, and gets there only once all of the data has landed:
+//
+//   - on one node, each block adds a share behind its own data, and the shares make up one call;
+//   - where GPUs have no atomics on each other's memory, the last block stores the whole value;
+//   - over the network nothing keeps a flag behind the data, and a fence would hold the kernel until all of it had
+//     landed. So every put adds 1, and the last adds whatever is then missing, in whichever order they land.
 #pragma once
 
 #include "kernels/low_latency/params.hpp"
@@ -12,7 +15,7 @@ namespace deep_ep {
 
 // By one thread. The number in the flag that `source` would set for `call`.
 __device__ inline uint64_t latest_send(Ledger& ledger, uint64_t call, int source) {
-  return load_acquire(ledger.sent(call, source)) >> Ledger::kPutBits;
+  return load_acquire(ledger.sent(call, source)) >> Ledger::kCountBits;
 }
 
 // Sends data of the current call to a remote rank, from the staging area.
@@ -28,15 +31,21 @@ __device__ inline void put_counted(const Exchange& p, uint64_t call, int target,
 
 // By one thread, which has acquired the count of puts. The signal that completes `call` on a remote rank.
 __device__ inline network::Signal balance(const Group& group, Ledger& ledger, uint64_t call, int target) {
-  const uint64_t total = call << Ledger::kPutBits, missing = total - load_relaxed(ledger.added(call, target));
+  const uint64_t total = call << Ledger::kCountBits, missing = total - load_relaxed(ledger.added(call, target));
   store_relaxed(ledger.added(call, target), total);
   return {ledger.sent(call, group.rank()), missing, network::Signal::kAdd};
+}
+
+// By one thread of each block.
+__device__ inline void add_share(const Group& group, Ledger& ledger, uint64_t call, int target) {
+  const uint64_t share = blockIdx.x == 0 ? (1 << Ledger::kCountBits) - (gridDim.x - 1) : 1;
+  add_to_peer(group.at(target, ledger.sent(call, group.rank())), share);
 }
 
 // By one thread.
 __device__ inline void raise_flag(const Group& group, Ledger& ledger, uint64_t call, int target) {
   if (group.is_mapped(target)) {
-    store_relaxed(group.at(target, ledger.sent(call, group.rank())), call << Ledger::kPutBits);
+    store_relaxed(group.at(target, ledger.sent(call, group.rank())), call << Ledger::kCountBits);
   } else {
     network::signal(balance(group, ledger, call, target), group.directory.pe[target]);
   }

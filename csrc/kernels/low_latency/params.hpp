@@ -29,6 +29,7 @@ struct Exchange {
   Shape shape;
   Divisor ranks, local_experts, topk;
   Cut send_cut, receive_cut;
+  bool peer_atomics;
 
   int ticket;
   int tokens;

@@ -116,13 +116,14 @@ __device__ inline void check_senders(const Exchange& p, int band, const Arrivals
 
 // The doorman's whole job in a receive. The workers can start their loads as soon as the data is there, while it checks
 // whose that is. A combine gives the return list that it answers.
-__device__ inline void keep_receive_door(const Exchange& p, Door& door, const ReturnList* answered) {
+template <bool kTraced>
+__device__ void keep_receive_door(const Exchange& p, Door& door, const ReturnList* answered) {
   const uint64_t route = answered ? answered->id : 0;
   const int bands = p.context.group.bands();
   const int64_t start = clock64();
   uint64_t since_ns = 0;
-  Stopwatch watch(p.context, kSecondSpan, p.context.trace ? load_relaxed(&p.context.trace->tickets[p.ticket]) : 0,
-                  true);
+  const uint64_t record = kTraced ? load_relaxed(&p.context.trace->tickets[p.ticket]) : 0;
+  Stopwatch watch(p.context, kTraced, kSecondSpan, record, true);
   detail::Arrivals arrivals[kBands];
   for (int band = 0; band < bands; ++band) arrivals[band] = detail::await_senders(p, band, start, since_ns, watch);
 
@@ -130,16 +131,11 @@ __device__ inline void keep_receive_door(const Exchange& p, Door& door, const Re
   door.announce_phase(turn.phase);
   for (int band = 0; band < bands; ++band) detail::check_senders(p, band, arrivals[band], route, turn);
   if (!turn.ok) turn.ranks = {};
-  turn.record = watch.record();
+  if (kTraced) turn.record = &record_of(p.context, record);
   door.announce_turn(turn);
-  if (!turn.record) return;
+  if (!kTraced) return;
   Door::leave();
   if (lane() == 0) record_end(*turn.record, kSecondSpan, !turn.ok);
-}
-
-// By a receive's workers, so that the doorman can tell when they have finished.
-__device__ inline void leave_receive(const Exchange& p) {
-  if (p.context.trace) Door::leave();
 }
 
 }  // namespace deep_ep

@@ -51,7 +51,7 @@ __device__ inline Turn await_free_phase(const Exchange& p, Stopwatch& watch) {
     if (lanes_where(failed != 0) || late.any()) ranks = give_up_sending(p.context, band, ranks, late), turn.ok = false;
     turn.ranks.bands[band] = ranks;
   }
-  turn.number = previous + 1, turn.phase = turn.number % kPhases, turn.record = watch.record();
+  turn.number = previous + 1, turn.phase = turn.number % kPhases;
   return turn;
 }
 
@@ -69,15 +69,33 @@ __device__ inline void put_hello(const Exchange& p, const Turn& turn, const Hell
                          balance(group, ledger, turn.number, target), group.directory.pe[target]);
 }
 
-// The last block to finish sets the flags. Blocks are counted, so no number of tokens can signal early; and a plain
-// store also works between GPUs that have no atomics on each other's memory.
-__device__ inline void close_send(const Exchange& p, const Turn& turn, const ReturnList& answered, uint64_t record) {
-  const Group& group = p.context.group;
+// By one thread, once every block has read the ledger.
+__device__ inline void advance_ledger(const Exchange& p, const Turn& turn, uint64_t record) {
   Ledger& ledger = p.region.ledger();
+  ledger.calls = ledger.tickets[p.ticket] = turn.number;
+  if (turn.record) p.context.trace->tickets[p.ticket] = record, p.context.trace->calls = record + 1;
+}
+
+// Each block adds its share to the flags. A rank that any block has given up on is left with a flag that falls short.
+__device__ inline void close_by_shares(const Exchange& p, const Turn& turn, uint64_t record) {
+  const Group& group = p.context.group;
+  uint32_t* begun = &group.control().membership.begun_blocks;
+  const uint32_t earlier = lane() == 0 ? take_number(begun) : 0;  // The answer travels while the workers send.
+  Door::leave();
+  fence_release();  // This block's data has reached the peers before its share does.
+  if (turn.ranks.has(lane())) add_share(group, p.region.ledger(), turn.number, lane());
+  if (lane() == 0 && earlier == gridDim.x - 1) *begun = 0, advance_ledger(p, turn, record);
+}
+
+// The last block to finish sets the flags. That takes a round trip to memory longer, but needs no atomics on a peer.
+__device__ inline void close_by_last_block(const Exchange& p, const Turn& turn, const ReturnList& answered,
+                                           uint64_t record) {
+  const Group& group = p.context.group;
   uint64_t* finished = &group.control().membership.finished_blocks;
   // The high half counts the blocks that gave up on a rank, which then does not have all of its data.
   const uint64_t ours = uint64_t{!turn.ok} << 32 | 1;
 
+  Door::leave();
   fence_release();  // This block's data has reached the mapped peers before it is counted, and so before the flags.
   const uint64_t total = from_lane(0, lane() == 0 ? fetch_add(finished, ours) : 0) + ours;
   if (uint32_t(total) != gridDim.x) return;
@@ -86,41 +104,41 @@ __device__ inline void close_send(const Exchange& p, const Turn& turn, const Ret
     const RankSet ranks =
         total >> 32 ? turn.ranks.bands[band] & still_reachable(p.context, band) : turn.ranks.bands[band];
     if (const int target = lane_rank(band); ranks.has(lane())) {
-      group.is_mapped(target) ? raise_flag(group, ledger, turn.number, target)
+      group.is_mapped(target) ? raise_flag(group, p.region.ledger(), turn.number, target)
                               : put_hello(p, turn, hello_for(p, turn, answered, target), target);
     }
   }
-  if (lane() == 0) {
-    *finished = 0;
-    ledger.calls = ledger.tickets[p.ticket] = turn.number;
-    if (!turn.record) return;
-    record_end(*turn.record, kFirstSpan, false);
-    p.context.trace->tickets[p.ticket] = record, p.context.trace->calls = record + 1;
-  }
+  if (lane() == 0) *finished = 0, advance_ledger(p, turn, record);
 }
 
 }  // namespace detail
 
 // The doorman's whole job in a send. A combine gives the return list that it answers.
-__device__ inline void keep_send_door(const Exchange& p, Door& door, const ReturnList* answered) {
+template <bool kTraced>
+__device__ void keep_send_door(const Exchange& p, Door& door, const ReturnList* answered) {
   const Group& group = p.context.group;
   const ReturnList list = answered ? *answered : ReturnList{};
-  const uint64_t record = p.context.trace ? load_relaxed(&p.context.trace->calls) : 0;
-  Stopwatch watch(p.context, kFirstSpan, record, true);
-  const Turn turn = detail::await_free_phase(p, watch);
+  const uint64_t record = kTraced ? load_relaxed(&p.context.trace->calls) : 0;
+  Stopwatch watch(p.context, kTraced, kFirstSpan, record, true);
+  Turn turn = detail::await_free_phase(p, watch);
+  if (kTraced) turn.record = &record_of(p.context, record);
   door.announce_turn(turn);
   for (int band = 0; blockIdx.x == 0 && band < group.bands(); ++band) {
     if (const int target = lane_rank(band); turn.ranks.has(target) && group.is_mapped(target)) {
       *group.at(target, &p.region.ledger().hello(turn.phase, group.rank())) = detail::hello_for(p, turn, list, target);
     }
   }
-  if (turn.record && blockIdx.x == 0) {
+  if (kTraced && blockIdx.x == 0) {
     open_record(p.context, record, turn.number, p.tokens);
     turn.record->row_bytes = p.region.row_bytes + p.region.scale_words * kWordBytes;
   }
   __syncwarp();
-  Door::leave();
-  detail::close_send(p, turn, list, record);
+  if (!kAcrossNodes && p.peer_atomics) {
+    detail::close_by_shares(p, turn, record);
+  } else {
+    detail::close_by_last_block(p, turn, list, record);
+  }
+  if (kTraced && lane() == 0) record_end(*turn.record, kFirstSpan, false);
 }
 
 }  // namespace deep_ep

@@ -7,11 +7,15 @@
 namespace deep_ep {
 
 // Work is dealt to warps across blocks first, so that a small batch still spreads over all SMs.
-__device__ inline unsigned first_warp_item(unsigned blocks) { return threadIdx.x / kWarpSize * blocks + blockIdx.x; }
+__device__ inline unsigned first_warp_item(unsigned blocks) { return warp() * blocks + blockIdx.x; }
 
-// The expert in this lane's column of a token, or -1.
+// The expert in this lane's column of a token, or -1. Behind a branch, its load would wait for the caller's others.
 __device__ inline int64_t column_id(const Exchange& p, unsigned token) {
-  return lane() < p.topk ? p.shape.experts.read(p.ids, token * p.topk + lane()) : -1;
+  const bool wide = p.shape.experts.wide;
+  const unsigned at = token * p.topk + min(unsigned(lane()), p.topk - 1);
+  const int32_t* words = reinterpret_cast<const int32_t*>(p.ids) + (at << wide);
+  const int32_t low = words[0], high = words[wide] >> (wide ? 0 : 31);
+  return int64_t(uint64_t(high) << 32 | uint32_t(low)) | -int64_t{lane() >= p.topk};
 }
 
 __device__ inline bool is_expert(const Exchange& p, int64_t id) { return uint64_t(id) < p.ranks * p.local_experts; }

@@ -191,7 +191,7 @@ __device__ void sum_terms(const CombineParams& p, const Call& call, Pipeline<Ter
 
 }  // namespace detail
 
-template <class T, class Placement>
+template <bool kTraced, class T, class Placement>
 __global__ void __launch_bounds__(Crew::kMaxWarps* kWarpSize, 1)
     combine_kernel(const __grid_constant__ CombineParams p) {
   const Crew& crew = p.crew;
@@ -206,9 +206,9 @@ __global__ void __launch_bounds__(Crew::kMaxWarps* kWarpSize, 1)
   Handover handover(p.stages, team, member == 1);
   if (is_gatherer) pipeline.init(crew.summers), handover.init(crew.summers);
 
-  const Call call = open_call(p.context, {p.route.tokens, summary.id, int(p.ring.slots)});
+  const Call call = open_call(p.context, {kTraced, p.route.tokens, summary.id, int(p.ring.slots)});
   if (call.ok) {
-    record_transfer(p, Placement::kExpanded ? Way::kBackExpanded : Way::kBack);
+    if (kTraced) record_transfer(p, Placement::kExpanded ? Way::kBackExpanded : Way::kBack);
     if (warp() < crew.senders) {
       detail::send_rows<Placement>(p, call, board, summary.arrivals);
     } else if (warp() == crew.senders) {
@@ -221,7 +221,7 @@ __global__ void __launch_bounds__(Crew::kMaxWarps* kWarpSize, 1)
       detail::sum_terms<T>(p, call, pipeline, units, member - 1, handover);
     }
   }
-  if (close_transfer(p, call)) poison(p.out, p.route.tokens);
+  if (close_transfer(p, call, kTraced)) poison(p.out, p.route.tokens);
 }
 
 }  // namespace deep_ep

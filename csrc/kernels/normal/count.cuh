@@ -1,5 +1,5 @@
-// A route is made by two kernels of one block each. This is the first. After it the host learns how many rows will
-// arrive, and allocates.
+// A route is made by two kernels of one block each. This is the first. From it the host learns how many rows will
+// arrive, and allocates the outputs.
 #pragma once
 
 #include "kernels/normal/handshake.cuh"
@@ -14,6 +14,15 @@ struct OwnCounts {
   int per_rank[kMaxRanks];
   int per_node[kMaxNodes];
 };
+
+// By the block, which would otherwise wait for DRAM once in each round of its loops.
+__device__ inline void prefetch(const void* start, int64_t bytes) {
+  constexpr int64_t kMostBytes = 2 << 20;  // Well within any L2 cache.
+#pragma unroll 1
+  for (int at = threadIdx.x * kLineBytes; at < min(bytes, kMostBytes); at += kRoutingThreads * kLineBytes) {
+    prefetch_line(static_cast<const byte*>(start) + at);
+  }
+}
 
 // Packs the membership matrix into the route, and adds up its columns.
 __device__ inline void pack_membership(const CountParams& p, OwnCounts& own) {
@@ -117,7 +126,10 @@ __device__ inline void group_by_expert(const CountParams& p, const Call& call, G
 // Tells every rank how many tokens it will get from us, and adds up what they tell us.
 __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_constant__ CountParams p) {
   const Group& group = p.context.group;
-  const uint64_t start_ns = p.context.trace ? now_ns() : 0;
+  const bool traced = p.context.trace;
+  const uint64_t start_ns = traced ? now_ns() : 0;
+  detail::prefetch(p.membership, int64_t{p.route.tokens} * group.size());
+  detail::prefetch(p.ids, int64_t{p.route.tokens} * p.experts.topk * p.experts.id_bytes());
   __shared__ detail::OwnCounts own;
   if (threadIdx.x < kMaxRanks) own.per_rank[threadIdx.x] = 0;
   if (threadIdx.x < kMaxNodes) own.per_node[threadIdx.x] = 0;
@@ -129,8 +141,8 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
   for_each_rank(group, [&](int peer) {
     if (!has_failed(p.context)) detail::write_tally(p, own, peer);
   });
-  const Call call = open_call(
-      p.context, {p.route.tokens, 0, 0, Greeting::bytes_with_tally(group.size(), p.experts.per_rank), start_ns});
+  const Call call = open_call(p.context, {traced, p.route.tokens, 0, 0,
+                                          Greeting::bytes_with_tally(group.size(), p.experts.per_rank), start_ns});
 
   Greeting* greetings = group.control().greetings[call.number % 2];
   for_each_rank(group, [&](int target) { detail::add_up_sources(p, call, greetings, target); });
@@ -148,10 +160,10 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
       store_relaxed(&counts.ticket, p.ticket);
     }
   }
-  if (p.context.trace && expert < p.experts.per_rank)
+  if (traced && expert < p.experts.per_rank)
     record_expert(current_record(p.context), expert, count, p.experts.per_rank);
   if (p.groups.present()) detail::group_by_expert(p, call, greetings, count);
-  (void)close_call(p.context, call, 0);
+  (void)close_call(p.context, call, traced, 0);
 }
 
 }  // namespace deep_ep

@@ -99,18 +99,18 @@ __device__ inline void spoil_outputs(const DispatchParams& p, const Matrix& meta
 
 }  // namespace detail
 
-template <class Placement>
+template <bool kTraced, class Placement>
 __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchParams p) {
   __shared__ Noticeboard board;
   board.clear();
   const RouteSummary summary = *p.route.summary;
-  const Call call = open_call(p.context, {p.route.tokens, summary.id, int(p.ring.slots)});
+  const Call call = open_call(p.context, {kTraced, p.route.tokens, summary.id, int(p.ring.slots)});
   const auto metadata = [&] {
     return as_matrix(p.provenance.metadata, Provenance::kLeadingColumns + p.provenance.topk);
   };
   if (call.ok) {
-    record_transfer(p, Way::kOut);
+    if (kTraced) record_transfer(p, Way::kOut);
     if (blockIdx.x == 0 && summary.rows < p.route.capacity) {
       fill_with_ones(p.out.indices, summary.rows, p.route.capacity);
       fill_with_ones(metadata(), summary.rows, p.route.capacity);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     }
     await_writes();
   }
-  if (close_transfer(p, call)) detail::spoil_outputs(p, metadata());
+  if (close_transfer(p, call, kTraced)) detail::spoil_outputs(p, metadata());
 }
 
 }  // namespace deep_ep

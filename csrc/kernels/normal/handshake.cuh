@@ -27,6 +27,7 @@ __device__ inline Greeting& greeting_for(const Group& group, uint64_t call, int 
 
 // What a kernel brings to the handshake.
 struct Opening {
+  bool traced;
   int tokens;
   uint64_t route = 0;
   int slots = 0;
@@ -61,7 +62,7 @@ __device__ inline Call shake_hands(const Context& context, const Opening& openin
   Control& control = group.control();
   Call call{next_call_number(group), control.progress.stamps, 0, false};
   const Span span = opening.slots ? kSecondSpan : kFirstSpan;
-  const bool records = context.trace && blockIdx.x == 0;
+  const bool records = opening.traced && blockIdx.x == 0;
   const uint64_t record =
       records ? enter_record(context, call.number, opening.route, opening.tokens, span, opening.start_ns) : 0;
   if (lanes_where(has_failed(context))) return call;
@@ -69,7 +70,7 @@ __device__ inline Call shake_hands(const Context& context, const Opening& openin
   const Hello ours{context.signature, call.number, opening.route, opening.slots, opening.tokens};
   if (blockIdx.x == 0) greet(group, ours, opening.greeting_bytes);
 
-  Stopwatch watch(context, span, record, false);
+  Stopwatch watch(context, opening.traced, span, record, false);
   for (int band = 0; band < group.bands(); ++band) {
     const RankSet ranks = group.everyone_in(band);
     const bool came =
@@ -106,8 +107,8 @@ __device__ inline Call open_call(const Context& context, const Opening& opening)
 
 // By every block. The last one to finish prepares for the next call. If this call failed, that block alone is told so,
 // and can spoil the outputs with nobody else still writing them.
-[[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, uint64_t stamps_used,
-                                                Span span = kFirstSpan) {
+[[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, bool traced,
+                                                uint64_t stamps_used, Span span = kFirstSpan) {
   Progress& progress = context.group.control().progress;
   bool must_poison = false;
   __syncthreads();
@@ -119,16 +120,16 @@ __device__ inline Call open_call(const Context& context, const Opening& opening)
       progress.calls = call.number;
       progress.stamps = call.last_stamp + stamps_used;
       must_poison = has_failed(context);
-      if (context.trace) leave_record(context, span, must_poison);
+      if (traced) leave_record(context, span, must_poison);
     }
   }
   return __syncthreads_or(must_poison);
 }
 
 // A dispatch or combine uses a stamp for each unit that any rank's ring could carry.
-[[nodiscard]] __device__ inline bool close_transfer(const Transfer& p, const Call& call) {
+[[nodiscard]] __device__ inline bool close_transfer(const Transfer& p, const Call& call, bool traced) {
   const uint64_t links = kAcrossNodes ? p.context.group.directory.most_links : 1;
-  return close_call(p.context, call, links * call.most_tokens * p.packet.pieces, kSecondSpan);
+  return close_call(p.context, call, traced, links * call.most_tokens * p.packet.pieces, kSecondSpan);
 }
 
 }  // namespace deep_ep

@@ -121,7 +121,8 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) place_kernel(const __grid_
   const Route& route = p.route;
   const RouteSummary summary = *route.summary;
   const int ranks = p.context.group.size();
-  const Call call = open_call(p.context, {route.tokens, summary.id});
+  const bool traced = p.context.trace;
+  const Call call = open_call(p.context, {traced, route.tokens, summary.id});
   const int rounds = ceil_div(call.most_tokens, Numbering::kTokens);
   const Matrix source_tokens = as_matrix(route.source_tokens);
 
@@ -132,7 +133,7 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) place_kernel(const __grid_
     const int excess = summary.rows > route.capacity ? summary.rows : summary.entries;
     fail_and_tell(p.context, {Cause::kOverflow}, excess, route.capacity);
   }
-  if (close_call(p.context, call, rounds)) {
+  if (close_call(p.context, call, traced, rounds)) {
     fill_with_ones(source_tokens, 0, route.capacity);
 #pragma unroll 1
     for (int i = threadIdx.x; i < ranks * ranks; i += blockDim.x) route.rank_prefix[i] = 0;

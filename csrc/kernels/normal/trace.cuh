@@ -68,7 +68,7 @@ __device__ inline void record_rows(const Transfer& p, Way way) {
 
 // By every block.
 __device__ inline void record_transfer(const Transfer& p, Way way) {
-  if (p.context.trace && blockIdx.x == 0 && warp() == 0) detail::record_rows(p, way);
+  if (blockIdx.x == 0 && warp() == 0) detail::record_rows(p, way);
 }
 
 }  // namespace deep_ep

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from deep_ep.backends.base import Options
 from deep_ep.backends.native import NativeBackend, loader
 from deep_ep.backends.native.window import Window
@@ -15,6 +17,15 @@ class NoPeerAccessError(DeepEPError):
     pass
 
 
+def has_peer_atomics(device: torch.device, meeting: Meeting) -> bool:
+    """Nothing is known of a GPU that this process cannot see, so it counts as having none."""
+    ordinals = {str(torch.cuda.get_device_properties(gpu).uuid): gpu for gpu in range(torch.cuda.device_count())}
+    return all(
+        member.gpu in ordinals and loader.core().has_atomics_on(device.index, ordinals[member.gpu])
+        for member in meeting.members
+    )
+
+
 def connect(meeting: Meeting, options: Options) -> NativeBackend:
     mailbox = meeting.mailbox
     window: Any = None
@@ -23,6 +34,7 @@ def connect(meeting: Meeting, options: Options) -> NativeBackend:
     def allocate() -> tuple[str, dict[str, int]]:
         nonlocal window, memory
         window = Window(loader.core(), mailbox.rank, [0] * mailbox.size, options, mailbox.timeout)
+        window.peer_atomics = has_peer_atomics(window.device, meeting)
         memory = window.module.SharedMemory(window.device.index, window.bytes)
         return memory.handle().hex() if mailbox.size > 1 else "", window.describe(meeting.sharers)
 

@@ -20,9 +20,9 @@ _address = torch.Tensor.data_ptr
 class NativeLowLatencyMode(LowLatencyMode):
     def __init__(self, window: Window) -> None:
         self._window = window
-        options = window.options
+        shrink, isolated = window.options.enable_shrink, not window.options.allow_nvlink_for_low_latency_mode
         self._kernels = window.module.LowLatencyMode(
-            window.native, window.limits, options.enable_shrink, not options.allow_nvlink_for_low_latency_mode
+            window.native, window.limits, shrink, isolated, window.peer_atomics
         )
         self._failure: DeepEPError | None = None
 

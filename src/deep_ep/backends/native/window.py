@@ -46,6 +46,7 @@ class Window:
         self.bytes: int = self._layout.bytes
         self.native: Any = None
         self.limits: Any = None
+        self.peer_atomics = False
         loader.load_kernels(module, self.device)
 
     def describe(self, sharers: int) -> dict[str, int]:
