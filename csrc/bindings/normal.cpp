@@ -6,40 +6,47 @@ namespace deep_ep {
 
 using namespace pybind11::literals;
 
-static void bind_arguments(py::module_& module) {
-  local_class<Matrix>(module, "Matrix")
-      .def(py::init<>())
-      .def(py::init([](Address data, int64_t row_stride, int64_t word_stride, int row_bytes) {
-             return Matrix{pointer(data), row_stride, word_stride, row_bytes};
-           }),
-           "data"_a, "row_stride"_a, "word_stride"_a, "row_bytes"_a);
+// The GPU idles while the host gets from a dispatch's counts to its launch. So what changes with each call comes as
+// plain tuples, which take a fraction of the time of a bound object.
+using MatrixFields = std::tuple<Address, int64_t, int64_t, int>;
+using PayloadFields = std::array<MatrixFields, 4>;
+using RequestFields = std::tuple<Address, SignatureWords, int>;
 
-  local_class<Payload>(module, "Payload")
-      .def(py::init<Matrix, Matrix, Matrix, Matrix>(), "rows"_a, "indices"_a, "weights"_a, "scales"_a);
+static Matrix as_matrix(const MatrixFields& fields) {
+  const auto& [data, row_stride, word_stride, row_bytes] = fields;
+  return {pointer(data), row_stride, word_stride, row_bytes};
+}
 
-  local_class<Request>(module, "Request")
-      .def(py::init([](Address stream, const SignatureWords& signature, int num_sms) {
-             return Request{as_stream(stream), as_signature(signature), num_sms};
-           }),
-           "stream"_a, "signature"_a, "num_sms"_a);
+static Payload as_payload(const PayloadFields& fields) {
+  const auto& [rows, indices, weights, scales] = fields;
+  return {as_matrix(rows), as_matrix(indices), as_matrix(weights), as_matrix(scales)};
+}
 
+static Request as_request(const RequestFields& fields) {
+  const auto& [stream, signature, num_sms] = fields;
+  return {as_stream(stream), as_signature(signature), num_sms};
+}
+
+static void bind_route(py::module_& module) {
   local_class<Route>(module, "Route")
       .def(py::init([](int tokens, Address outbound, Address rank_prefix) {
-             return Route{tokens, 0, 0, pointer<RouteSummary>(outbound), nullptr, pointer<int32_t>(rank_prefix),
-                          nullptr};
+             Route route{tokens};
+             route.summary = pointer<RouteSummary>(outbound);
+             route.rank_prefix = pointer<int32_t>(rank_prefix);
+             return route;
            }),
            "tokens"_a, "outbound"_a, "rank_prefix"_a)
       .def(
           "set_inbound",
-          [](Route& route, int capacity, int entries, Address inbound, Address source_tokens) {
+          [](Route& route, int rows, int entries, Address inbound, Address source_tokens) {
+            route.capacity = route.most_rows = rows;
             route.most_entries = entries;
-            route.capacity = capacity;
             route.arrivals = pointer<Arrival>(inbound);
             route.source_tokens = pointer<int32_t>(source_tokens);
           },
-          "capacity"_a, "entries"_a, "inbound"_a, "source_tokens"_a)
+          "rows"_a, "entries"_a, "inbound"_a, "source_tokens"_a)
       .def_static("outbound_bytes", &Route::outbound_bytes, "tokens"_a)
-      .def_static("inbound_bytes", &Route::inbound_bytes, "capacity"_a, "entries"_a);
+      .def_static("inbound_bytes", &Route::inbound_bytes, "rows"_a, "entries"_a);
 }
 
 static void bind_arrangement(py::module_& module) {
@@ -59,7 +66,6 @@ static void bind_arrangement(py::module_& module) {
       }));
 
   local_class<Arrangement>(module, "Arrangement")
-      .def(py::init<int>(), "rows"_a)
       .def(py::init<int, bool, bool, Groups, Provenance>(), "rows"_a, "expanded"_a, "zeroes_padding"_a, "groups"_a,
            "provenance"_a);
 }
@@ -78,10 +84,19 @@ static void bind_geometry(py::module_& module) {
         return py::dict("senders"_a = g.crew.senders, "teams"_a = g.crew.teams, "summers"_a = g.crew.summers,
                         "depth"_a = g.crew.depth);
       });
-  module.def("dispatch_geometry", &dispatch_geometry, "payload"_a, "expanded"_a, "most_links"_a, "blocks"_a,
-             "window_bytes"_a, "limits"_a);
-  module.def("combine_geometry", &combine_geometry, "payload"_a, "parts"_a, "most_links"_a, "window_bytes"_a,
-             "limits"_a);
+  module.def(
+      "dispatch_geometry",
+      [](const PayloadFields& payload, bool expanded, int most_links, int blocks, size_t window_bytes,
+         const Limits& limits) {
+        return dispatch_geometry(as_payload(payload), expanded, most_links, blocks, window_bytes, limits);
+      },
+      "payload"_a, "expanded"_a, "most_links"_a, "blocks"_a, "window_bytes"_a, "limits"_a);
+  module.def(
+      "combine_geometry",
+      [](const PayloadFields& payload, int parts, int most_links, size_t window_bytes, const Limits& limits) {
+        return combine_geometry(as_payload(payload), parts, most_links, window_bytes, limits);
+      },
+      "payload"_a, "parts"_a, "most_links"_a, "window_bytes"_a, "limits"_a);
 }
 
 static void layout(const NormalMode& mode, Address stream, int tokens, Experts experts, Address ids, Address per_rank,
@@ -100,24 +115,48 @@ static void number(const NormalMode& mode, Address stream, int tokens, Experts e
   mode.number(as_stream(stream), {{}, tokens, experts, pointer(ids), pointer<Choice>(choices)});
 }
 
-static void count(const NormalMode& mode, const Request& request, const Route& route, Experts experts,
+static void count(const NormalMode& mode, const RequestFields& request, const Route& route, Experts experts,
                   Address membership, Address per_expert, Address ids, uint64_t ticket, const Groups& groups) {
   mode.count(
-      request,
+      as_request(request),
       {{}, route, experts, pointer<bool>(membership), pointer<int32_t>(per_expert), pointer(ids), ticket, groups});
 }
 
-// The number of rows, that of entries, and the tokens of each local expert; or None.
-static std::optional<std::tuple<int, int, std::vector<int>>> await_counts(const NormalMode& mode, uint64_t ticket,
-                                                                          int local_experts, double seconds) {
+// The number of rows, that of entries, the tokens of each local expert, and whether the route has room; or None. The
+// rows become the route's capacity.
+static std::optional<std::tuple<int, int, std::vector<int>, bool>> await_counts(const NormalMode& mode, Route& route,
+                                                                                uint64_t ticket, int local_experts,
+                                                                                double seconds) {
   const Counts* counts = mode.await_counts(ticket, std::chrono::duration<double>(seconds));
   if (!counts) return std::nullopt;
+  route.capacity = counts->rows;
   return std::tuple(counts->rows, counts->entries,
-                    std::vector<int>(counts->per_expert, counts->per_expert + local_experts));
+                    std::vector<int>(counts->per_expert, counts->per_expert + local_experts),
+                    route.has_room(counts->rows, counts->entries));
+}
+
+static void place(const NormalMode& mode, const RequestFields& request, const Route& route, bool is_guess) {
+  mode.place(as_request(request), route, is_guess);
+}
+
+// Without an arrangement the rows are compact.
+static void dispatch(const NormalMode& mode, const RequestFields& request, const Route& route, const PayloadFields& in,
+                     const PayloadFields& out, Experts experts, const std::optional<Arrangement>& arrangement) {
+  mode.dispatch(as_request(request), route, as_payload(in), as_payload(out), experts,
+                arrangement.value_or(Arrangement{route.capacity}));
+}
+
+static void combine(const NormalMode& mode, const RequestFields& request, const Route& route, const PayloadFields& in,
+                    const PayloadFields& out, const std::vector<MatrixFields>& biases, Element element,
+                    const std::optional<Arrangement>& arrangement) {
+  std::vector<Matrix> terms;
+  for (const MatrixFields& bias : biases) terms.push_back(as_matrix(bias));
+  mode.combine(as_request(request), route, as_payload(in), as_payload(out), terms, element,
+               arrangement.value_or(Arrangement{route.capacity}));
 }
 
 void bind_normal(py::module_& module) {
-  bind_arguments(module);
+  bind_route(module);
   bind_arrangement(module);
   bind_geometry(module);
   local_class<NormalMode>(module, "NormalMode")
@@ -126,9 +165,9 @@ void bind_normal(py::module_& module) {
       .def("number", &number, kUnlocked)
       .def("count", &count, kUnlocked)
       .def("await_counts", &await_counts, kUnlocked)
-      .def("place", &NormalMode::place, kUnlocked)
-      .def("dispatch", &NormalMode::dispatch, kUnlocked)
-      .def("combine", &NormalMode::combine, kUnlocked);
+      .def("place", &place, kUnlocked)
+      .def("dispatch", &dispatch, kUnlocked)
+      .def("combine", &combine, kUnlocked);
 }
 
 }  // namespace deep_ep

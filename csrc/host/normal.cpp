@@ -47,9 +47,10 @@ const Counts* NormalMode::await_counts(uint64_t ticket, std::chrono::duration<do
   return nullptr;
 }
 
-void NormalMode::place(const Request& request, const Route& route) const {
+void NormalMode::place(const Request& request, const Route& route, bool is_guess) const {
   const DeviceGuard guard(window_->device());
-  kNormalKernels.place.launch({1, kRoutingThreads}, request.stream, {window_->context(request.signature), route});
+  kNormalKernels.place.launch({1, kRoutingThreads}, request.stream,
+                              {window_->context(request.signature), route, is_guess});
 }
 
 void NormalMode::dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,

@@ -38,7 +38,7 @@ class NormalMode {
   // Spins until the counts with this ticket are there. Null if the buffer fails or `patience` runs out first.
   const Counts* await_counts(uint64_t ticket, std::chrono::duration<double> patience) const;
 
-  void place(const Request& request, const Route& route) const;
+  void place(const Request& request, const Route& route, bool is_guess) const;
   void dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out, Experts experts,
                 const Arrangement& arrangement) const;
   void combine(const Request& request, const Route& route, const Payload& in, const Payload& out,

@@ -43,25 +43,29 @@ struct alignas(8) Origin {
 };
 
 struct Route {
-  int tokens;        // Our own.
-  int capacity;      // Rows that the outputs have room for.
-  int most_entries;  // That the route has room for.
+  int tokens;                   // Our own.
+  int capacity;                 // Rows that the outputs have room for.
+  int most_rows, most_entries;  // That the route itself has room for.
 
   RouteSummary* summary;   // Followed by a Departure, or across nodes the Destinations, of each token.
-  Arrival* arrivals;       // [capacity]. Across nodes followed by a Departure, and then an Origin, for each entry.
+  Arrival* arrivals;       // [most_rows]. Across nodes followed by a Departure, and then an Origin, for each entry.
   int32_t* rank_prefix;    // [ranks][ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
-  int32_t* source_tokens;  // [capacity]: each row's token index on its source.
+  int32_t* source_tokens;  // [most_rows]: each row's token index on its source.
 
   static size_t outbound_bytes(int tokens) {
     return sizeof(RouteSummary) + (kAcrossNodes ? sizeof(Destinations) : sizeof(Departure)) * tokens;
   }
-  static size_t inbound_bytes(int capacity, int entries) {
-    return sizeof(Arrival) * capacity + (kAcrossNodes ? sizeof(Departure) + sizeof(Origin) : 0) * entries;
+  static size_t inbound_bytes(int rows, int entries) {
+    return sizeof(Arrival) * rows + (kAcrossNodes ? sizeof(Departure) + sizeof(Origin) : 0) * entries;
   }
 
+  __host__ __device__ bool has_room(int rows, int entries) const {
+    return rows <= most_rows && entries <= most_entries;
+  }
   __host__ __device__ int entries(const RouteSummary& read) const { return kAcrossNodes ? read.entries : tokens; }
   __host__ __device__ Departure* departures() const {
-    return kAcrossNodes ? reinterpret_cast<Departure*>(arrivals + capacity) : reinterpret_cast<Departure*>(summary + 1);
+    return kAcrossNodes ? reinterpret_cast<Departure*>(arrivals + most_rows)
+                        : reinterpret_cast<Departure*>(summary + 1);
   }
   __host__ __device__ Destinations* destinations() const { return reinterpret_cast<Destinations*>(summary + 1); }
   __host__ __device__ Origin* origins() const { return reinterpret_cast<Origin*>(departures() + most_entries); }

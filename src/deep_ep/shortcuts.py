@@ -51,7 +51,22 @@ class Blank(NamedTuple):
         return cls(size, torch.empty(size, device="meta").stride(), dtype)
 
 
+# It allocates on the current GPU.
+_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def _is_current_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and device.index == torch._C._cuda_getDevice()
+
+
 def allocate(blanks: Iterable[Blank], device: torch.device) -> list[torch.Tensor]:
-    if device.type == "cuda" and device.index == torch._C._cuda_getDevice():
-        return list(itertools.starmap(torch._C._dynamo.guards._empty_strided_cuda, blanks))  # type: ignore[attr-defined]
+    if _is_current_gpu(device):
+        return list(itertools.starmap(_empty_on_gpu, blanks))
     return [torch.empty_strided(size, stride, dtype=dtype, device=device) for size, stride, dtype in blanks]
+
+
+def empty(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, for a vector or a matrix."""
+    if _is_current_gpu(device):
+        return _empty_on_gpu(size, (*size[1:], 1), dtype)
+    return torch.empty(size, dtype=dtype, device=device)

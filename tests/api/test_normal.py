@@ -34,6 +34,16 @@ def test_ranks_without_tokens(rank, tokens):
     round_trip(rank, rank.buffer(), Case(tokens=tokens), biases=1)
 
 
+@on_ranks(3)
+def test_a_batch_may_be_far_larger_or_smaller_than_the_last(rank):
+    """The kernels guess a route's size from the last. Here that falls short on all ranks, on some, and on none."""
+    buffer = rank.buffer()
+    for seed, (tokens, routing) in enumerate(
+        [(0, "uniform"), (3, "uniform"), (5000, "one_rank"), (5000, "uniform"), (4000, "uniform"), (2, "sparse")]
+    ):
+        round_trip(rank, buffer, Case(tokens=tokens, hidden=8, routing=routing, seed=seed))
+
+
 @pytest.mark.parametrize("hidden", [8, 1032, 7168, 8192, 8200, 65536])
 @on_ranks(3)
 def test_hidden_sizes(rank, hidden):

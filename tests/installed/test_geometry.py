@@ -17,8 +17,8 @@ def module(request):
     return getattr(loader, request.param)()
 
 
-def payload(module, *row_bytes):
-    return module.Payload(*(module.Matrix(0, size, 4, size) for size in row_bytes))
+def payload(*row_bytes):
+    return [(0, size, 4, size) for size in row_bytes]
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -38,9 +38,9 @@ def test_launches_fit_even_the_smallest_buffer(module, gpu, vectors, topk, scale
         limits.min_nvl_bytes(row_bytes, 0, ranks),
     )
     dispatch = module.dispatch_geometry(
-        payload(module, row_bytes, 8 * topk, 4 * topk, 4 * scales), True, 32, 1, for_dispatch, device
+        payload(row_bytes, 8 * topk, 4 * topk, 4 * scales), True, 32, 1, for_dispatch, device
     )
-    combine = module.combine_geometry(payload(module, row_bytes, 0, 4 * topk, 0), ranks, 32, for_combine, device)
+    combine = module.combine_geometry(payload(row_bytes, 0, 4 * topk, 0), ranks, 32, for_combine, device)
 
     for geometry, window in ((dispatch, for_dispatch), (combine, for_combine)):
         assert geometry.shared_bytes + 384 <= device.shared_bytes and geometry.threads <= 1024

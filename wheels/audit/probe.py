@@ -38,7 +38,7 @@ def launches(path: str, shared_bytes: str) -> dict[str, list[tuple[int, int, int
     limits, shapes = module.Limits(100, int(shared_bytes), 40 << 20, 200), {"dispatch": set(), "combine": set()}  # type: ignore[var-annotated]
     row_sizes = [*range(16, 34 << 10, 112), *(1 << power for power in range(4, 20))]
     for row, topk, scales, sms in itertools.product(row_sizes, (0, 8, 32), (0, 56, 2048), (1, 100)):
-        payload = module.Payload(*(module.Matrix(0, size, 4, size) for size in (row, 8 * topk, 4 * topk, 4 * scales)))
+        payload = [(0, size, 4, size) for size in (row, 8 * topk, 4 * topk, 4 * scales)]
         geometries = {"dispatch": module.dispatch_geometry(payload, True, 1, sms, 1 << 30, limits)}
         if not scales:
             geometries["combine"] = module.combine_geometry(payload, 8, 1, 1 << 30, limits)

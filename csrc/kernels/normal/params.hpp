@@ -48,6 +48,7 @@ struct CountParams {
 struct PlaceParams {
   Context context;
   Route route;
+  bool is_guess;  // The route's room was chosen before the counts were known.
 };
 
 // What dispatch and combine have in common.

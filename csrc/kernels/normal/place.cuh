@@ -120,21 +120,25 @@ __device__ inline void place_rows(const PlaceParams& p, const Call& call, int ro
 __global__ void __launch_bounds__(kRoutingThreads, 1) place_kernel(const __grid_constant__ PlaceParams p) {
   const Route& route = p.route;
   const RouteSummary summary = *route.summary;
+  const bool has_room = route.has_room(summary.rows, summary.entries);
+  // The host will launch this again with more. Peers see only that we come late to the handshake.
+  if (p.is_guess && !has_room) return;
+
   const int ranks = p.context.group.size();
   const bool traced = p.context.trace;
   const Call call = open_call(p.context, {traced, route.tokens, summary.id});
   const int rounds = ceil_div(call.most_tokens, Numbering::kTokens);
   const Matrix source_tokens = as_matrix(route.source_tokens);
 
-  if (call.ok && summary.rows <= route.capacity && summary.entries <= route.most_entries) {
+  if (call.ok && has_room) {
     detail::place_rows(p, call, rounds);
-    fill_with_ones(source_tokens, summary.rows, route.capacity);
+    if (!p.is_guess) fill_with_ones(source_tokens, summary.rows, route.most_rows);
   } else if (call.ok && warp() == 0) {
-    const int excess = summary.rows > route.capacity ? summary.rows : summary.entries;
-    fail_and_tell(p.context, {Cause::kOverflow}, excess, route.capacity);
+    const int excess = summary.rows > route.most_rows ? summary.rows : summary.entries;
+    fail_and_tell(p.context, {Cause::kOverflow}, excess, route.most_rows);
   }
   if (close_call(p.context, call, traced, rounds)) {
-    fill_with_ones(source_tokens, 0, route.capacity);
+    fill_with_ones(source_tokens, 0, route.most_rows);
 #pragma unroll 1
     for (int i = threadIdx.x; i < ranks * ranks; i += blockDim.x) route.rank_prefix[i] = 0;
   }

@@ -17,6 +17,7 @@ from deep_ep.backends.low_latency import LowLatencyMode
 from deep_ep.backends.signature import Signature
 from deep_ep.errors import DeepEPError
 from deep_ep.limits import round_up
+from deep_ep.shortcuts import empty
 from deep_ep.tracing.format import Header
 from deep_ep.tracing.ranges import Range
 from deep_ep.tracing.ring import Ring
@@ -56,9 +57,11 @@ class Payload(NamedTuple):
 
     def new_empty(self, rows: int) -> Payload:
         """Contiguous room for `rows` tokens like these."""
+        values, *others = self
+        device = values.device
         return Payload(
-            self.rows.new_empty(rows, self.rows.size(1)),
-            *(None if each is None else each.new_empty(rows, each.size(1)) for each in self[1:]),
+            empty((rows, values.shape[1]), values.dtype, device),
+            *[None if each is None else empty((rows, each.shape[1]), each.dtype, device) for each in others],
         )
 
 
@@ -127,7 +130,7 @@ class Route:
     local_experts: int
     per_expert: list[int]  # Empty if the caller fixed the capacity.
     rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
-    source_tokens: torch.Tensor  # int32 [rows]
+    source_tokens: torch.Tensor  # int32 [rows], or longer.
     groups: Groups | None
 
     def tensors(self) -> list[torch.Tensor]:
@@ -152,7 +155,10 @@ class NormalMode(abc.ABC):
         capacity: int | None,
         grouping: Grouping | None = None,
     ) -> Route:
-        """`indices` are only checked. Given a `capacity`, the host need not wait to learn the number of rows."""
+        """`indices` are only checked. Given a `capacity`, the host need not wait to learn the number of rows.
+
+        Without a `grouping`, it may put off that wait: `rows` and `per_expert` are then set by the first `scatter`.
+        """
 
     @abc.abstractmethod
     def scatter(self, call: Call, route: Route, payload: Payload, placement: Placement = COMPACT) -> Payload:

@@ -187,8 +187,8 @@ class NormalMethods(BufferBase):
         return out, turn.event
 
     def _handle(self, route: Route, layout: Layout) -> Handle:
-        prefix = route.rank_prefix
-        return Handle(prefix, route, prefix[:, self.rank], route.source_tokens, layout.membership, self._id)
+        prefix, source_tokens = route.rank_prefix, route.source_tokens[: route.rows]
+        return Handle(prefix, route, prefix[:, self.rank], source_tokens, layout.membership, self._id)
 
     def _num_sms(self, config: object) -> int:
         if config is not None and not isinstance(config, Config):

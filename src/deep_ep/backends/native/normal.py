@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,8 +14,13 @@ import torch
 from deep_ep import limits
 from deep_ep.backends.base import COMPACT, Call, Grouping, Groups, Layout, NormalMode, Payload, Placement, Route
 from deep_ep.backends.native.window import Window
+from deep_ep.backends.signature import Signature
 from deep_ep.errors import DeepEPError
+from deep_ep.shortcuts import empty
 
+_Request = tuple[int, Signature, int]  # The stream, the call, and its SMs.
+
+_UNPLACED = torch.empty(0, dtype=torch.int32, device="cpu")
 _SLICE_SECONDS = 0.05  # Python sees Ctrl-C between slices of a host wait.
 
 
@@ -22,7 +28,8 @@ _SLICE_SECONDS = 0.05  # Python sees Ctrl-C between slices of a host wait.
 class NativeRoute(Route):
     native: Any  # The addresses of the tensors here.
     outbound: torch.Tensor
-    inbound: torch.Tensor
+    inbound: torch.Tensor = field(init=False)
+    ticket: int = 0  # Of its counts, until the host has them.
 
 
 @dataclass(eq=False)
@@ -36,14 +43,28 @@ def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _matrix(tensor: torch.Tensor | None) -> tuple[int, int, int, int]:
+    """The fields of a `Matrix` in csrc/layout/basics.hpp."""
+    if tensor is None:
+        return 0, 0, 4, 0
+    (row_stride, column_stride), size = tensor.stride(), tensor.itemsize
+    return tensor.data_ptr(), row_stride * size, 4 * column_stride if size == 4 else 4, tensor.shape[1] * size
+
+
+def _matrices(tensors: Iterable[torch.Tensor | None]) -> list[tuple[int, int, int, int]]:
+    return list(map(_matrix, tensors))
+
+
 class NativeNormalMode(NormalMode):
     def __init__(self, window: Window) -> None:
         self._window = window
         self._module = window.module
         self._kernels = self._module.NormalMode(window.native, window.limits)
         self._tickets = itertools.count(1)
+        self._latest = 0, 0  # The rows and entries of the last route whose counts the host waited for.
         self._node_size = window.node_of.count(window.node_of[window.rank])
-        self._absent, self._no_groups = self._module.Matrix(), self._module.Groups()
+        self._no_groups = self._module.Groups()
+        self._experts_of = functools.cache(self._module.Experts)
 
     def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
         tokens, ranks, nodes = len(indices), len(self._window.node_of), max(self._window.node_of) + 1
@@ -81,66 +102,76 @@ class NativeNormalMode(NormalMode):
             ticket,
             self._no_groups if groups is None else groups.native,
         )
+        route = NativeRoute(tokens, 0, local_experts, [], rank_prefix, _UNPLACED, groups, native, outbound, ticket)
         if capacity is None:
-            rows, entries, per_expert = self._await_counts(ticket, local_experts)
+            rows, entries = (min(2 * size, limits.MAX_ROWS) for size in self._latest)
+            self._place(request, route, rows, entries, is_guess=True)
         else:  # Each token that enters the node through us is a row on one of its ranks.
-            rows, entries, per_expert = capacity, min(tokens + capacity * self._node_size, limits.MAX_ROWS), []
-
-        inbound = self._empty(torch.uint8, self._module.Route.inbound_bytes(rows, entries))
-        source_tokens = self._empty(torch.int32, rows)
-        native.set_inbound(rows, entries, inbound.data_ptr(), source_tokens.data_ptr())
-        self._kernels.place(request, native)
+            route.rows = capacity
+            self._place(request, route, capacity, min(tokens + capacity * self._node_size, limits.MAX_ROWS))
         if groups is not None:
+            self._settle(request, route)
             topk = groups.grouping.indices.size(1)
-            groups.metadata, groups.local = (
-                self._empty(torch.int32, rows, 2 + topk),
-                self._empty(torch.bool, rows, topk),
-            )
-        return NativeRoute(
-            tokens, rows, local_experts, per_expert, rank_prefix, source_tokens, groups, native, outbound, inbound
-        )
+            groups.metadata = self._empty(torch.int32, route.rows, 2 + topk)
+            groups.local = self._empty(torch.bool, route.rows, topk)
+        return route
 
     def scatter(self, call: Call, route: Route, payload: Payload, placement: Placement = COMPACT) -> Payload:
         assert isinstance(route, NativeRoute)
-        out, groups, expanded = (
-            placement.new_outputs(payload, route.rows),
-            route.groups,
-            placement.expanded_rows is not None,
-        )
+        groups, arrangement, sent = route.groups, None, payload
         if isinstance(groups, NativeGroups):
-            if expanded:
+            if expanded := placement.expanded_rows is not None:
                 if groups.choices is None:
                     groups.choices = self._number(groups.grouping.indices, route.local_experts)
-                payload = payload._replace(indices=groups.choices)
+                sent = payload._replace(indices=groups.choices)
             provenance = self._provenance(groups) if placement.first else self._module.Provenance()
             arrangement = self._module.Arrangement(
-                len(out.rows), expanded, placement.zero_padding, groups.native, provenance
+                placement.expanded_rows if expanded else route.rows,
+                expanded,
+                placement.zero_padding,
+                groups.native,
+                provenance,
             )
-        else:
-            arrangement = self._module.Arrangement(route.rows)
-        experts = self._experts(route.local_experts, payload.indices)
-        self._kernels.dispatch(
-            self._request(call), route.native, self._payload(payload), self._payload(out), experts, arrangement
-        )
+        request, inputs = self._request(call), _matrices(sent)
+        experts = self._experts(route.local_experts, sent.indices)
+
+        self._settle(request, route)  # As late as can be, since from here to the launch the GPU idles.
+        out = placement.new_outputs(payload, route.rows)
+        self._kernels.dispatch(request, route.native, inputs, _matrices(out), experts, arrangement)
         return out
 
     def reduce(
         self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
     ) -> Payload:
         assert isinstance(route, NativeRoute)
-        out, groups = payload.new_empty(route.tokens), route.groups
+        out, groups, arrangement = payload.new_empty(route.tokens), route.groups, None
         if expanded and isinstance(groups, NativeGroups):
             arrangement = self._module.Arrangement(
                 len(payload.rows), True, False, groups.native, self._provenance(groups)
             )
-        else:
-            arrangement = self._module.Arrangement(route.rows)
-        biases = [self._matrix(term) for term in bias]
         element = self._window.element(payload.rows.dtype)
         self._kernels.combine(
-            self._request(call), route.native, self._payload(payload), self._payload(out), biases, element, arrangement
+            self._request(call), route.native, _matrices(payload), _matrices(out), _matrices(bias), element, arrangement
         )
         return out
+
+    def _place(self, request: _Request, route: NativeRoute, rows: int, entries: int, is_guess: bool = False) -> None:
+        """Gives the route this much room, and has it filled in.
+
+        A guess lets that kernel run while the host is still waiting for the counts. It costs a few words for each row.
+        """
+        route.inbound = self._empty(torch.uint8, self._module.Route.inbound_bytes(rows, entries))
+        route.source_tokens = self._empty(torch.int32, rows)
+        route.native.set_inbound(rows, entries, route.inbound.data_ptr(), route.source_tokens.data_ptr())
+        self._kernels.place(request, route.native, is_guess)
+
+    def _settle(self, request: _Request, route: NativeRoute) -> None:
+        """Waits for the route's counts, unless that has been done or is not needed."""
+        if route.ticket:
+            route.rows, entries, route.per_expert, has_room = self._await_counts(route)
+            route.ticket, self._latest = 0, (route.rows, entries)
+            if not has_room:
+                self._place(request, route, route.rows, entries)
 
     def _new_groups(self, grouping: Grouping, local_experts: int) -> NativeGroups:
         """All but the provenance, whose size is not yet known."""
@@ -162,11 +193,12 @@ class NativeNormalMode(NormalMode):
         self._kernels.number(self._window.stream(), len(indices), experts, indices.data_ptr(), choices.data_ptr())
         return choices
 
-    def _await_counts(self, ticket: int, local_experts: int) -> tuple[int, int, list[int]]:
+    def _await_counts(self, route: NativeRoute) -> tuple[int, int, list[int], bool]:
         # The kernel keeps the real deadline. This one is for a kernel that is stuck behind other work.
         limit = 2 * self._window.timeout + 10
         deadline = time.monotonic() + limit
-        while (counts := self._kernels.await_counts(ticket, local_experts, _SLICE_SECONDS)) is None:
+        arguments = route.native, route.ticket, route.local_experts, _SLICE_SECONDS
+        while (counts := self._kernels.await_counts(*arguments)) is None:
             if (failure := self._window.failure()) is not None:
                 raise failure
             torch.cuda.current_stream(self._window.device).query()  # Raises if earlier work has crashed.
@@ -177,22 +209,12 @@ class NativeNormalMode(NormalMode):
         return counts
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._window.device)
+        return empty(shape, dtype, self._window.device)
 
-    def _request(self, call: Call) -> Any:
-        return self._module.Request(self._window.stream(), call.signature, call.num_sms)
+    def _request(self, call: Call) -> _Request:
+        return self._window.stream(), call.signature, call.num_sms
 
     def _experts(self, per_rank: int, indices: torch.Tensor | None) -> Any:
         if indices is None:
-            return self._module.Experts(per_rank, 0, True)
-        return self._module.Experts(per_rank, indices.size(1), indices.dtype == torch.int64)
-
-    def _matrix(self, tensor: torch.Tensor | None) -> Any:
-        if tensor is None:
-            return self._absent
-        (row_stride, column_stride), size = tensor.stride(), tensor.element_size()
-        word_stride = 4 * column_stride if size == 4 else 4
-        return self._module.Matrix(tensor.data_ptr(), row_stride * size, word_stride, tensor.size(1) * size)
-
-    def _payload(self, payload: Payload) -> Any:
-        return self._module.Payload(*map(self._matrix, payload))
+            return self._experts_of(per_rank, 0, True)
+        return self._experts_of(per_rank, indices.shape[1], indices.dtype == torch.int64)
