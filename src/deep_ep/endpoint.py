@@ -7,7 +7,7 @@ import itertools
 import socket
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,9 @@ from deep_ep.tracing import session
 from deep_ep.tracing.format import Header
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # A tensor, or FP8 values and their scales.
+Plan = TypeVar("Plan")
+
+_MAX_PLANS = 4096
 
 
 def process_group(group: object) -> dist.ProcessGroup:
@@ -72,7 +75,7 @@ class Endpoint:
         self._lease = Lease(chosen, self._scheduler)
         weakref.finalize(self, self._lease.drop, explicitly_destroy).atexit = False
 
-        self._plans: dict[object, Any] = {}  # Of low-latency calls, by their arguments' shapes.
+        self._plans: dict[object, Any] = {}  # What is known of earlier calls, by their arguments' shapes.
         self._headers = _headers(meeting, chosen.name)
         meeting.all_do(lambda: self._trace(destination, wait=False))
         session.buffers.add(self)
@@ -95,6 +98,12 @@ class Endpoint:
         """The high-priority stream that orders this buffer's calls, or None without CUDA."""
         device = self._backend.device
         return self._scheduler.comm_stream(device.index).stream if device.type == "cuda" else None
+
+    def _remember(self, key: object, plan: Plan) -> Plan:
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan
 
     def _trace(self, destination: session.Destination | None, wait: bool) -> None:
         with self._scheduler.lock:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -18,12 +18,12 @@ _HIGH_PRIORITY = -1
 _SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.0005
 
 
-@dataclass
 class Turn:
     """One call's use of the buffer."""
 
-    tensors: list[torch.Tensor | None] = field(default_factory=list)  # All that the call reads or returns.
-    event: EventOverlap = field(default_factory=EventOverlap)  # Final once the turn has ended.
+    def __init__(self) -> None:
+        self.tensors: list[Iterable[torch.Tensor | None]] = []  # All that the call reads or returns, in any groups.
+        self.event = EventOverlap()  # Final once the turn has ended.
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -55,7 +55,7 @@ class Scheduler:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.closed = False
-        self.last: StreamHandle | None = None  # Of the latest low-latency launch.
+        self.last: StreamHandle | None = None  # Of the latest launch that `continue_on` has ordered.
         self._comm_streams: dict[int, StreamHandle] = {}
         self._events: dict[int, Event] = collections.defaultdict(Event)
 
@@ -63,6 +63,8 @@ class Scheduler:
         with self.lock:
             if gpu not in self._comm_streams:
                 self._comm_streams[gpu] = handle_of(torch.cuda.Stream(gpu, priority=_HIGH_PRIORITY))
+                if self.last is not None:
+                    self._order(self.last, self._comm_streams[gpu])
             return self._comm_streams[gpu]
 
     def is_idle(self) -> bool:
@@ -75,7 +77,7 @@ class Scheduler:
             await_stream(torch.cuda.current_stream(stream.device))  # Where a graph of our calls may be replaying.
 
     def continue_on(self, stream: StreamHandle | None) -> None:
-        """Puts the next low-latency launch, which will be on `stream`, after the last."""
+        """Puts the next launch, which will be on `stream`, after the last."""
         if stream is None or stream is self.last:
             return
         # No event can lead into a graph capture or out of one; whoever replays the graph orders it.
@@ -116,11 +118,17 @@ class Scheduler:
                 turn.event.event = EventHandle.recorded_on(None) if async_finish else None
                 return
 
-            caller, comm = current_stream(device.index), self.comm_stream(device.index)
+            # If nothing is to overlap, stay on the caller's stream, where freed memory can be reused at once.
+            caller, stays = current_stream(device.index), after is None and not async_finish
+            if stays and not self._comm_streams:  # Until someone needs one, that takes no events.
+                self.continue_on(caller)
+                yield turn
+                return
+
+            comm = self.comm_stream(device.index)
             if after is None:
                 self._order(caller, comm)
-            if after is None and not async_finish:
-                # Nothing is to overlap, so stay on the caller's stream, where freed memory can be reused at once.
+            if stays:
                 self._order(comm, caller)
                 try:
                     yield turn
@@ -136,7 +144,7 @@ class Scheduler:
             except BaseException:
                 self._order(comm, caller)  # The caller gets no event, and may free the inputs.
                 raise
-            for tensor in turn.tensors:
+            for tensor in itertools.chain(*turn.tensors):
                 if tensor is not None:
                     tensor.record_stream(comm.stream)
                     tensor.record_stream(caller.stream)

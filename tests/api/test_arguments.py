@@ -68,9 +68,10 @@ def test_dispatch(rank):
     if rank.on_kernels:
         on_cpu = {name: tensor.cpu() for name, tensor in good.items()}
         mistakes.append((on_cpu, ValueError, 'x is on cpu...backend="collective"'))
-    if rank.index == 0:
-        refuses(buffer.dispatch, good, mistakes)
-    round_trip(rank, buffer)
+    for _ in range(2):  # The second time, the buffer has seen the good arguments.
+        if rank.index == 0:
+            refuses(buffer.dispatch, good, mistakes)
+        round_trip(rank, buffer)
 
 
 @on_ranks(2)

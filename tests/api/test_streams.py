@@ -90,6 +90,24 @@ def test_the_communication_stream_may_be_current(rank):
         round_trip(rank, buffer)
 
 
+@pytest.mark.platforms("collective_gpu", "native", "nvshmem_2x2")
+@pytest.mark.parametrize("second", ["another_stream", "previous_event"])
+@on_ranks(2)
+def test_a_call_follows_one_that_is_held_up_on_its_own_stream(rank, second):
+    """On rank 0 the second call could overtake the first, and would then pair up with the peers' first."""
+    buffer, batches = rank.buffer(), [Inputs(rank, Case(seed=seed)) for seed in range(2)]
+    handles, rows = [dispatch(buffer, each) for each in batches], [each.x for each in batches]
+    torch.cuda.synchronize()
+    early = Buffer.capture()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000 * (rank.index == 0))
+        results = [buffer.dispatch(rows[0], handles[0])]
+    results.append(buffer.dispatch(rows[1], handles[1], previous_event=early if second == "previous_event" else None))
+    torch.cuda.synchronize()
+    for inputs, result in zip(batches, results, strict=True):
+        inputs.check_rows(result[0])
+
+
 def test_waiting_needs_an_event():
     with pytest.raises(DeepEPError, match="async_finish=True"):
         EventOverlap().current_stream_wait()

@@ -117,10 +117,6 @@ class Groups:
     local: torch.Tensor = field(init=False)  # bool [rows, top-k]
 
 
-def tensors_of(record: object) -> list[torch.Tensor]:
-    return [value for value in vars(record).values() if isinstance(value, torch.Tensor)]
-
-
 @dataclass(eq=False)
 class Route:
     """Who gets which token. Received rows are ordered by source rank, then by token index."""
@@ -133,10 +129,11 @@ class Route:
     source_tokens: torch.Tensor  # int32 [rows], or longer.
     groups: Groups | None
 
-    def tensors(self) -> list[torch.Tensor]:
-        return tensors_of(self) + (
-            [] if self.groups is None else [*tensors_of(self.groups), self.groups.grouping.indices]
-        )
+    def tensors(self) -> Iterator[torch.Tensor]:
+        for record in [self] if self.groups is None else [self, self.groups]:
+            yield from (value for value in vars(record).values() if isinstance(value, torch.Tensor))
+        if self.groups is not None:
+            yield self.groups.grouping.indices
 
 
 class NormalMode(abc.ABC):

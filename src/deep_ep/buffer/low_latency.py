@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -16,9 +16,7 @@ from deep_ep.events import EventOverlap
 from deep_ep.shortcuts import allocate, current_stream
 
 Handle = tuple[torch.Tensor, torch.Tensor, int, int, int]
-Plan = TypeVar("Plan")
 
-_MAX_PLANS = 4096
 _NOT_PLANNED = (AttributeError, LookupError, TypeError)  # New shapes, or arguments that have none.
 
 
@@ -209,12 +207,6 @@ class LowLatencyMethods(BufferBase):
         if not self.low_latency_mode:
             raise ValueError("low_latency_mode is False; make the buffer with low_latency_mode=True")
         return plans.Planner(self._backend, self._id, self.group_size, self.num_rdma_bytes)
-
-    def _remember(self, key: object, plan: Plan) -> Plan:
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-        self._plans[key] = plan
-        return plan
 
     def _follow(self, device: torch.device) -> None:
         """Puts what is launched next on the current stream after the last low-latency call."""

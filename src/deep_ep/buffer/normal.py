@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 
 from deep_ep import arguments, checks, limits
 from deep_ep.backends.base import Call, Layout, Payload, Route
-from deep_ep.backends.signature import Operation
+from deep_ep.backends.signature import Operation, Signature
 from deep_ep.buffer.base import BufferBase
 from deep_ep.buffer.handle import Handle, route_in
 from deep_ep.config import Config
@@ -53,7 +54,7 @@ class NormalMethods(BufferBase):
         backend.raise_failure()
         with self._scheduler.turn(indices.device, previous_event, async_finish) as turn:
             layout = backend.normal.layout(indices.contiguous(), experts)
-            turn.tensors += [indices, *layout]
+            turn.tensors += [[indices], layout]
         return layout.per_rank, layout.per_node, layout.per_expert, layout.membership, turn.event
 
     def dispatch(
@@ -90,23 +91,23 @@ class NormalMethods(BufferBase):
             handle, all but the first and last are None.
         """
         backend = self._backend
-        payload = arguments.dispatch_payload(x, topk_idx, topk_weights)
-        self._admit(payload)
         if handle is not None:
+            payload = arguments.dispatch_payload(x, topk_idx, topk_weights)
+            self._admit(payload)
             out, event = self._dispatch_again(payload, handle, config, previous_event, async_finish)
             return arguments.rows_of(out), None, None, None, None, event
 
-        device = payload.rows.device
-        layout = arguments.dispatch_layout(
-            payload.rows, self.group_size, num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
+        payload, layout, signature = self._checked(
+            x, topk_idx, topk_weights, num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
         )
+        backend.accept("x", device := payload.rows.device)
         alignment = checks.integer("expert_alignment", expert_alignment, 1)
         capacity = checks.integer("num_worst_tokens", num_worst_tokens, 0, limits.MAX_ROWS) or None
         if capacity and payload.indices is None:
             raise ValueError(f"num_worst_tokens is {capacity}, which needs topk_idx: its -1 marks the surplus rows")
         if not capacity and is_capturing(device):
             raise ValueError("num_worst_tokens is 0; in a CUDA graph it must be set, since the host cannot wait there")
-        call = Call(arguments.signature(Operation.DISPATCH, payload, len(layout.per_expert)), self._num_sms(config))
+        call = Call(signature, self._num_sms(config))
 
         with self._scheduler.turn(device, previous_event, async_finish) as turn:
             aligned = arguments.aligned_payload(payload)
@@ -114,9 +115,9 @@ class NormalMethods(BufferBase):
             with backend.communicating("dispatch"):
                 route = backend.normal.route(call, dense, aligned.indices, capacity)
                 out = backend.normal.scatter(call, route, aligned)
-            turn.tensors += [*payload, *layout, *route.tensors(), *out]
+            turn.tensors += [payload, layout, route.tensors(), out]
 
-        counts = [limits.round_up(count, alignment) for count in route.per_expert]
+        counts = [*route.per_expert] if alignment == 1 else [limits.round_up(n, alignment) for n in route.per_expert]
         return arguments.rows_of(out), out.indices, out.weights, counts, self._handle(route, layout), turn.event
 
     def combine(
@@ -155,12 +156,30 @@ class NormalMethods(BufferBase):
             aligned, terms = arguments.aligned_payload(payload), [arguments.aligned_rows(term) for term in biases]
             with backend.communicating("combine"):
                 out = backend.normal.reduce(call, route, aligned, terms)
-            turn.tensors += [*payload, *biases, *route.tensors(), *out]
+            turn.tensors += [payload, biases, route.tensors(), out]
         return out.rows, out.weights, turn.event
 
     # DeepEP picks between two pairs of methods by the group's shape. Here one pair serves every group.
     internode_dispatch = dispatch
     internode_combine = combine
+
+    def _checked(self, x: Any, *others: Any) -> tuple[Payload, Layout, Signature]:
+        """The tensors of a dispatch without a handle.
+
+        The host cannot run ahead of such a call, so its time shows. Tensors like earlier ones are not checked again.
+        """
+        indices, weights, per_rank, per_expert, membership = others
+        parts = x if isinstance(x, tuple) else (x,)
+        key: object = None
+        with contextlib.suppress(AttributeError, KeyError):  # Arguments that are no tensors, or new shapes.
+            key = parts is x, *[t if t is None else (t.shape, t.dtype, t.device, t.layout) for t in (*parts, *others)]
+            signature = self._plans[key]
+            return Payload(parts[0], indices, weights, *parts[1:]), Layout(per_rank, per_expert, membership), signature
+
+        self._admit(payload := arguments.dispatch_payload(x, indices, weights))
+        layout = arguments.dispatch_layout(payload.rows, self.group_size, per_rank, per_expert, membership)
+        signature = arguments.signature(Operation.DISPATCH, payload, len(layout.per_expert))
+        return payload, layout, self._remember(key, signature)
 
     def _admit(self, payload: Payload) -> None:
         """Checks that this buffer can carry such rows."""
@@ -183,12 +202,12 @@ class NormalMethods(BufferBase):
             aligned = arguments.aligned_payload(payload)
             with backend.communicating("dispatch"):
                 out = backend.normal.scatter(call, route, aligned)
-            turn.tensors += [*payload, *route.tensors(), *out]
+            turn.tensors += [payload, route.tensors(), out]
         return out, turn.event
 
     def _handle(self, route: Route, layout: Layout) -> Handle:
         prefix, source_tokens = route.rank_prefix, route.source_tokens[: route.rows]
-        return Handle(prefix, route, prefix[:, self.rank], source_tokens, layout.membership, self._id)
+        return Handle(prefix, route, prefix.select(1, self.rank), source_tokens, layout.membership, self._id)
 
     def _num_sms(self, config: object) -> int:
         if config is not None and not isinstance(config, Config):

@@ -104,7 +104,7 @@ class ElasticBuffer(ElasticBase):
         call = Call(_dispatch_signature(operation, payload, grouping, experts), sms)
 
         with self._turn(rows.device, previous_event, previous_event_before_epilogue, async_with_compute_stream) as turn:
-            turn.tensors += [*payload, topk_idx, cumulative_local_expert_recv_stats]
+            turn.tensors += [payload, (topk_idx, cumulative_local_expert_recv_stats)]
             aligned = arguments.aligned_payload(payload)
             with backend.communicating("dispatch"):
                 if handle is None:
@@ -122,7 +122,7 @@ class ElasticBuffer(ElasticBase):
                     first,
                 )
                 out = backend.normal.scatter(call, route, aligned, placement)
-            turn.tensors += [*route.tensors(), *out]
+            turn.tensors += [route.tensors(), out]
         return (
             arguments.rows_of(out),
             out.indices,
@@ -179,7 +179,7 @@ class ElasticBuffer(ElasticBase):
             terms = [arguments.aligned_rows(term) for term in biases]
             with backend.communicating("combine"):
                 out = backend.normal.reduce(call, route, aligned, terms, expanded)
-            turn.tensors += [rows, given, *biases, *route.tensors(), *out]
+            turn.tensors += [(rows, given), biases, route.tensors(), out]
         return out.rows, out.weights, turn.event
 
     def _grouping(

@@ -61,7 +61,7 @@ class NativeNormalMode(NormalMode):
         self._module = window.module
         self._kernels = self._module.NormalMode(window.native, window.limits)
         self._tickets = itertools.count(1)
-        self._latest = 0, 0  # The rows and entries of the last route whose counts the host waited for.
+        self._guess = 0, 0  # Rows and entries: twice those of the last route whose counts the host waited for.
         self._node_size = window.node_of.count(window.node_of[window.rank])
         self._no_groups = self._module.Groups()
         self._experts_of = functools.cache(self._module.Experts)
@@ -84,7 +84,7 @@ class NativeNormalMode(NormalMode):
         grouping: Grouping | None = None,
     ) -> Route:
         (tokens, ranks), request = layout.membership.shape, self._request(call)
-        local_experts = len(layout.per_expert) // ranks
+        local_experts = layout.per_expert.shape[0] // ranks
         outbound = self._empty(torch.uint8, self._module.Route.outbound_bytes(tokens))
         rank_prefix = self._empty(torch.int32, ranks, ranks)
         native = self._module.Route(tokens, outbound.data_ptr(), rank_prefix.data_ptr())
@@ -104,8 +104,7 @@ class NativeNormalMode(NormalMode):
         )
         route = NativeRoute(tokens, 0, local_experts, [], rank_prefix, _UNPLACED, groups, native, outbound, ticket)
         if capacity is None:
-            rows, entries = (min(2 * size, limits.MAX_ROWS) for size in self._latest)
-            self._place(request, route, rows, entries, is_guess=True)
+            self._place(request, route, *self._guess, is_guess=True)
         else:  # Each token that enters the node through us is a row on one of its ranks.
             route.rows = capacity
             self._place(request, route, capacity, min(tokens + capacity * self._node_size, limits.MAX_ROWS))
@@ -169,7 +168,7 @@ class NativeNormalMode(NormalMode):
         """Waits for the route's counts, unless that has been done or is not needed."""
         if route.ticket:
             route.rows, entries, route.per_expert, has_room = self._await_counts(route)
-            route.ticket, self._latest = 0, (route.rows, entries)
+            route.ticket, self._guess = 0, (min(2 * route.rows, limits.MAX_ROWS), min(2 * entries, limits.MAX_ROWS))
             if not has_room:
                 self._place(request, route, route.rows, entries)
 
