@@ -1,5 +1,7 @@
 """Every kernel once, with rings that wrap. It is small enough for `nox -s sanitize`."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -11,10 +13,11 @@ from tests.pool import on_ranks
 
 
 @pytest.mark.platforms("native", "nvshmem_2x2")
+@pytest.mark.parametrize("traced", [False, True], ids=["plain", "traced"])
 @on_ranks(2, exactly=True)
-def test_every_kernel(rank, tmp_path):
+def test_every_kernel(rank, tmp_path, traced):
     buffer, elastic = make_buffer(rank, num_nvl_bytes=32768, enable_shrink=True), elastic_cases.make_buffer(rank, 32768)
-    with deep_ep.trace(tmp_path):
+    with deep_ep.trace(tmp_path) if traced else contextlib.nullcontext():
         round_trip(
             rank,
             buffer,
