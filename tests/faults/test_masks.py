@@ -87,7 +87,8 @@ def test_a_rank_that_times_out_is_masked(rank, stops_before):
         for seed in range(4):
             Step(rank, seed=seed).run(buffer, without=[1])
         assert mask_of(rank, buffer) == {1}
-        assert LIMIT < time.monotonic() - start < LIMIT + 2  # Only the first call waits.
+        took = time.monotonic() - start
+        assert LIMIT < took < LIMIT + 2, f"{took:.2f} s, though only the first call should wait"
     clean_together(rank, buffer)
     for seed in range(10):  # Far enough to meet any message that was left over.
         Step(rank, seed=seed).run(buffer)
