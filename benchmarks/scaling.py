@@ -27,7 +27,7 @@ def median_seconds(buffer: deep_ep.Buffer, call: Callable[[], object]) -> float:
         call()
         buffer.check()
 
-    return Stopwatch(torch.device("cpu"), seconds=15).time(whole_call).us / 1e6
+    return Stopwatch(torch.device("cpu"), seconds=1 if torch.cuda.is_available() else 15).time(whole_call).us / 1e6
 
 
 def measure(buffer: deep_ep.Buffer, tokens: int, hidden: int) -> dict[str, float]:
