@@ -12,11 +12,14 @@ import concurrent.futures
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_SETTLE_SECONDS = 0.02
 
 
 class _Helpers:
@@ -66,3 +69,6 @@ def _interrupt_all() -> None:
         if not future.done():
             interrupt()
     concurrent.futures.wait(unfinished, timeout=1)
+    # So would one of gloo's own threads that still needs the GIL to drop its last tensors. `destroy_process_group` does
+    # not join those while a buffer holds the group.
+    time.sleep(_SETTLE_SECONDS)
