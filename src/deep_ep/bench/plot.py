@@ -11,8 +11,7 @@ from typing import Any
 from deep_ep.bench.ranks import BenchError
 from deep_ep.bench.results import Results, Table
 from deep_ep.bench.text import describe
-from deep_ep.report.findings import duration
-from deep_ep.report.runs import printable
+from deep_ep.words import duration, printable
 
 _FORMATS = (".png", ".svg")
 _MARK, _MARK_WITHIN = "Drawn by deep-ep bench", 4096  # Both formats put their metadata first.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from deep_ep.bench.batch import Shape
 from deep_ep.bench.results import NEAR_ENOUGH, Figure, Results, Table, recommend
-from deep_ep.report.findings import duration
+from deep_ep.words import duration
 
 _WIDTH = 100
 

@@ -18,7 +18,7 @@ from deep_ep.bench.ranks import BenchError, together
 from deep_ep.bench.run import Bench
 from deep_ep.cli import values
 from deep_ep.cli.launch import add_ranks_option, launch
-from deep_ep.report.runs import printable
+from deep_ep.words import printable
 
 JSON_VERSION = 1
 

@@ -12,8 +12,9 @@ from typing import Any
 from deep_ep.cli import values
 from deep_ep.report import page, perfetto, text
 from deep_ep.report.findings import examine
-from deep_ep.report.runs import printable, read_runs
+from deep_ep.report.runs import read_runs
 from deep_ep.tracing.format import TraceError
+from deep_ep.words import printable
 
 JSON_VERSION = 1
 _QUICK_BYTES = 20 << 20

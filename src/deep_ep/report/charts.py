@@ -6,10 +6,10 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from deep_ep.report.findings import duration
 from deep_ep.report.operations import calls_of, latencies
 from deep_ep.report.runs import Run
 from deep_ep.report.timeline import Timeline
+from deep_ep.words import duration
 
 WIDTH, LEFT, RIGHT, BOTTOM = 960, 64, 930, 24
 TIMELINE_CALLS = 18
@@ -61,13 +61,9 @@ def timeline(parent: Element, run: Run, at_end: bool) -> None:
             width=max((each.end_us - each.start_us) * scale, 1.0),
             height=0.8 * step,
         )
-        doing = (
-            "transfer"
-            if not each.waiting
-            else "waiting"
-            if each.waited_for is None
-            else f"waiting for rank {each.waited_for}"
-        )
+        doing = "waiting" if each.waiting else "transfer"
+        if each.waited_for is not None:
+            doing += f" for rank {each.waited_for}"
         add(box, "title", f"{each.call} #{each.sequence}: {doing}, {duration(each.end_us - each.start_us)}")
 
 

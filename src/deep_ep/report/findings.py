@@ -8,7 +8,8 @@ from deep_ep.errors import name_ranks
 from deep_ep.report.hangs import Hang, find_hang
 from deep_ep.report.operations import Figures, measure
 from deep_ep.report.patterns import MIN_CALLS, Period
-from deep_ep.report.runs import Member, Run, printable
+from deep_ep.report.runs import Member, Run
+from deep_ep.words import duration, printable
 
 
 @dataclass
@@ -21,10 +22,6 @@ class Findings:
     operations: dict[str, Figures]
     hang: Hang | None
     conclusion: str
-
-
-def duration(us: float) -> str:
-    return f"{round(us, 1):.3g} us" if us < 999.5 else f"{us / 1e3:.3g} ms" if us < 999_500 else f"{us / 1e6:.1f} s"
 
 
 def describe_period(period: Period) -> str:

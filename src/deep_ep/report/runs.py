@@ -13,6 +13,7 @@ from deep_ep.backends.signature import Operation
 from deep_ep.errors import name_ranks
 from deep_ep.tracing.format import Header, TraceError, read_contents, read_header
 from deep_ep.tracing.ring import FIRST_SPAN, SECOND_SPAN, Array, record_type
+from deep_ep.words import printable
 
 LOW_LATENCY = (Operation.LOW_LATENCY_DISPATCH, Operation.LOW_LATENCY_COMBINE)
 
@@ -50,11 +51,6 @@ class Run:
     @property
     def ranks(self) -> list[int]:
         return [member.rank for member in self.members]
-
-
-def printable(text: object) -> str:
-    """Names and labels must not steer a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
 
 
 def is_complete(calls: Array) -> Array:

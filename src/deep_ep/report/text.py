@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from deep_ep.errors import name_ranks
-from deep_ep.report.findings import Findings, describe_period, duration
+from deep_ep.report.findings import Findings, describe_period
 from deep_ep.report.hangs import LastCall
 from deep_ep.report.operations import Figures
 from deep_ep.report.runs import Member
+from deep_ep.words import duration
 
 Lines = list[tuple[str, str]]
 
@@ -57,11 +58,8 @@ def _last_call(member: Member, call: LastCall) -> tuple[str, str]:
     if call.stalled_seconds:
         what += f" for {call.stalled_seconds} s"
     if call.waited_for is not None:
-        what += (
-            f", longest for rank {call.waited_for}"
-            if call.state == "waiting"
-            else f" after waiting for rank {call.waited_for}"
-        )
+        link = ", longest" if call.state == "waiting" else " after waiting"
+        what += f"{link} for rank {call.waited_for}"
     return f"rank {call.rank}", f"{what} ({where})"
 
 
