@@ -123,3 +123,20 @@ buffer.dispatch(x, None, per_rank, None, in_rank, per_expert)
             process.kill()
     assert [process.returncode for process in ranks] == [1, 1], complaints
     assert "PeerTimeoutError" in complaints[0] and "KeyError" in complaints[1]
+
+
+def test_a_program_ends_cleanly_right_after_a_collective():
+    """Gloo's thread holds the last reference to the tensor, and is kept from the GIL until the program has ended."""
+    program = """
+import sys, time, torch, torch.distributed as dist, deep_ep
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+buffer = deep_ep.Buffer(dist.group.WORLD, backend="collective")
+sys.setswitchinterval(100)
+dist.all_gather([torch.empty(1 << 22)], torch.ones(1 << 22), async_op=True)
+end = time.monotonic() + 0.5
+while time.monotonic() < end:
+    pass
+"""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, timeout=90)
+    assert result.returncode == 0, result.stderr
