@@ -167,7 +167,7 @@ class Pools(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         self._shared = self.enter_context(Pool(8))
-        self._worlds, self._platform = {}, None
+        self._worlds, self._owner = {}, None
 
     def stop(self):
         for pool in (self._shared, *self._worlds.values()):
@@ -175,12 +175,12 @@ class Pools(contextlib.ExitStack):
 
     def run(self, body, ranks, platform, exactly=False, **arguments):
         """On a platform with nodes the group fills them, unless the test needs `exactly` its number of ranks."""
+        if (owner := platform if platform.nodes else None) != self._owner:
+            self.stop()  # Idle ranks hold GPU memory, and MPS takes only so many processes.
+            self._owner = owner
         if not platform.nodes:
             return self._shared.run(body, ranks, platform, **arguments)
         size = ranks if exactly else platform.nodes * platform.ranks_per_node
-        if platform != self._platform:  # MPS takes only so many processes.
-            self.stop()
-            self._platform = platform
         if size not in self._worlds:
             self._worlds[size] = self.enter_context(Pool(size))
         return self._worlds[size].run(body, size, platform, **arguments)
