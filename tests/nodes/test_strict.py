@@ -46,9 +46,12 @@ def test_a_source_outside_the_heap_is_refused(rank):
 @pytest.mark.parametrize("fault", ["none", "no_fence"])
 @on_ranks(4)
 def test_a_clean_without_its_fence_is_caught(rank, fault):
-    """The barrier's signal overtakes a send that nobody has received, which then lands in the zeroed region."""
-    buffer = make_buffer(rank, timeout=5)
-    with rank.network.fault(fault):
+    """The barrier's signal overtakes a send that nobody has received, which then lands in the zeroed region.
+
+    That is a race: a rank that has to wait in the barrier takes the send in time after all. So there are three tries.
+    """
+
+    def clean_behind_a_send(buffer):
         if rank.index == 0:
             buffer.low_latency_dispatch(**Step(rank, seed=1).dispatch_arguments(), return_recv_hook=True)
             buffer.check()
@@ -57,7 +60,11 @@ def test_a_clean_without_its_fence_is_caught(rank, fault):
         clean(buffer)
         buffer.check()
         time.sleep(0.5 * (rank.index == 0))
-        assert goes_wrong_somewhere(rank, lambda: Step(rank, seed=2).dispatch(buffer)) == (fault != "none")
+        return goes_wrong_somewhere(rank, lambda: Step(rank, seed=2).dispatch(buffer))
+
+    buffers = [make_buffer(rank, timeout=5) for _ in range(3)]
+    with rank.network.fault(fault):
+        assert any(map(clean_behind_a_send, buffers)) == (fault != "none")
 
 
 @pytest.mark.parametrize("fault", ["none", "signal_apart"])
