@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import copy
 import datetime
 import json
 import time
@@ -87,7 +88,7 @@ class Mailbox:
             }
             with watch(transfers):
                 if error := self.wait(operation, transfers, stop_at_loss=True):
-                    raise error
+                    raise copy.copy(error)  # `error` would form a cycle with this frame, and keep the buffer alive.
         else:
             self._exchange_in_order(operation, peers, outgoing, incoming)
         for peer, tensors in targets.items():

@@ -30,6 +30,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def this_thread_captures() -> bool:
+    """For callers that have no device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def await_stream(stream: torch.cuda.Stream) -> None:
     """Polls, since CUDA's own wait ignores Ctrl-C."""
     start = time.monotonic()
@@ -68,8 +73,8 @@ class Scheduler:
             return self._comm_streams[gpu]
 
     def is_idle(self) -> bool:
-        """Whether memory can be freed now without waiting for one of our kernels, or breaking a graph capture."""
-        return not any(is_capturing(stream.device) or not stream.query() for stream in self._used())
+        """Whether memory can be freed now without waiting for one of our kernels."""
+        return all(stream.query() for stream in self._used())
 
     def synchronize(self) -> None:
         for stream in self._used():

@@ -1,5 +1,7 @@
 """What buffers and calls allocate, and when it is given back."""
 
+import concurrent.futures
+import contextlib
 import gc
 import json
 import tempfile
@@ -9,7 +11,7 @@ import weakref
 import pytest
 import torch
 
-from deep_ep import DeepEPError
+from deep_ep import DeepEPError, PeerTimeoutError
 from tests.cases import Case, Combination, Inputs, combine, dispatch, round_trip
 from tests.pool import MIB, on_ranks
 
@@ -90,6 +92,31 @@ def test_destroy_is_repeatable_and_final(rank):
         del buffer
     with pytest.warns(UserWarning, match="without destroy"):
         rank.buffer(explicitly_destroy=True)
+
+
+@on_ranks(2)
+def test_a_buffer_that_another_thread_drops_is_freed_with_the_next(rank):
+    other, holder = rank.buffer(), [rank.buffer()]
+    backend = weakref.ref(holder[0]._backend)
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        threads.submit(holder.clear).result()
+    assert backend() is not None
+    del other
+    assert backend() is None
+
+
+@on_ranks(2)
+def test_destroy_after_a_timeout_needs_no_garbage_collection(rank):
+    round_trip(rank, rank.buffer())
+    buffer = rank.buffer(timeout=1)
+    if rank.index == 0:
+        backend = weakref.ref(buffer._backend)
+        with contextlib.suppress(PeerTimeoutError):
+            dispatch(buffer, Inputs(rank, Case()))
+            pytest.fail("no peer has made that call")
+        buffer.destroy()
+        assert backend() is None
+    rank.barrier()
 
 
 @on_ranks(2)

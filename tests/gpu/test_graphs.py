@@ -1,6 +1,9 @@
 """Calls that do not wait on the host: CUDA graphs, and failures that come to light later."""
 
+import gc
+import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -123,3 +126,35 @@ def test_dropping_a_buffer_neither_waits_nor_spoils_its_last_call(rank):
     if rank.index != 1:
         rank.barrier()
     inputs.check_rows(x)
+
+
+def drop_in_another_thread(holder):
+    thread = threading.Thread(target=holder.clear)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.platforms("native", "nvshmem_2x2")
+@pytest.mark.parametrize("drop", [list.clear, drop_in_another_thread], ids=["here", "in_another_thread"])
+@pytest.mark.parametrize("last_user", ["used_buffer", "unused_buffer", "view"])
+@on_ranks(2)
+def test_a_window_that_is_dropped_during_a_capture_is_freed_after_it(rank, last_user, drop):
+    """The garbage collector does that, in whichever thread happens to start it."""
+    gc.collect()
+    other, holder = rank.buffer(), [rank.buffer()]
+    window = weakref.ref(holder[0]._backend.window.native)
+    if last_user != "unused_buffer":
+        round_trip(rank, holder[0])
+    if last_user == "view":
+        holder.append(holder[0].get_local_buffer_tensor(torch.uint8))
+        holder.pop(0).destroy()
+
+    count, graph = torch.zeros(1, device=rank.device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        count += 1
+        drop(holder)
+        count += 2
+    graph.replay()
+    assert count.item() == 3 and window() is not None
+    other.destroy()
+    assert window() is None

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import torch
-
 from deep_ep import settings
 from deep_ep.errors import DeepEPError
+from deep_ep.streams import this_thread_captures
 from deep_ep.tracing.format import MAX_LABEL
 
 
@@ -62,7 +61,7 @@ def trace(folder: str | os.PathLike[str], label: str = "") -> Iterator[None]:
         raise TypeError(f"folder is {folder!r}; it must be a path")
     if not isinstance(label, str) or len(label) > MAX_LABEL:
         raise ValueError(f"label is {label!r:.40}; it must be text of at most {MAX_LABEL} characters")
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if this_thread_captures():
         raise DeepEPError("deep_ep.trace cannot begin inside a graph capture; put it around the capture")
 
     _blocks.append(Destination(_writable("folder", Path(folder).expanduser()), label))

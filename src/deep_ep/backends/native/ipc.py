@@ -10,6 +10,7 @@ from deep_ep.backends.base import Options
 from deep_ep.backends.native import NativeBackend, loader
 from deep_ep.backends.native.window import Window
 from deep_ep.errors import DeepEPError
+from deep_ep.lifetime import keep_for
 from deep_ep.meeting import Meeting, StepError
 
 
@@ -36,6 +37,7 @@ def connect(meeting: Meeting, options: Options) -> NativeBackend:
         window = Window(loader.core(), mailbox.rank, [0] * mailbox.size, options, mailbox.timeout)
         window.peer_atomics = has_peer_atomics(window.device, meeting)
         memory = window.module.SharedMemory(window.device.index, window.bytes)
+        keep_for(window, memory)
         return memory.handle().hex() if mailbox.size > 1 else "", window.describe(meeting.sharers)
 
     def map_peers() -> None:

@@ -198,8 +198,8 @@ class NativeNormalMode(NormalMode):
         deadline = time.monotonic() + limit
         arguments = route.native, route.ticket, route.local_experts, _SLICE_SECONDS
         while (counts := self._kernels.await_counts(*arguments)) is None:
-            if (failure := self._window.failure()) is not None:
-                raise failure
+            if (record := self._window.native.failure()) is not None:
+                raise self._window.explain(record)
             torch.cuda.current_stream(self._window.device).query()  # Raises if earlier work has crashed.
             if time.monotonic() > deadline:
                 raise DeepEPError(

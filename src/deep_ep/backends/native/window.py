@@ -11,6 +11,7 @@ from deep_ep import errors
 from deep_ep.backends.base import Options
 from deep_ep.backends.native import loader
 from deep_ep.backends.signature import Signature, mismatch
+from deep_ep.lifetime import keep_for
 from deep_ep.shortcuts import current_stream
 from deep_ep.streams import await_stream, is_capturing
 
@@ -62,6 +63,7 @@ class Window:
         self.native = self.module.Window(
             self.device.index, self.rank, self._nodes, pes, addresses, self._layout, self.timeout, owner
         )
+        keep_for(self, self.native)
 
     def stream(self) -> int:
         return current_stream(self.device.index)
@@ -71,9 +73,9 @@ class Window:
 
     def memory(self, rdma: bool) -> torch.Tensor:
         if rdma:
-            view = _View(self.native, self.native.region_address, self.options.num_rdma_bytes)
+            view = _View(self, self.native.region_address, self.options.num_rdma_bytes)
         else:
-            view = _View(self.native, self.native.ring_address, self.options.num_nvl_bytes)
+            view = _View(self, self.native.ring_address, self.options.num_nvl_bytes)
         return torch.as_tensor(view, device=self.device)
 
     def raise_bad_expert(self) -> None:
