@@ -8,17 +8,18 @@ namespace deep_ep {
 static py::dict launch_bounds() {
   using Dispatch = LowLatencyDispatchParams;
   using Combine = LowLatencyCombineParams;
-  const auto with_doorman = [](int workers) { return (workers + 1) * kWarpSize; };
+  const auto with_control_warp = [](int workers) { return (workers + 1) * kWarpSize; };
   py::dict bounds;
   const auto add = [&](const char* kernel, int threads, int shared_bytes = 0, int blocks = 1) {
     bounds[kernel] = py::make_tuple(threads, shared_bytes, blocks);
   };
   add("layout", LayoutParams::kThreads);
   for (const char* kernel : {"ordinal", "count", "place"}) add(kernel, kRoutingThreads);
-  add("dispatch_send", with_doorman(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts), 2);
-  add("dispatch_receive", with_doorman(Dispatch::kMaxReceiveWorkers));
-  add("combine_send", with_doorman(Combine::kMaxSendWorkers));
-  add("combine_receive", with_doorman(Combine::kMaxReceiveWorkers));
+  add("dispatch_send", with_control_warp(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts),
+      2);
+  add("dispatch_receive", with_control_warp(Dispatch::kMaxReceiveWorkers));
+  add("combine_send", with_control_warp(Combine::kMaxSendWorkers));
+  add("combine_receive", with_control_warp(Combine::kMaxReceiveWorkers));
   for (const char* kernel : {"clean", "mask", "drain"}) add(kernel, kWarpSize);
   return bounds;
 }

@@ -43,7 +43,7 @@ template <class Params>
 void launch(const Plan<Params>& plan, const py::tuple& addresses, uint64_t call, Address stream, bool send,
             bool receive) {
   Params params = plan.params;
-  params.ticket = call % Ledger::kTickets;
+  params.request_id = call % LowLatencyState::kRequests;
   fill(params, Addresses(addresses));
 
   const py::gil_scoped_release unlocked;
@@ -73,11 +73,12 @@ void bind_low_latency(py::module_& module) {
       .def(py::init<int, int, int, Experts, Element, Cast>(), "ranks"_a, "capacity"_a, "hidden"_a, "experts"_a,
            "element"_a, "cast"_a);
   module.def("region_bytes_needed", [](int ranks, int capacity, int hidden, int local_experts) {
-    return Region::bytes_needed(ranks, capacity, hidden, local_experts) - Ledger::kBytes + Ledger::kHintedBytes;
+    return Region::bytes_needed(ranks, capacity, hidden, local_experts) - LowLatencyState::kBytes +
+           LowLatencyState::kHintedBytes;
   });
   module.def("low_latency_put_bytes", [](const Shape& shape, int tokens) {
-    const Region region(nullptr, Ledger::kBytes, nullptr, shape);
-    return py::dict("header"_a = region.header_bytes(tokens * shape.experts.topk),
+    const Region region(nullptr, LowLatencyState::kBytes, nullptr, shape);
+    return py::dict("routing"_a = region.routing_bytes(tokens * shape.experts.topk),
                     "message"_a = region.message_bytes());
   });
 

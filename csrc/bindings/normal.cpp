@@ -41,7 +41,7 @@ static void bind_route(py::module_& module) {
           [](Route& route, int rows, int entries, Address inbound, Address source_tokens) {
             route.capacity = route.most_rows = rows;
             route.most_entries = entries;
-            route.arrivals = pointer<Arrival>(inbound);
+            route.receive_entries = pointer<ReceiveEntry>(inbound);
             route.source_tokens = pointer<int32_t>(source_tokens);
           },
           "rows"_a, "entries"_a, "inbound"_a, "source_tokens"_a)
@@ -49,25 +49,25 @@ static void bind_route(py::module_& module) {
       .def_static("inbound_bytes", &Route::inbound_bytes, "rows"_a, "entries"_a);
 }
 
-static void bind_arrangement(py::module_& module) {
-  local_class<Groups>(module, "Groups")
+static void bind_row_layout(py::module_& module) {
+  local_class<ExpertGroups>(module, "ExpertGroups")
       .def(py::init<>())
       .def(py::init([](int experts, int alignment, bool expanded, Address counts, Address prefix, Address source_prefix,
                        Address first_rows, Address total_counts) {
         constexpr auto at = pointer<int32_t>;
-        return Groups{experts,    alignment,         expanded,       at(counts),
-                      at(prefix), at(source_prefix), at(first_rows), at(total_counts)};
+        return ExpertGroups{experts,    alignment,         expanded,       at(counts),
+                            at(prefix), at(source_prefix), at(first_rows), at(total_counts)};
       }));
 
-  local_class<Provenance>(module, "Provenance")
+  local_class<SourceMetadata>(module, "SourceMetadata")
       .def(py::init<>())
       .def(py::init([](Address metadata, Address local, int topk, int capacity) {
-        return Provenance{pointer<int32_t>(metadata), pointer<bool>(local), topk, capacity};
+        return SourceMetadata{pointer<int32_t>(metadata), pointer<bool>(local), topk, capacity};
       }));
 
-  local_class<Arrangement>(module, "Arrangement")
-      .def(py::init<int, bool, bool, Groups, Provenance>(), "rows"_a, "expanded"_a, "zeroes_padding"_a, "groups"_a,
-           "provenance"_a);
+  local_class<RowLayout>(module, "RowLayout")
+      .def(py::init<int, bool, bool, ExpertGroups, SourceMetadata>(), "rows"_a, "expanded"_a, "zeroes_padding"_a,
+           "groups"_a, "source_metadata"_a);
 }
 
 static void bind_geometry(py::module_& module) {
@@ -75,14 +75,14 @@ static void bind_geometry(py::module_& module) {
       .def_readonly("threads", &Geometry::threads)
       .def_readonly("shared_bytes", &Geometry::shared_bytes)
       .def_property_readonly("stages", [](const Geometry& g) { return g.stages.count; })
-      .def_property_readonly("piece_bytes", [](const Geometry& g) { return g.packet.piece_bytes; })
-      .def_property_readonly("pieces", [](const Geometry& g) { return unsigned{g.packet.pieces}; })
+      .def_property_readonly("chunk_bytes", [](const Geometry& g) { return g.packet.chunk_bytes; })
+      .def_property_readonly("chunks_per_row", [](const Geometry& g) { return unsigned{g.packet.chunks_per_row}; })
       .def_property_readonly("slots", [](const Geometry& g) { return unsigned{g.ring.slots}; })
       .def_property_readonly("slot_bytes", [](const Geometry& g) { return g.ring.parts * g.ring.part_stride; })
       .def_property_readonly("link_bytes", [](const Geometry& g) { return g.links.slots * g.links.stride; })
-      .def_property_readonly("crew", [](const Geometry& g) {
-        return py::dict("senders"_a = g.crew.senders, "teams"_a = g.crew.teams, "summers"_a = g.crew.summers,
-                        "depth"_a = g.crew.depth);
+      .def_property_readonly("roles", [](const Geometry& g) {
+        return py::dict("producers"_a = g.roles.producers, "warp_groups"_a = g.roles.warp_groups,
+                        "reducers"_a = g.roles.reducers, "depth"_a = g.roles.depth);
       });
   module.def(
       "dispatch_geometry",
@@ -111,23 +111,25 @@ static void layout(const NormalMode& mode, Address stream, int tokens, Experts e
                                   pointer<bool>(membership)});
 }
 
-static void number(const NormalMode& mode, Address stream, int tokens, Experts experts, Address ids, Address choices) {
-  mode.number(as_stream(stream), {{}, tokens, experts, pointer(ids), pointer<Choice>(choices)});
+static void assign_ordinals(const NormalMode& mode, Address stream, int tokens, Experts experts, Address ids,
+                            Address choices) {
+  mode.assign_ordinals(as_stream(stream), {{}, tokens, experts, pointer(ids), pointer<Choice>(choices)});
 }
 
 static void count(const NormalMode& mode, const RequestFields& request, const Route& route, Experts experts,
-                  Address membership, Address per_expert, Address ids, uint64_t ticket, const Groups& groups) {
+                  Address membership, Address per_expert, Address ids, uint64_t request_id,
+                  const ExpertGroups& groups) {
   mode.count(
       as_request(request),
-      {{}, route, experts, pointer<bool>(membership), pointer<int32_t>(per_expert), pointer(ids), ticket, groups});
+      {{}, route, experts, pointer<bool>(membership), pointer<int32_t>(per_expert), pointer(ids), request_id, groups});
 }
 
 // The number of rows, that of entries, the tokens of each local expert, and whether the route has room; or None. The
 // rows become the route's capacity.
 static std::optional<std::tuple<int, int, std::vector<int>, bool>> await_counts(const NormalMode& mode, Route& route,
-                                                                                uint64_t ticket, int local_experts,
+                                                                                uint64_t request_id, int local_experts,
                                                                                 double seconds) {
-  const Counts* counts = mode.await_counts(ticket, std::chrono::duration<double>(seconds));
+  const ReceiveCounts* counts = mode.await_counts(request_id, std::chrono::duration<double>(seconds));
   if (!counts) return std::nullopt;
   route.capacity = counts->rows;
   return std::tuple(counts->rows, counts->entries,
@@ -141,28 +143,28 @@ static void place(const NormalMode& mode, const RequestFields& request, const Ro
 
 // Without an arrangement the rows are compact.
 static void dispatch(const NormalMode& mode, const RequestFields& request, const Route& route, const PayloadFields& in,
-                     const PayloadFields& out, Experts experts, const std::optional<Arrangement>& arrangement) {
+                     const PayloadFields& out, Experts experts, const std::optional<RowLayout>& row_layout) {
   mode.dispatch(as_request(request), route, as_payload(in), as_payload(out), experts,
-                arrangement.value_or(Arrangement{route.capacity}));
+                row_layout.value_or(RowLayout{route.capacity}));
 }
 
 static void combine(const NormalMode& mode, const RequestFields& request, const Route& route, const PayloadFields& in,
                     const PayloadFields& out, const std::vector<MatrixFields>& biases, Element element,
-                    const std::optional<Arrangement>& arrangement) {
+                    const std::optional<RowLayout>& row_layout) {
   std::vector<Matrix> terms;
   for (const MatrixFields& bias : biases) terms.push_back(as_matrix(bias));
   mode.combine(as_request(request), route, as_payload(in), as_payload(out), terms, element,
-               arrangement.value_or(Arrangement{route.capacity}));
+               row_layout.value_or(RowLayout{route.capacity}));
 }
 
 void bind_normal(py::module_& module) {
   bind_route(module);
-  bind_arrangement(module);
+  bind_row_layout(module);
   bind_geometry(module);
   local_class<NormalMode>(module, "NormalMode")
       .def(py::init<std::shared_ptr<Window>, Limits>(), "window"_a, "limits"_a)
       .def("layout", &layout, kUnlocked)
-      .def("number", &number, kUnlocked)
+      .def("assign_ordinals", &assign_ordinals, kUnlocked)
       .def("count", &count, kUnlocked)
       .def("await_counts", &await_counts, kUnlocked)
       .def("place", &place, kUnlocked)

@@ -22,7 +22,7 @@ PYBIND11_MODULE(_nvshmem, module) {
   module.def("join_network", &join_network, kUnlocked);
   module.def("drain_network", &drain_network, "device"_a, kUnlocked);
   module.def("message_bytes", [](int ranks, int local_experts) {
-    return py::dict("hello"_a = sizeof(Hello), "tally"_a = Greeting::bytes_with_tally(ranks, local_experts),
+    return py::dict("header"_a = sizeof(CallHeader), "counts"_a = Handshake::bytes_with_counts(ranks, local_experts),
                     "bitmap"_a = sizeof(LinkControl::NodeBitmaps) / kWarpSize, "bitmap_tokens"_a = Numbering::kTokens);
   });
 }

@@ -1,19 +1,19 @@
 #include "layout/trace.hpp"
 
 #include "bindings/bindings.hpp"
-#include "host/fetcher.hpp"
+#include "host/device_reader.hpp"
 
 namespace deep_ep {
 
 void bind_trace(py::module_& module) {
   module.def("trace_layout",
              [](int ranks) { return py::make_tuple(sizeof(TraceRing), CallRecord::bytes(ranks), TraceRing::kSlots); });
-  local_class<Fetcher>(module, "Fetcher")
+  local_class<DeviceReader>(module, "DeviceReader")
       .def(py::init<int>())
       .def(
           "copy",
-          [](const Fetcher& fetcher, Address to, Address from, size_t bytes) {
-            fetcher.copy(pointer(to), pointer(from), bytes);
+          [](const DeviceReader& reader, Address to, Address from, size_t bytes) {
+            reader.copy(pointer(to), pointer(from), bytes);
           },
           kUnlocked);
 }

@@ -15,7 +15,7 @@ static std::vector<int32_t> words_of(const Signature& signature) {
 static std::vector<int> ranks_in(const Failure& failure) {
   std::vector<int> ranks;
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    if (failure.ranks.has(lane)) ranks.push_back(failure.band * kWarpSize + lane);
+    if (failure.ranks.has(lane)) ranks.push_back(failure.rank_block * kWarpSize + lane);
   }
   return ranks;
 }
@@ -79,11 +79,11 @@ static void bind_records(py::module_& module) {
       .def_property_readonly("ours", [](const Failure& failure) { return words_of(failure.ours); })
       .def_property_readonly("theirs", [](const Failure& failure) { return words_of(failure.theirs); });
 
-  local_class<BadEntry>(module, "BadEntry")
-      .def_property_readonly("kind", [](const BadEntry& entry) { return int(entry.kind); })
-      .def_readonly("row", &BadEntry::row)
-      .def_readonly("limit", &BadEntry::limit)
-      .def_readonly("value", &BadEntry::value);
+  local_class<BadInput>(module, "BadInput")
+      .def_property_readonly("kind", [](const BadInput& entry) { return int(entry.kind); })
+      .def_readonly("row", &BadInput::row)
+      .def_readonly("limit", &BadInput::limit)
+      .def_readonly("value", &BadInput::value);
 }
 
 void bind_window(py::module_& module) {
@@ -99,10 +99,10 @@ void bind_window(py::module_& module) {
            [](Window& window, Address normal, Address low_latency) {
              window.trace(pointer<TraceRing>(normal), pointer<TraceRing>(low_latency));
            })
-      .def("has_news", &Window::has_news)
+      .def("has_errors", &Window::has_errors)
       .def("failure", &Window::failure)
       .def("take_low_latency_failure", &Window::take_low_latency_failure)
-      .def("take_bad_entry", &Window::take_bad_entry)
+      .def("take_bad_input", &Window::take_bad_input)
       .def("abandon", &Window::abandon, "normal"_a, "low_latency"_a);
 }
 

@@ -17,21 +17,21 @@ class Stage {
   }
 
   // Starts to assemble a packet from the caller's tensors. Only expanded rows are not numbered like their `token`.
-  __device__ void load_row(const Packet& packet, const Payload& from, int token, int row, int piece) {
+  __device__ void load_row(const Packet& packet, const Payload& from, int token, int row, int chunk_in_row) {
     await_reads();
-    if (packet.has_trailer(piece)) {
+    if (packet.has_trailer(chunk_in_row)) {
       copy_words_in(data_ + packet.indices_at, from.indices, token, landed_);
       copy_words_in(data_ + packet.weights_at, from.weights, token, landed_);
       copy_words_in(data_ + packet.scales_at, from.scales, token, landed_);
     }
-    copy_in(data_, from.rows.row(row) + packet.offset_in_row(piece), packet.bytes_of_row(piece), Cache::stream(),
-            landed_);
+    copy_in(data_, from.rows.row(row) + packet.offset_in_row(chunk_in_row), packet.bytes_of_row(chunk_in_row),
+            Cache::stream(), landed_);
   }
 
   // Starts to load a finished packet.
-  __device__ void load_packet(const Packet& packet, const byte* from, int piece, Cache cache) {
+  __device__ void load_packet(const Packet& packet, const byte* from, int chunk_in_row, Cache cache) {
     await_reads();
-    copy_in(data_, from, packet.bytes_on_wire(piece), cache, landed_);
+    copy_in(data_, from, packet.bytes_on_wire(chunk_in_row), cache, landed_);
   }
 
   // Exactly once for each load, even when giving up: a block must not exit under a copy.
@@ -40,8 +40,8 @@ class Stage {
     parity_ ^= 1;
   }
 
-  __device__ void store_packet(const Packet& packet, byte* to, int piece) const {
-    copy_out(to, data_, packet.bytes_on_wire(piece), Cache::keep());
+  __device__ void store_packet(const Packet& packet, byte* to, int chunk_in_row) const {
+    copy_out(to, data_, packet.bytes_on_wire(chunk_in_row), Cache::keep());
   }
 
   __device__ const byte* data() const { return data_; }

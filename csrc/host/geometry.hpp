@@ -15,8 +15,8 @@ struct Geometry {
   Packet packet;
   Ring ring;
   StageLayout stages;
-  Links links;  // Across nodes only.
-  Crew crew;    // Combine only.
+  Links links;      // Across nodes only.
+  WarpRoles roles;  // Combine only.
   int threads;
   int shared_bytes;
 };
@@ -27,7 +27,7 @@ constexpr int kStaticSharedBytes = 384;  // Kept back for the kernels' own varia
 
 // Where shared memory is scarce, smaller pieces keep enough independent copies in flight.
 inline Packet cut(const Payload& payload, const Limits& limits, bool trail_all = false) {
-  return Packet::of(payload, limits.shared_bytes >= 8 * kMaxPieceBytes ? kMaxPieceBytes : kMaxPieceBytes / 2,
+  return Packet::of(payload, limits.shared_bytes >= 8 * kMaxChunkBytes ? kMaxChunkBytes : kMaxChunkBytes / 2,
                     trail_all);
 }
 
@@ -56,7 +56,7 @@ inline Links fit_links(const Packet& packet, int most_links, const Limits& limit
 
 inline Geometry dispatch_geometry(const Payload& payload, bool expanded, int most_links, int blocks,
                                   size_t window_bytes, const Limits& limits) {
-  constexpr int kExporters = 112;
+  constexpr int kNetworkWarps = 112;
   Geometry geometry{detail::cut(payload, limits, expanded)};
   const Packet& packet = geometry.packet;
   // Each slot is read from all over the GPU, and a partitioned L2 keeps a copy on each side.
@@ -64,7 +64,7 @@ inline Geometry dispatch_geometry(const Payload& payload, bool expanded, int mos
   geometry.ring = detail::fit_ring(packet, 1, window_bytes, limits.l2_bytes / (kAcrossNodes ? 3 : 6));
   geometry.links = detail::fit_links(packet, most_links, limits);
   // Exporters that find no slot only poll, so with more blocks each has fewer.
-  const int other_warps = 1 + (kAcrossNodes ? std::clamp(kExporters / blocks, 4, 12) : 0);
+  const int other_warps = 1 + (kAcrossNodes ? std::clamp(kNetworkWarps / blocks, 4, 12) : 0);
   geometry.stages = {
       std::min(detail::stages_that_fit(packet, limits.shared_bytes), DispatchParams::kMaxWarps - other_warps),
       packet.stride()};
@@ -83,15 +83,18 @@ inline Geometry combine_geometry(const Payload& payload, int parts, int most_lin
 
   // Sending and summing read about as many bytes, so each side gets half of the stages. A gatherer works through a
   // token's terms one by one, so several shallow teams beat one deep team, as long as enough warps are left to send.
-  constexpr int kBehindStages = Crew::kMaxTeams * Crew::kHandoverBytes;
+  constexpr int kBehindStages = WarpRoles::kMaxWarpGroups * WarpRoles::kSumQueueBytes;
   const int stages = detail::stages_that_fit(packet, limits.shared_bytes - kBehindStages);
-  Crew& crew = geometry.crew;
-  crew.summers = ceil_div(packet.piece_bytes, Crew::kVectorsPerSummer * kWarpSize * kVectorBytes);
-  crew.teams = std::clamp(std::min(Crew::kMaxTeamWarps / crew.team_size(), stages / 2 / kMinDepth), 1, Crew::kMaxTeams);
-  crew.depth = std::min(stages / 2 / crew.teams, kMaxDepth);
-  crew.senders = std::min(stages - crew.teams * crew.depth, Crew::kMaxWarps - 1 - crew.teams * crew.team_size());
-  geometry.stages = {crew.stages(), packet.stride()};
-  geometry.threads = crew.warps() * kWarpSize;
+  WarpRoles& roles = geometry.roles;
+  roles.reducers = ceil_div(packet.chunk_bytes, WarpRoles::kVectorsPerReducer * kWarpSize * kVectorBytes);
+  roles.warp_groups =
+      std::clamp(std::min(WarpRoles::kMaxWarpsInGroups / roles.warps_per_group(), stages / 2 / kMinDepth), 1,
+                 WarpRoles::kMaxWarpGroups);
+  roles.depth = std::min(stages / 2 / roles.warp_groups, kMaxDepth);
+  roles.producers = std::min(stages - roles.warp_groups * roles.depth,
+                             WarpRoles::kMaxWarps - 1 - roles.warp_groups * roles.warps_per_group());
+  geometry.stages = {roles.stages(), packet.stride()};
+  geometry.threads = roles.warps() * kWarpSize;
   geometry.shared_bytes = geometry.stages.bytes() + kBehindStages;
   return geometry;
 }

@@ -25,18 +25,20 @@ Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape,
   using Params = LowLatencyDispatchParams;
   constexpr int kMinRouterWarps = 8;
   Params params{exchange(shape, signature, tokens)};
-  params.send_cut = Cut::of(params.region.row_bytes, Params::kMaxSendWorkers * kWarpSize);
-  params.receive_cut = Cut::of(params.region.row_bytes, kVectorsPerLane * kWarpSize);
+  params.send_chunking = Chunking::of(params.region.row_bytes, Params::kMaxSendWorkers * kWarpSize);
+  params.receive_chunking = Chunking::of(params.region.row_bytes, kVectorsPerLane * kWarpSize);
 
   // Both kernels have two kinds of block, and need one of each.
   const int blocks = std::max(limits_.blocks, 2), sms = std::max(limits_.sms, 2);
   params.routers = std::min(shape.ranks, blocks / 2);
-  const int senders = std::min<int>(kAcrossNodes ? tokens : tokens * params.send_cut.pieces, blocks - params.routers);
-  const Grid send = grid_of(params.routers + senders, std::max(params.send_cut.per_piece / kWarpSize, kMinRouterWarps),
-                            Params::router_shared_bytes(shape.experts.per_rank));
+  const int senders =
+      std::min<int>(kAcrossNodes ? tokens : tokens * params.send_chunking.chunks_per_row, blocks - params.routers);
+  const Grid send =
+      grid_of(params.routers + senders, std::max(params.send_chunking.per_chunk / kWarpSize, kMinRouterWarps),
+              Params::router_shared_bytes(shape.experts.per_rank));
 
-  Grid receive =
-      spread(size_t(shape.capacity) * shape.ranks * params.receive_cut.pieces, sms - 1, Params::kMaxReceiveWorkers);
+  Grid receive = spread(size_t(shape.capacity) * shape.ranks * params.receive_chunking.chunks_per_row, sms - 1,
+                        Params::kMaxReceiveWorkers);
   ++receive.blocks.x;
 
   const LowLatencyKernels& kernels = kLowLatencyKernels;
@@ -50,19 +52,20 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
   using Params = LowLatencyCombineParams;
   Params params{exchange(shape, signature, tokens)};
   const int row_bytes = params.region.row_bytes;
-  params.send_cut = Cut::of(row_bytes, kAcrossNodes ? row_bytes / kVectorBytes : kVectorsPerLane * kWarpSize);
-  params.receive_cut = Cut::of(row_bytes, kWarpSize);
+  params.send_chunking = Chunking::of(row_bytes, kAcrossNodes ? row_bytes / kVectorBytes : kVectorsPerLane * kWarpSize);
+  params.receive_chunking = Chunking::of(row_bytes, kWarpSize);
   params.most_entries = ReturnList::most_entries(shape);
 
   // How many rows go back is known only on the device. If all ranks are full, it is on average this many.
   const size_t rows = size_t(shape.capacity) * shape.experts.topk;
-  Grid send = spread(rows * params.send_cut.pieces, limits_.sms, Params::kMaxSendWorkers);
+  Grid send = spread(rows * params.send_chunking.chunks_per_row, limits_.sms, Params::kMaxSendWorkers);
   if (kAcrossNodes) {  // Each worker needs a row of the staging area, which has one for each token and column at least.
     const size_t workers = send.threads / kWarpSize - 1, staged = params.region.staged_rows();
     send.blocks.x = std::min<size_t>(send.blocks.x, staged / workers);
     params.staged_laps = std::min<size_t>(staged / (send.blocks.x * workers), params.most_entries);
   }
-  const Grid receive = spread(size_t(tokens) * params.receive_cut.pieces, limits_.sms, Params::kMaxReceiveWorkers);
+  const Grid receive =
+      spread(size_t(tokens) * params.receive_chunking.chunks_per_row, limits_.sms, Params::kMaxReceiveWorkers);
 
   const LowLatencyKernels& kernels = kLowLatencyKernels;
   return {
@@ -71,36 +74,37 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
 
 void LowLatencyMode::clean(cudaStream_t stream, const Signature& signature) const {
   const DeviceGuard guard(window_->device());
-  kLowLatencyKernels.clean.launch({1, kWarpSize}, stream, {context(signature), ledger()});
+  kLowLatencyKernels.clean.launch({1, kWarpSize}, stream, {context(signature), state()});
 }
 
 void LowLatencyMode::update_mask(cudaStream_t stream, const GroupSet& mask, const GroupSet& unmask,
                                  int32_t* status) const {
   const DeviceGuard guard(window_->device());
-  kLowLatencyKernels.mask.launch({1, kWarpSize}, stream, {context({}), ledger(), mask, unmask, status});
+  kLowLatencyKernels.mask.launch({1, kWarpSize}, stream, {context({}), state(), mask, unmask, status});
 }
 
 bool LowLatencyMode::has_failed(cudaStream_t stream) const {
   const DeviceGuard guard(window_->device());
   uint32_t failed;
-  check(cudaMemcpyAsync(&failed, &ledger()->health.failed, sizeof(failed), cudaMemcpyDeviceToHost, stream),
-        "read the ledger");
-  check(cudaStreamSynchronize(stream), "read the ledger");
+  check(cudaMemcpyAsync(&failed, &state()->health.failed, sizeof(failed), cudaMemcpyDeviceToHost, stream),
+        "read the low-latency state");
+  check(cudaStreamSynchronize(stream), "read the low-latency state");
   return failed;
 }
 
-Ledger* LowLatencyMode::ledger() const {
-  if (window_->layout().region_bytes < Ledger::kBytes) throw std::length_error("the region has no room for its ledger");
-  return reinterpret_cast<Ledger*>(window_->region());
+LowLatencyState* LowLatencyMode::state() const {
+  if (window_->layout().region_bytes < LowLatencyState::kBytes)
+    throw std::length_error("the region has no room for the low-latency state");
+  return reinterpret_cast<LowLatencyState*>(window_->region());
 }
 
 Context LowLatencyMode::context(const Signature& signature) const {
   Context context = window_->context(signature);
-  context.health = &ledger()->health;
-  context.failure = &context.report->low_latency;
+  context.health = &state()->health;
+  context.failure = &context.status->low_latency;
   context.shrink = shrink_;
   context.trace = window_->low_latency_trace();
-  context.group.directory.isolated = isolated_;
+  context.group.topology.isolated = isolated_;
   return context;
 }
 

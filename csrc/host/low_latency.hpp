@@ -41,7 +41,7 @@ class LowLatencyMode {
   bool has_failed(cudaStream_t stream) const;
 
  private:
-  Ledger* ledger() const;
+  LowLatencyState* state() const;
   Context context(const Signature& signature) const;
   Exchange exchange(const Shape& shape, const Signature& signature, int tokens) const;
 

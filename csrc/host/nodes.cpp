@@ -10,7 +10,7 @@ Nodes::Nodes(std::vector<int> node_of) : node_of_(std::move(node_of)) {
   members_.resize(std::clamp(*std::max_element(node_of_.begin(), node_of_.end()) + 1, 1, kAcrossNodes ? kMaxNodes : 1));
   for (int rank = 0; rank < ranks(); ++rank) {
     std::vector<int>& members = members_.at(node_of_[rank]);
-    seat_of_.push_back(members.size());
+    local_rank_of_.push_back(members.size());
     members.push_back(rank);
   }
   for (const std::vector<int>& members : members_) {
@@ -30,9 +30,9 @@ int Nodes::most_links() const {
 // seat as the source, which on most clusters means the same network rail.
 int Nodes::gateway(int source, int node) const {
   if (node_of_.at(source) == node) return source;
-  size_t turn = seat_of_[source];
-  for (int other = 0; other < node_of_[source]; ++other) turn += other == node ? 0 : members_[other].size();
-  return members_.at(node)[turn % members_[node].size()];
+  size_t position = local_rank_of_[source];
+  for (int other = 0; other < node_of_[source]; ++other) position += other == node ? 0 : members_[other].size();
+  return members_.at(node)[position % members_[node].size()];
 }
 
 int Nodes::link(int source, int node) const {
@@ -44,29 +44,30 @@ int Nodes::link(int source, int node) const {
 Group Nodes::group(int rank, const std::vector<int>& pes, const std::vector<byte*>& windows) const {
   const int home = node_of_.at(rank), nodes = members_.size();
   const std::vector<int>& neighbours = members_[home];
-  Group group{{seat_of_[rank], int(neighbours.size()), windows.at(rank)}};
-  for (int neighbour : neighbours) group.peers.distances[seat_of_[neighbour]] = windows.at(neighbour) - windows[rank];
+  Group group{{local_rank_of_[rank], int(neighbours.size()), windows.at(rank)}};
+  for (int neighbour : neighbours)
+    group.peers.distances[local_rank_of_[neighbour]] = windows.at(neighbour) - windows[rank];
   if (!kAcrossNodes) return group;
 
-  Directory& directory = group.directory;
-  directory.rank = rank, directory.size = ranks();
-  directory.node = home, directory.nodes = nodes;
-  directory.own_link = link(rank, home), directory.most_links = most_links();
-  std::copy(neighbours.begin(), neighbours.end(), directory.neighbour);
+  Topology& topology = group.topology;
+  topology.rank = rank, topology.size = ranks();
+  topology.node = home, topology.nodes = nodes;
+  topology.own_link = link(rank, home), topology.most_links = most_links();
+  std::copy(neighbours.begin(), neighbours.end(), topology.neighbour);
   for (int other = 0; other < ranks(); ++other) {
-    directory.pe[other] = pes.at(other);
-    directory.node_of[other] = node_of_[other];
-    directory.seat_of[other] = seat_of_[other];
-    directory.gateway_seat[other] = seat_of_[gateway(other, home)];
+    topology.pe[other] = pes.at(other);
+    topology.node_of[other] = node_of_[other];
+    topology.local_rank_of[other] = local_rank_of_[other];
+    topology.gateway_local_rank[other] = local_rank_of_[gateway(other, home)];
     if (gateway(other, home) != rank) continue;
-    directory.link_of[other] = directory.links;
-    directory.source[directory.links++] = other;
+    topology.link_of[other] = topology.links;
+    topology.source[topology.links++] = other;
   }
   for (int node = 0; node < nodes; ++node) {
-    directory.node_size[node] = members_[node].size();
-    directory.most_seats = std::max(directory.most_seats, directory.node_size[node]);
-    directory.gateway[node] = gateway(rank, node);
-    directory.our_link_on[node] = link(rank, node);
+    topology.node_size[node] = members_[node].size();
+    topology.most_local_ranks = std::max(topology.most_local_ranks, topology.node_size[node]);
+    topology.gateway[node] = gateway(rank, node);
+    topology.our_link_on[node] = link(rank, node);
   }
   return group;
 }

@@ -22,7 +22,7 @@ class Nodes {
  private:
   int link(int source, int node) const;
 
-  std::vector<int> node_of_, seat_of_;
+  std::vector<int> node_of_, local_rank_of_;
   std::vector<std::vector<int>> members_;
 };
 

@@ -10,7 +10,7 @@ void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
   const int experts = group.size() * params.experts.per_rank;
   check(cudaMemsetAsync(params.per_rank, 0, sizeof(int32_t) * group.size(), stream), "clear the counts");
   if (kAcrossNodes) {
-    check(cudaMemsetAsync(params.per_node, 0, sizeof(int32_t) * group.directory.nodes, stream), "clear the counts");
+    check(cudaMemsetAsync(params.per_node, 0, sizeof(int32_t) * group.topology.nodes, stream), "clear the counts");
   }
   check(cudaMemsetAsync(params.per_expert, 0, sizeof(int32_t) * experts, stream), "clear the counts");
   if (params.tokens == 0) return;
@@ -20,7 +20,7 @@ void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
   kNormalKernels.layout.launch({blocks, LayoutParams::kThreads}, stream, params);
 }
 
-void NormalMode::number(cudaStream_t stream, OrdinalParams params) const {
+void NormalMode::assign_ordinals(cudaStream_t stream, OrdinalParams params) const {
   const DeviceGuard guard(window_->device());
   params.context = window_->context({});
   const dim3 blocks(ceil_div(window_->group().size() * params.experts.per_rank, OrdinalParams::kExpertsPerBlock));
@@ -33,13 +33,13 @@ void NormalMode::count(const Request& request, CountParams params) const {
   kNormalKernels.count.launch({1, kRoutingThreads}, request.stream, params);
 }
 
-const Counts* NormalMode::await_counts(uint64_t ticket, std::chrono::duration<double> patience) const {
+const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::duration<double> patience) const {
   // The GPU idles from the moment the counts arrive until the next launch, so a short wait never sleeps.
   constexpr auto kSpinFor = std::chrono::milliseconds(20);
   constexpr auto kNap = std::chrono::microseconds(20);
   const auto start = std::chrono::steady_clock::now();
   while (!window_->failure()) {
-    if (const Counts* counts = window_->counts(ticket)) return counts;
+    if (const ReceiveCounts* counts = window_->counts(request_id)) return counts;
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited > patience) break;
     if (waited > kSpinFor) std::this_thread::sleep_for(kNap);
@@ -54,31 +54,31 @@ void NormalMode::place(const Request& request, const Route& route, bool is_guess
 }
 
 void NormalMode::dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                          Experts experts, const Arrangement& arrangement) const {
+                          Experts experts, const RowLayout& row_layout) const {
   const DeviceGuard guard(window_->device());
-  const Geometry geometry = dispatch_geometry(in, arrangement.expanded, window_->group().directory.most_links,
+  const Geometry geometry = dispatch_geometry(in, row_layout.expanded, window_->group().topology.most_links,
                                               blocks(request), window_->layout().ring_bytes, limits_);
-  const DispatchParams params{transfer(request, route, in, out, geometry, arrangement), experts, arrangement.rows,
-                              arrangement.zeroes_padding};
-  kNormalKernels.transfer[arrangement.expanded].dispatch.launch(grid(request, geometry), request.stream, params);
+  const DispatchParams params{transfer(request, route, in, out, geometry, row_layout), experts, row_layout.rows,
+                              row_layout.zeroes_padding};
+  kNormalKernels.transfer[row_layout.expanded].dispatch.launch(grid(request, geometry), request.stream, params);
 }
 
 void NormalMode::combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                         const std::vector<Matrix>& biases, Element element, const Arrangement& arrangement) const {
+                         const std::vector<Matrix>& biases, Element element, const RowLayout& row_layout) const {
   const DeviceGuard guard(window_->device());
   const Group& group = window_->group();
-  const int parts = arrangement.expanded ? arrangement.provenance.topk : group.largest_node() - 1;
+  const int parts = row_layout.expanded ? row_layout.source_metadata.topk : group.largest_node() - 1;
   const Geometry geometry =
-      combine_geometry(in, parts, group.directory.most_links, window_->layout().ring_bytes, limits_);
-  CombineParams params{transfer(request, route, in, out, geometry, arrangement), geometry.crew, arrangement.rows,
+      combine_geometry(in, parts, group.topology.most_links, window_->layout().ring_bytes, limits_);
+  CombineParams params{transfer(request, route, in, out, geometry, row_layout), geometry.roles, row_layout.rows,
                        int(biases.size())};
   std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
-  const auto& kernel = kNormalKernels.transfer[arrangement.expanded].combine[int(element)];
+  const auto& kernel = kNormalKernels.transfer[row_layout.expanded].combine[int(element)];
   kernel.launch(grid(request, geometry), request.stream, params);
 }
 
 Transfer NormalMode::transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                              const Geometry& geometry, const Arrangement& arrangement) const {
+                              const Geometry& geometry, const RowLayout& row_layout) const {
   Transfer transfer{window_->context(request.signature),
                     route,
                     in,
@@ -87,8 +87,8 @@ Transfer NormalMode::transfer(const Request& request, const Route& route, const 
                     geometry.ring,
                     geometry.stages,
                     geometry.links,
-                    arrangement.groups,
-                    arrangement.provenance};
+                    row_layout.groups,
+                    row_layout.source_metadata};
   transfer.ring.base = window_->ring();
   transfer.links.base = window_->links();
   return transfer;

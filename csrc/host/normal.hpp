@@ -18,12 +18,12 @@ struct Request {
 };
 
 // How the received rows lie: those that a dispatch writes, or that a combine reads.
-struct Arrangement {
+struct RowLayout {
   int rows;
   bool expanded = false;
   bool zeroes_padding = false;
-  Groups groups;
-  Provenance provenance;
+  ExpertGroups groups;
+  SourceMetadata source_metadata;
 };
 
 class NormalMode {
@@ -32,21 +32,21 @@ class NormalMode {
 
   // These take their parameters with the context still empty.
   void layout(cudaStream_t stream, LayoutParams params) const;
-  void number(cudaStream_t stream, OrdinalParams params) const;
+  void assign_ordinals(cudaStream_t stream, OrdinalParams params) const;
   void count(const Request& request, CountParams params) const;
 
   // Spins until the counts with this ticket are there. Null if the buffer fails or `patience` runs out first.
-  const Counts* await_counts(uint64_t ticket, std::chrono::duration<double> patience) const;
+  const ReceiveCounts* await_counts(uint64_t request_id, std::chrono::duration<double> patience) const;
 
   void place(const Request& request, const Route& route, bool is_guess) const;
   void dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out, Experts experts,
-                const Arrangement& arrangement) const;
+                const RowLayout& row_layout) const;
   void combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
-               const std::vector<Matrix>& biases, Element element, const Arrangement& arrangement) const;
+               const std::vector<Matrix>& biases, Element element, const RowLayout& row_layout) const;
 
  private:
   Transfer transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                    const Geometry& geometry, const Arrangement& arrangement) const;
+                    const Geometry& geometry, const RowLayout& row_layout) const;
   int blocks(const Request& request) const { return std::clamp(request.num_sms, 1, limits_.sms); }
   Grid grid(const Request& request, const Geometry& geometry) const;
 

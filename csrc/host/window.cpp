@@ -21,50 +21,50 @@ Window::Window(int device, const Group& group, WindowLayout layout, double timeo
       group_(group),
       layout_(layout),
       timeout_ns_(uint64_t(timeout_seconds * 1e9)),
-      report_(nullptr, {device, cudaFreeHost}) {
+      status_(nullptr, {device, cudaFreeHost}) {
   const DeviceGuard guard(device);
   void* memory;
-  check(cudaHostAlloc(&memory, sizeof(Report), cudaHostAllocMapped), "allocate pinned host memory");
-  report_.reset(new (memory) Report{});
+  check(cudaHostAlloc(&memory, sizeof(HostStatus), cudaHostAllocMapped), "allocate pinned host memory");
+  status_.reset(new (memory) HostStatus{});
   check(cudaMemsetAsync(base(), 0, layout.bytes(), cudaStreamPerThread), "clear the window");
   check(cudaStreamSynchronize(cudaStreamPerThread), "clear the window");
 }
 
 Context Window::context(const Signature& signature) const {
-  return {group_,       &group_.control().health, &report_->normal, report_.get(), timeout_ns_, false, signature,
+  return {group_,       &group_.control().health, &status_->normal, status_.get(), timeout_ns_, false, signature,
           normal_trace_};
 }
 
-bool Window::has_news() const {
-  return load_acquire(report_->low_latency.cause) != Cause::kNone ||
-         load_acquire(report_->complaint.written) != report_->complaint.read;
+bool Window::has_errors() const {
+  return load_acquire(status_->low_latency.cause) != Cause::kNone ||
+         load_acquire(status_->bad_input.written) != status_->bad_input.read;
 }
 
 std::optional<Failure> Window::failure() const {
-  if (load_acquire(report_->normal.cause) == Cause::kNone) return std::nullopt;
-  return report_->normal;
+  if (load_acquire(status_->normal.cause) == Cause::kNone) return std::nullopt;
+  return status_->normal;
 }
 
 std::optional<Failure> Window::take_low_latency_failure() {
-  if (load_acquire(report_->low_latency.cause) == Cause::kNone) return std::nullopt;
-  return std::exchange(report_->low_latency, {});
+  if (load_acquire(status_->low_latency.cause) == Cause::kNone) return std::nullopt;
+  return std::exchange(status_->low_latency, {});
 }
 
-std::optional<BadEntry> Window::take_bad_entry() {
-  Complaint& record = report_->complaint;
+std::optional<BadInput> Window::take_bad_input() {
+  BadInputRecord& record = status_->bad_input;
   if (load_acquire(record.written) == record.read) return std::nullopt;
-  const Complaint copy = record;
+  const BadInputRecord copy = record;
   __atomic_store_n(&record.read, copy.written, __ATOMIC_RELEASE);
   return copy.entry;
 }
 
-const Counts* Window::counts(uint64_t ticket) const {
-  return load_acquire(report_->counts.ticket) == ticket ? &report_->counts : nullptr;
+const ReceiveCounts* Window::counts(uint64_t request_id) const {
+  return load_acquire(status_->counts.request_id) == request_id ? &status_->counts : nullptr;
 }
 
 void Window::abandon(bool normal, bool low_latency) {
-  __atomic_store_n(&report_->normal.abandon, normal, __ATOMIC_RELAXED);
-  __atomic_store_n(&report_->low_latency.abandon, low_latency, __ATOMIC_RELAXED);
+  __atomic_store_n(&status_->normal.abandon, normal, __ATOMIC_RELAXED);
+  __atomic_store_n(&status_->low_latency.abandon, low_latency, __ATOMIC_RELAXED);
 }
 
 }  // namespace deep_ep

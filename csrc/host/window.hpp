@@ -28,11 +28,11 @@ class Window {
   TraceRing* low_latency_trace() const { return low_latency_trace_; }
 
   // None of these waits for the GPU.
-  bool has_news() const;                   // Anything to take.
+  bool has_errors() const;                 // Anything to take.
   std::optional<Failure> failure() const;  // Of normal mode, where it is final.
   std::optional<Failure> take_low_latency_failure();
-  std::optional<BadEntry> take_bad_entry();
-  const Counts* counts(uint64_t ticket) const;
+  std::optional<BadInput> take_bad_input();
+  const ReceiveCounts* counts(uint64_t request_id) const;
   void abandon(bool normal, bool low_latency);  // Whether each mode's kernels are to stop waiting.
 
  private:
@@ -42,7 +42,7 @@ class Window {
   Group group_;
   WindowLayout layout_;
   uint64_t timeout_ns_;
-  Owned<Report> report_;
+  Owned<HostStatus> status_;
   TraceRing *normal_trace_ = nullptr, *low_latency_trace_ = nullptr;
 };
 

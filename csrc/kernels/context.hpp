@@ -1,7 +1,7 @@
 // What every kernel needs in order to talk to peers, and to give up on them.
 #pragma once
 
-#include "layout/report.hpp"
+#include "layout/status.hpp"
 #include "layout/trace.hpp"
 #include "transport/group.hpp"
 
@@ -11,7 +11,7 @@ struct Context {
   Group group;
   Health* health;    // Of this call's mode: the two modes fail separately.
   Failure* failure;  // Likewise, in the report.
-  Report* report;
+  HostStatus* status;
   uint64_t timeout_ns;
   bool shrink;  // A rank that times out is to be masked, which is no failure.
   Signature signature;

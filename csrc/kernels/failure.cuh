@@ -8,13 +8,15 @@
 namespace deep_ep {
 
 // A failure squeezed into the one word that peers get.
-struct Notice {
+struct FailureSignal {
   Cause cause;
   RankSet ranks;
-  int band;
+  int rank_block;
 
-  __device__ static Notice unpack(uint64_t word) { return {Cause(word >> 48), {uint32_t(word)}, uint16_t(word >> 32)}; }
-  __device__ uint64_t pack() const { return uint64_t(cause) << 48 | uint64_t(band) << 32 | ranks.bits; }
+  __device__ static FailureSignal unpack(uint64_t word) {
+    return {Cause(word >> 48), {uint32_t(word)}, uint16_t(word >> 32)};
+  }
+  __device__ uint64_t pack() const { return uint64_t(cause) << 48 | uint64_t(rank_block) << 32 | ranks.bits; }
 };
 
 __device__ inline bool has_failed(const Context& context) { return load_relaxed(&context.health->failed); }
@@ -26,52 +28,53 @@ __device__ inline bool is_abandoned(const Context& context) {
 
 // Marks the mode as failed. Only the first failure is recorded; `add_details` fills in what is particular to it.
 template <class AddDetails>
-__device__ bool fail(const Context& context, Notice notice, int reporter, AddDetails add_details) {
+__device__ bool fail(const Context& context, FailureSignal failure_signal, int reporter, AddDetails add_details) {
   if (!lanes_where(lane() == 0 && atomicExch(&context.health->failed, Health::kFailed) != Health::kFailed))
     return false;
   if (lane() == 0) {
     Failure& failure = *context.failure;
     failure.reporter = reporter;
-    failure.band = notice.band;
-    failure.ranks = notice.ranks;
+    failure.rank_block = failure_signal.rank_block;
+    failure.ranks = failure_signal.ranks;
     failure.ours = context.signature;
     add_details(failure);
     fence_release();  // The host reads the record once it sees the cause.
-    store_relaxed(reinterpret_cast<uint32_t*>(&failure.cause), uint32_t(notice.cause));
+    store_relaxed(reinterpret_cast<uint32_t*>(&failure.cause), uint32_t(failure_signal.cause));
   }
   return true;
 }
 
-__device__ __noinline__ inline void fail(const Context& context, Notice notice, int reporter) {
-  fail(context, notice, reporter, [](Failure&) {});
+__device__ __noinline__ inline void fail(const Context& context, FailureSignal failure_signal, int reporter) {
+  fail(context, failure_signal, reporter, [](Failure&) {});
 }
 
 // For a failure that peers cannot see for themselves, so that they need not sit out their own time-out.
-__device__ __noinline__ inline void fail_and_tell(const Context& context, Notice notice, int rows = 0,
-                                                  int capacity = 0) {
+__device__ __noinline__ inline void fail_and_notify(const Context& context, FailureSignal failure_signal, int rows = 0,
+                                                    int capacity = 0) {
   const Group& group = context.group;
-  if (!fail(context, notice, group.rank(), [&](Failure& failure) { failure.rows = rows, failure.capacity = capacity; }))
+  if (!fail(context, failure_signal, group.rank(),
+            [&](Failure& failure) { failure.rows = rows, failure.capacity = capacity; }))
     return;
-  for (int band = 0; band < group.bands(); ++band) {
-    const RankSet others = group.everyone_in(band) & RankSet{lanes_where(lane_rank(band) != group.rank())};
-    signal(group, context.health->gave_up, band, others, notice.pack());
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    const RankSet others = group.everyone_in(rank_block) & RankSet{lanes_where(lane_rank(rank_block) != group.rank())};
+    signal(group, context.health->peer_failures, rank_block, others, failure_signal.pack());
   }
 }
 
 // If any two ranks differ then each differs from someone, so all of them get here, each with both calls to show.
 // `theirs` is from the first of `others`.
-__device__ __noinline__ inline void fail_by_mismatch(const Context& context, int band, RankSet others,
-                                                     const Hello& theirs) {
-  fail(context, {Cause::kMismatch, others, band}, context.group.rank(),
+__device__ __noinline__ inline void fail_by_mismatch(const Context& context, int rank_block, RankSet others,
+                                                     const CallHeader& theirs) {
+  fail(context, {Cause::kMismatch, others, rank_block}, context.group.rank(),
        [&](Failure& failure) { failure.theirs = theirs.signature; });
 }
 
 // By any thread. Records are numbered, and only one thread can take the number after the last that the host has read:
 // so there is one writer at a time, without an atomic on host memory.
-__device__ __noinline__ inline void report_bad_entry(const Context& context, BadEntry entry) {
-  Complaint& record = context.report->complaint;
+__device__ __noinline__ inline void report_bad_input(const Context& context, BadInput entry) {
+  BadInputRecord& record = context.status->bad_input;
   const uint32_t read = load_relaxed(&record.read);
-  if (atomicCAS(&context.group.control().progress.bad_entries, read, read + 1) != read) return;
+  if (atomicCAS(&context.group.control().progress.bad_inputs, read, read + 1) != read) return;
   record.entry = entry;
   fence_release();  // The host reads the record once it sees its number.
   store_relaxed(&record.written, read + 1);

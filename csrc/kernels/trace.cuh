@@ -29,9 +29,9 @@ __device__ inline void record_expert(CallRecord& record, int expert, int rows, i
 }
 
 // Says which call a record is of, and clears the one after it.
-__device__ inline void open_record(const Context& context, uint64_t number, uint64_t sequence, int tokens) {
+__device__ inline void open_record(const Context& context, uint64_t number, uint64_t call_number, int tokens) {
   CallRecord& record = record_of(context, number);
-  record.sequence = sequence, record.operation = context.signature.words[0], record.tokens = tokens;
+  record.call_number = call_number, record.operation = context.signature.words[0], record.tokens = tokens;
   uint64_t* next = reinterpret_cast<uint64_t*>(&record_of(context, number + 1));
 #pragma unroll 1
   for (int i = lane(); i < CallRecord::bytes(context.group.size()) / sizeof(*next); i += kWarpSize) next[i] = 0;

@@ -38,12 +38,12 @@ __device__ inline bool has_passed(uint64_t since_ns, uint64_t limit_ns) {
 namespace detail {
 
 // Takes over the failure of any rank that has told us of one.
-__device__ inline bool has_been_told(const Context& context) {
-  for (int band = 0; band < context.group.bands(); ++band) {
-    const uint64_t notice = load_acquire(context.health->gave_up.from(lane_rank(band)));
-    if (const unsigned reporters = lanes_where(notice != 0)) {
+__device__ inline bool adopt_peer_failure(const Context& context) {
+  for (int rank_block = 0; rank_block < context.group.rank_blocks(); ++rank_block) {
+    const uint64_t failure_signal = load_acquire(context.health->peer_failures.from(lane_rank(rank_block)));
+    if (const unsigned reporters = lanes_where(failure_signal != 0)) {
       const int first = lowest_bit(reporters);
-      fail(context, Notice::unpack(from_lane(first, notice)), band * kWarpSize + first);
+      fail(context, FailureSignal::unpack(from_lane(first, failure_signal)), rank_block * kWarpSize + first);
       return true;
     }
   }
@@ -51,10 +51,10 @@ __device__ inline bool has_been_told(const Context& context) {
 }
 
 // A notice has room for one band, so it names the late ranks in that of the first.
-__device__ inline Notice time_out(RankSet late, int rank) {
-  const int band = band_of(from_lane(lowest_bit(late.bits), rank));
-  const bool named = late.has(lane()) && band_of(rank) == band;
-  return {Cause::kTimeout, {__reduce_or_sync(kAllLanes, named ? 1u << lane_of(rank) : 0)}, band};
+__device__ inline FailureSignal time_out(RankSet late, int rank) {
+  const int rank_block = rank_block_of(from_lane(lowest_bit(late.bits), rank));
+  const bool named = late.has(lane()) && rank_block_of(rank) == rank_block;
+  return {Cause::kTimeout, {__reduce_or_sync(kAllLanes, named ? 1u << lane_of(rank) : 0)}, rank_block};
 }
 
 }  // namespace detail
@@ -62,16 +62,16 @@ __device__ inline Notice time_out(RankSet late, int rank) {
 // The usual `give_up`, where this lane waits for `rank`. When it says yes the buffer has failed, unless `late` have
 // timed out and are to be masked.
 __device__ __noinline__ inline bool should_give_up(const Context& context, RankSet late, int rank, uint64_t since_ns) {
-  if (lanes_where(has_failed(context)) || detail::has_been_told(context)) return true;
+  if (lanes_where(has_failed(context)) || detail::adopt_peer_failure(context)) return true;
 
   // A warp that waits only for its own rank is behind one that waits for a peer, and that one knows whom to name.
   const RankSet others = late & RankSet{lanes_where(rank != context.group.rank())};
   if (is_abandoned(context)) {
-    fail_and_tell(context, {Cause::kAbandoned});
+    fail_and_notify(context, {Cause::kAbandoned});
   } else if (!has_passed(since_ns, others.any() ? context.timeout_ns : 2 * context.timeout_ns)) {
     return false;
   } else if (!context.shrink) {
-    fail_and_tell(context, detail::time_out(others.any() ? others : late, rank));
+    fail_and_notify(context, detail::time_out(others.any() ? others : late, rank));
   }
   return true;
 }
@@ -80,20 +80,21 @@ __device__ __noinline__ inline bool should_give_up(const Context& context, RankS
 // with them. Returns false if the buffer has failed instead; the caller must then signal nothing more.
 template <class Watch = NoStopwatch>
 [[nodiscard]] __device__ bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
-                                   Roll roll, Watch&& watch = {}) {
+                                   LaneRanks lane_ranks, Watch&& watch = {}) {
   constexpr unsigned kNapNs = 200;  // Leaves the memory system to the warps that have work.
   uint64_t since_ns = 0;
   const auto ready = [&] { return watch.saw(lanes.has(lane()) && load_acquire(&flags.from[lane()]) >= target); };
   const auto give_up = [&](RankSet late) {
-    watch.note(roll.rank_at(lane()));
-    return should_give_up(context, late, roll.rank_at(lane()), since_ns);
+    watch.note(lane_ranks.rank_at(lane()));
+    return should_give_up(context, late, lane_ranks.rank_at(lane()), since_ns);
   };
   return !spin<kNapNs>(lanes, since_ns, ready, give_up).any();
 }
 
 // For ranks of our node, by seat.
-[[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet seats, uint64_t target) {
-  return wait(context, flags, seats, target, context.group.neighbours());
+[[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet local_ranks,
+                                          uint64_t target) {
+  return wait(context, flags, local_ranks, target, context.group.neighbours());
 }
 
 }  // namespace deep_ep

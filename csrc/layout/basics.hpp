@@ -17,13 +17,13 @@ constexpr int kWordBytes = 4;     // and what travels beside them in words.
 constexpr int kLineBytes = 128;
 
 template <class T>
-__host__ __device__ constexpr T ceil_div(T value, T unit) {
-  return (value + unit - 1) / unit;
+__host__ __device__ constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
 }
 
 template <class T>
-__host__ __device__ constexpr T round_up(T value, T unit) {
-  return ceil_div(value, unit) * unit;
+__host__ __device__ constexpr T round_up(T value, T divisor) {
+  return ceil_div(value, divisor) * divisor;
 }
 
 // Divides numbers below 2^31 by one that the host knows, in two instructions and not twenty.

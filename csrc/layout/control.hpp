@@ -21,7 +21,7 @@ struct Signature {
 };
 
 // What a rank tells every peer at the start of each call.
-struct alignas(kVectorBytes) Hello {
+struct alignas(kVectorBytes) CallHeader {
   Signature signature;
   uint64_t call;
   uint64_t route;  // The call that made the route in use, or 0.
@@ -31,7 +31,7 @@ struct alignas(kVectorBytes) Hello {
 
 // How many tokens one source has for its gateway on the receiver's node, for every rank, and for each of the receiver's
 // experts.
-struct Tally {
+struct TokenCounts {
   int32_t entries;
   int32_t counts[kMaxRanks + kMaxLocalExperts];
 
@@ -40,22 +40,22 @@ struct Tally {
 };
 
 // Only a call that makes a route fills in the tally.
-struct Greeting {
-  Hello hello;
-  Tally tally;
+struct Handshake {
+  CallHeader header;
+  TokenCounts counts;
 
-  __host__ __device__ static int bytes_with_tally(int ranks, int local_experts) {
-    return round_up<int>(sizeof(Hello) + sizeof(int32_t) * (1 + ranks + local_experts), kVectorBytes);
+  __host__ __device__ static int bytes_with_counts(int ranks, int local_experts) {
+    return round_up<int>(sizeof(CallHeader) + sizeof(int32_t) * (1 + ranks + local_experts), kVectorBytes);
   }
 };
 
 // State that only the owner's kernels touch. It lives on the device so that a replayed CUDA graph carries on from
 // wherever the previous call left off.
 struct Progress {
-  uint64_t calls;   // Kernels that have finished.
-  uint64_t stamps;  // Flag values that they have used up.
+  uint64_t calls;                 // Kernels that have finished.
+  uint64_t last_sequence_number;  // Flag values that they have used up.
   uint32_t blocks_done;
-  uint32_t bad_entries;  // Records begun.
+  uint32_t bad_inputs;  // Records begun.
   alignas(kLineBytes) uint32_t producer_claims;
   alignas(kLineBytes) uint32_t consumer_claims;
   alignas(kLineBytes) uint32_t link_claims;
@@ -65,8 +65,8 @@ struct Progress {
 struct Health {
   static constexpr uint32_t kFailed = 0xfa11ed;
 
-  uint32_t failed;     // 0 or kFailed. Anything else has been put there by the caller.
-  GroupFlags gave_up;  // A peer's notice that it has failed.
+  uint32_t failed;           // 0 or kFailed. Anything else has been put there by the caller.
+  GroupFlags peer_failures;  // A peer's notice that it has failed.
 };
 
 // The low-latency state that outlasts a reset, and so lies outside the region.
@@ -88,7 +88,7 @@ struct Control {
   // A rank can be one call (or one round of bitmaps) ahead of a peer that is still reading, but never two: hence the
   // pairs, indexed by parity.
   GroupFlags arrived[2];
-  Greeting greetings[2][kMaxRanks];
+  Handshake handshakes[2][kMaxRanks];
   Flags bitmap_sent;
   uint32_t bitmap[2][kMaxRanks][kBitmapWords];
 

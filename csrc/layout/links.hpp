@@ -21,7 +21,7 @@ struct Links {
   Divisor slots;
   int stride;
 
-  __host__ __device__ unsigned slot_of(unsigned unit) const { return unit % slots; }
+  __host__ __device__ unsigned slot_of(unsigned chunk_index) const { return chunk_index % slots; }
   __host__ __device__ byte* out(int index, unsigned slot) const { return packet(2 * index, slot); }
   __host__ __device__ byte* in(int index, unsigned slot) const { return packet(2 * index + 1, slot); }
 
@@ -36,8 +36,8 @@ struct LinkControl {
   using NodeBitmaps = uint32_t[kWarpSize][kBitmapWords];  // One source's, for each seat of a node.
 
   // The sources of small puts, by target.
-  Greeting greetings_out[2][kMaxRanks];
-  Hello hellos_out[kPhases][kMaxRanks];
+  Handshake handshakes_out[2][kMaxRanks];
+  CallHeader headers_out[kPhases][kMaxRanks];
 
   NodeBitmaps bitmaps_out[2][kMaxNodes];
   NodeBitmaps bitmaps_in[2][kMaxLinks];

@@ -9,11 +9,11 @@ namespace deep_ep {
 // The one difference between the modules' sources. In the core module a group is one node and one band, so that loops
 // over bands, and whatever concerns the network, compile to nothing.
 constexpr bool kAcrossNodes = DEEP_EP_ACROSS_NODES;
-constexpr int kBands = kAcrossNodes ? 8 : 1;
-constexpr int kMaxRanks = kBands * kWarpSize;
+constexpr int kRankBlocks = kAcrossNodes ? 8 : 1;
+constexpr int kMaxRanks = kRankBlocks * kWarpSize;
 
-__host__ __device__ constexpr int band_of(int rank) { return kBands == 1 ? 0 : rank / kWarpSize; }
-__host__ __device__ constexpr int lane_of(int rank) { return kBands == 1 ? rank : rank % kWarpSize; }
+__host__ __device__ constexpr int rank_block_of(int rank) { return kRankBlocks == 1 ? 0 : rank / kWarpSize; }
+__host__ __device__ constexpr int lane_of(int rank) { return kRankBlocks == 1 ? rank : rank % kWarpSize; }
 
 // A bit for each lane.
 struct RankSet {
@@ -32,10 +32,10 @@ struct RankSet {
 
 // A bit for each rank of the group.
 struct GroupSet {
-  RankSet bands[kBands];
+  RankSet rank_blocks[kRankBlocks];
 
-  __host__ __device__ bool has(int rank) const { return bands[band_of(rank)].has(lane_of(rank)); }
-  __host__ __device__ void add(int rank) { bands[band_of(rank)].bits |= 1u << lane_of(rank); }
+  __host__ __device__ bool has(int rank) const { return rank_blocks[rank_block_of(rank)].has(lane_of(rank)); }
+  __host__ __device__ void add(int rank) { rank_blocks[rank_block_of(rank)].bits |= 1u << lane_of(rank); }
 };
 
 // A word for each lane, written by one rank alone and polled only by the window's owner. Values never decrease, so
@@ -46,9 +46,9 @@ struct alignas(kLineBytes) Flags {
 
 // A word for each rank of the group.
 struct GroupFlags {
-  Flags bands[kBands];
+  Flags rank_blocks[kRankBlocks];
 
-  __host__ __device__ uint64_t* from(int rank) { return &bands[band_of(rank)].from[lane_of(rank)]; }
+  __host__ __device__ uint64_t* from(int rank) { return &rank_blocks[rank_block_of(rank)].from[lane_of(rank)]; }
 };
 
 }  // namespace deep_ep

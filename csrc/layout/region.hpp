@@ -26,42 +26,42 @@ constexpr int kMaxTopk = kWarpSize;  // Lane k of a warp looks after column k.
 constexpr int kScaleGroup = 128;     // Channels that share an FP8 scale.
 
 // All state that ranks must agree on. All zeros is the state before the first call, so zeroing it everywhere resets.
-struct Ledger {
+struct LowLatencyState {
   static constexpr int kHintedBytes = 8192;
-  static constexpr int kBytes = kBands * kHintedBytes;
-  static constexpr int kTickets = 128;
+  static constexpr int kBytes = kRankBlocks * kHintedBytes;
+  static constexpr int kRequests = 128;
 
   // A flag has the number of a source's latest complete send to us, above a count of the next one's parts (flags.cuh).
   // A network can deliver one send before another, so across nodes each phase has its own flags.
   static constexpr int kFlagPhases = kAcrossNodes ? kPhases : 1;
   static constexpr int kCountBits = 24;
 
-  struct Band {
+  struct RankBlock {
     Flags sent[kFlagPhases];
     Flags added[kFlagPhases];  // All that we have added to our flag on each remote rank.
-    Hello hello[kPhases][kWarpSize];
+    CallHeader header[kPhases][kWarpSize];
   };
 
   Health health;
   uint64_t calls;
-  uint64_t verdicts[kBands];   // Whose data the latest receive took.
-  uint64_t tickets[kTickets];  // Where a send leaves its call number for its own receive.
-  Band bands[kBands];          // Last, so that a small group's state lies within even the smallest region.
+  uint64_t decisions[kRankBlocks];        // Whose data the latest receive took.
+  uint64_t number_by_request[kRequests];  // Where a send leaves its call number for its own receive.
+  RankBlock rank_blocks[kRankBlocks];     // Last, so that a small group's state lies within even the smallest region.
 
   __host__ __device__ uint64_t* sent(uint64_t call, int source) {
-    return &bands[band_of(source)].sent[call % kFlagPhases].from[lane_of(source)];
+    return &rank_blocks[rank_block_of(source)].sent[call % kFlagPhases].from[lane_of(source)];
   }
   __host__ __device__ uint64_t* added(uint64_t call, int target) {
-    return &bands[band_of(target)].added[call % kFlagPhases].from[lane_of(target)];
+    return &rank_blocks[rank_block_of(target)].added[call % kFlagPhases].from[lane_of(target)];
   }
-  __host__ __device__ Hello& hello(int phase, int source) {
-    return bands[band_of(source)].hello[phase][lane_of(source)];
+  __host__ __device__ CallHeader& header(int phase, int source) {
+    return rank_blocks[rank_block_of(source)].header[phase][lane_of(source)];
   }
 };
-static_assert(sizeof(Ledger) <= Ledger::kBytes);
+static_assert(sizeof(LowLatencyState) <= LowLatencyState::kBytes);
 
 // What a source says about one (token, top-k column) to one destination.
-struct alignas(8) Record {
+struct alignas(8) RoutingRecord {
   int16_t expert;    // Local to the destination, or -1.
   uint16_t ordinal;  // Among the source's tokens for that expert.
   uint32_t pair;     // Among the source's records that have an expert, in no particular order.
@@ -82,19 +82,21 @@ struct Shape {
 class Region {
  public:
   // A staging area has the size of this many shares, or of a phase if that is less.
-  static constexpr int kStagedShares = 32;
+  static constexpr int kStagedSegments = 32;
 
   // Serves these sizes at any top-k.
   static size_t bytes_needed(int ranks, int capacity, int hidden, int local_experts) {
-    const Region widest(nullptr, Ledger::kBytes, nullptr, {ranks, capacity, hidden, {local_experts, kMaxTopk}});
+    const Region widest(nullptr, LowLatencyState::kBytes, nullptr,
+                        {ranks, capacity, hidden, {local_experts, kMaxTopk}});
     const size_t messages = size_t(capacity) * widest.message_stride_, headers = size_t(ranks) * widest.messages_at_;
     const size_t dispatch = headers + ranks * messages, combine = size_t(capacity) * kMaxTopk * widest.row_bytes;
-    const size_t staged = kAcrossNodes ? ranks * ceil_div<size_t>(headers + messages, kStagedShares) : 0;
-    return Ledger::kBytes + kPhases * round_up<size_t>(std::max({dispatch, combine, staged}), ranks * kLineBytes);
+    const size_t staged = kAcrossNodes ? ranks * ceil_div<size_t>(headers + messages, kStagedSegments) : 0;
+    return LowLatencyState::kBytes +
+           kPhases * round_up<size_t>(std::max({dispatch, combine, staged}), ranks * kLineBytes);
   }
 
   static size_t staging_bytes(size_t region_bytes, int ranks) {
-    return kPhases * share_bytes(region_bytes, ranks) * std::min(ranks, kStagedShares);
+    return kPhases * segment_bytes(region_bytes, ranks) * std::min(ranks, kStagedSegments);
   }
 
   Region(byte* base, size_t bytes, byte* staging, const Shape& shape)
@@ -103,37 +105,40 @@ class Region {
                         ? 0
                         : shape.hidden / kScaleGroup / (shape.cast == Cast::kFp8Ue8m0 ? kWordBytes : 1)),
         records_at_(round_up<int>(sizeof(int32_t) * (shape.experts.per_rank + 1), kLineBytes)),
-        messages_at_(records_at_ + round_up<int>(sizeof(Record) * shape.capacity * shape.experts.topk, kLineBytes)),
+        messages_at_(records_at_ +
+                     round_up<int>(sizeof(RoutingRecord) * shape.capacity * shape.experts.topk, kLineBytes)),
         message_stride_(round_up(row_bytes + scale_words * kWordBytes, kLineBytes)),
         ranks_(shape.ranks),
-        share_bytes_(share_bytes(bytes, shape.ranks)),
-        phase_bytes_(share_bytes_ * shape.ranks),
+        segment_bytes_(segment_bytes(bytes, shape.ranks)),
+        phase_bytes_(segment_bytes_ * shape.ranks),
         staged_bytes_(staging_bytes(bytes, shape.ranks) / kPhases),
         base_(base),
         staging_(staging) {}
 
-  __host__ __device__ Ledger& ledger() const { return *reinterpret_cast<Ledger*>(base_); }
+  __host__ __device__ LowLatencyState& state() const { return *reinterpret_cast<LowLatencyState*>(base_); }
 
   // Tokens for each local expert, and after them the number of pairs.
   __host__ __device__ int32_t* counts(int phase, int source) const {
-    return reinterpret_cast<int32_t*>(share(phase, source));
+    return reinterpret_cast<int32_t*>(segment(phase, source));
   }
   // The same place in the next source's share.
-  __host__ __device__ const int32_t* in_next_share(const int32_t* at) const {
-    return reinterpret_cast<const int32_t*>(reinterpret_cast<const byte*>(at) + share_bytes_);
+  __host__ __device__ const int32_t* in_next_segment(const int32_t* at) const {
+    return reinterpret_cast<const int32_t*>(reinterpret_cast<const byte*>(at) + segment_bytes_);
   }
   // [tokens][topk]
-  __host__ __device__ Record* records(int phase, int source) const { return records_after(counts(phase, source)); }
-  __host__ __device__ Record* records_after(int32_t* counts) const {
-    return reinterpret_cast<Record*>(reinterpret_cast<byte*>(counts) + records_at_);
+  __host__ __device__ RoutingRecord* records(int phase, int source) const {
+    return records_after(counts(phase, source));
+  }
+  __host__ __device__ RoutingRecord* records_after(int32_t* counts) const {
+    return reinterpret_cast<RoutingRecord*>(reinterpret_cast<byte*>(counts) + records_at_);
   }
   // | row | scales |
   __host__ __device__ byte* message(int phase, int source, int token) const {
-    return share(phase, source) + messages_at_ + size_t(token) * message_stride_;
+    return segment(phase, source) + messages_at_ + size_t(token) * message_stride_;
   }
   // `slot` is token x topk + column.
   __host__ __device__ byte* returned_row(int phase, int slot) const {
-    return share(phase, 0) + size_t(slot) * row_bytes;
+    return segment(phase, 0) + size_t(slot) * row_bytes;
   }
 
   __host__ __device__ int32_t* staged_counts(int phase, int target) const {
@@ -146,8 +151,8 @@ class Region {
   size_t staged_rows() const { return staged_bytes_ / row_bytes; }
 
   // What a put carries.
-  __host__ __device__ int header_bytes(int records) const {
-    return round_up<int>(records_at_ + sizeof(Record) * records, kVectorBytes);
+  __host__ __device__ int routing_bytes(int records) const {
+    return round_up<int>(records_at_ + sizeof(RoutingRecord) * records, kVectorBytes);
   }
   __host__ __device__ int message_bytes() const { return row_bytes + scale_words * kWordBytes; }
 
@@ -155,17 +160,17 @@ class Region {
   int scale_words;
 
  private:
-  static size_t share_bytes(size_t region_bytes, int ranks) {
-    return (region_bytes - Ledger::kBytes) / (kPhases * ranks * kLineBytes) * kLineBytes;
+  static size_t segment_bytes(size_t region_bytes, int ranks) {
+    return (region_bytes - LowLatencyState::kBytes) / (kPhases * ranks * kLineBytes) * kLineBytes;
   }
 
   __host__ __device__ byte* staged(int phase) const { return staging_ + phase * staged_bytes_; }
-  __host__ __device__ byte* share(int phase, int source) const {
-    return base_ + Ledger::kBytes + phase * phase_bytes_ + source * share_bytes_;
+  __host__ __device__ byte* segment(int phase, int source) const {
+    return base_ + LowLatencyState::kBytes + phase * phase_bytes_ + source * segment_bytes_;
   }
 
   int records_at_, messages_at_, message_stride_, ranks_;
-  size_t share_bytes_, phase_bytes_, staged_bytes_;
+  size_t segment_bytes_, phase_bytes_, staged_bytes_;
   byte *base_, *staging_;
 };
 

@@ -5,7 +5,7 @@
 
 namespace deep_ep {
 
-constexpr int kMaxPieceBytes = 16 << 10;
+constexpr int kMaxChunkBytes = 16 << 10;
 
 // What belongs to a token. Only `rows` is always there.
 struct Payload {
@@ -17,35 +17,35 @@ struct Payload {
 //   | piece 0 | indices | weights | scales |      | piece 1 |      ...
 struct Packet {
   int row_bytes;
-  int piece_bytes;  // The last piece may be shorter.
-  Divisor pieces;
+  int chunk_bytes;  // The last piece may be shorter.
+  Divisor chunks_per_row;
   int indices_at, weights_at, scales_at;
   int full_bytes;  // A piece with its trailer.
   int trailers;    // The pieces that have one.
 
-  static Packet of(const Payload& payload, int max_piece_bytes, bool trail_all) {
+  static Packet of(const Payload& payload, int max_chunk_bytes, bool trail_all) {
     Packet packet;
     packet.row_bytes = payload.rows.row_bytes;
-    const int even_share = ceil_div(packet.row_bytes, ceil_div(packet.row_bytes, max_piece_bytes));
-    packet.piece_bytes = even_share == packet.row_bytes ? even_share : round_up(even_share, kLineBytes);
-    packet.pieces = Divisor(ceil_div(packet.row_bytes, packet.piece_bytes));
-    packet.indices_at = packet.piece_bytes;
+    const int even_bytes = ceil_div(packet.row_bytes, ceil_div(packet.row_bytes, max_chunk_bytes));
+    packet.chunk_bytes = even_bytes == packet.row_bytes ? even_bytes : round_up(even_bytes, kLineBytes);
+    packet.chunks_per_row = Divisor(ceil_div(packet.row_bytes, packet.chunk_bytes));
+    packet.indices_at = packet.chunk_bytes;
     packet.weights_at = packet.indices_at + payload.indices.row_bytes;
     packet.scales_at = packet.weights_at + payload.weights.row_bytes;
     packet.full_bytes = round_up(packet.scales_at + payload.scales.row_bytes, kVectorBytes);
-    packet.trailers = packet.full_bytes == packet.piece_bytes ? 0 : trail_all ? int(packet.pieces) : 1;
+    packet.trailers = packet.full_bytes == packet.chunk_bytes ? 0 : trail_all ? int(packet.chunks_per_row) : 1;
     return packet;
   }
 
   __host__ __device__ int stride() const { return round_up(full_bytes, kLineBytes); }
-  __host__ __device__ bool has_trailer(int piece) const { return piece < trailers; }
-  __host__ __device__ int offset_in_row(int piece) const { return piece * piece_bytes; }
-  __host__ __device__ int bytes_of_row(int piece) const {
-    const int rest = row_bytes - offset_in_row(piece);
-    return rest < piece_bytes ? rest : piece_bytes;
+  __host__ __device__ bool has_trailer(int chunk_in_row) const { return chunk_in_row < trailers; }
+  __host__ __device__ int offset_in_row(int chunk_in_row) const { return chunk_in_row * chunk_bytes; }
+  __host__ __device__ int bytes_of_row(int chunk_in_row) const {
+    const int rest = row_bytes - offset_in_row(chunk_in_row);
+    return rest < chunk_bytes ? rest : chunk_bytes;
   }
-  __host__ __device__ int bytes_on_wire(int piece) const {
-    return has_trailer(piece) ? full_bytes : bytes_of_row(piece);
+  __host__ __device__ int bytes_on_wire(int chunk_in_row) const {
+    return has_trailer(chunk_in_row) ? full_bytes : bytes_of_row(chunk_in_row);
   }
 };
 
@@ -57,7 +57,7 @@ struct Ring {
   int parts;
   int part_stride;
 
-  __host__ __device__ unsigned slot_of(unsigned unit) const { return unit % slots; }
+  __host__ __device__ unsigned slot_of(unsigned chunk_index) const { return chunk_index % slots; }
   __host__ __device__ byte* part(unsigned slot, int index = 0) const {
     return base + (size_t{slot} * parts + index) * part_stride;
   }

@@ -21,7 +21,7 @@ struct Traffic {
 
 struct CallRecord {
   uint64_t start_ns[kSpans], end_ns[kSpans];
-  uint64_t sequence;
+  uint64_t call_number;
   uint64_t busiest_expert;  // Its rows << 32 | its number on this rank
   float waited_ns[kSpans];  // For the last of the peers.
   uint32_t operation, tokens, row_bytes, failed;
@@ -34,8 +34,9 @@ struct CallRecord {
 struct alignas(kLineBytes) TraceRing {
   static constexpr int kSlots = 1 << 14;
 
-  uint64_t calls;                      // Records so far. The next is all zeros, so that any block can add to it.
-  uint64_t tickets[Ledger::kTickets];  // Where a send leaves the number of its record for its own receive.
+  uint64_t calls;  // Records so far. The next is all zeros, so that any block can add to it.
+  uint64_t number_by_request[LowLatencyState::kRequests];  // Where a send leaves the number of its record for its own
+                                                           // receive.
 
   __host__ __device__ CallRecord& record(uint64_t number, int ranks) {
     return *reinterpret_cast<CallRecord*>(reinterpret_cast<byte*>(this + 1) +

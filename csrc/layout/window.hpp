@@ -19,8 +19,8 @@ struct WindowLayout {
   static WindowLayout of(size_t nvl_bytes, size_t rdma_bytes, bool low_latency, int ranks, int most_links) {
     if (!kAcrossNodes) return {nvl_bytes, rdma_bytes, 0, 0};
     // Size hints allow for the core module's ledger. The rest of a larger one is made up for past the caller's view.
-    const size_t region_bytes = rdma_bytes + Ledger::kBytes - Ledger::kHintedBytes;
-    const bool stages = low_latency && rdma_bytes > Ledger::kHintedBytes;
+    const size_t region_bytes = rdma_bytes + LowLatencyState::kBytes - LowLatencyState::kHintedBytes;
+    const bool stages = low_latency && rdma_bytes > LowLatencyState::kHintedBytes;
     return {nvl_bytes, region_bytes, nvl_bytes ? Links::bytes(most_links) : 0,
             stages ? Region::staging_bytes(region_bytes, ranks) : 0};
   }

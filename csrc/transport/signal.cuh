@@ -30,13 +30,13 @@ __device__ inline void release_writes() {
 
 // Anywhere in the group, by rank:
 
-__device__ inline int lane_rank(int band) { return band * kWarpSize + lane(); }
+__device__ inline int lane_rank(int rank_block) { return rank_block * kWarpSize + lane(); }
 
 // By a block of 32 warps, which take a rank each.
 template <class Work>
 __device__ void for_each_rank(const Group& group, Work work) {
-  for (int band = 0; band < group.bands(); ++band) {
-    if (const int rank = band * kWarpSize + warp(); rank < group.size()) work(rank);
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    if (const int rank = rank_block * kWarpSize + warp(); rank < group.size()) work(rank);
   }
 }
 
@@ -45,12 +45,12 @@ __device__ inline void signal_word(const Group& group, uint64_t* word, int to, u
   if (group.is_mapped(to)) {
     store_relaxed(group.at(to, word), value);
   } else {
-    network::signal({word, value}, group.directory.pe[to]);
+    network::signal({word, value}, group.topology.pe[to]);
   }
 }
 
-__device__ inline void signal(const Group& group, GroupFlags& flags, int band, RankSet to, uint64_t value) {
-  if (to.has(lane())) signal_word(group, flags.from(group.rank()), lane_rank(band), value);
+__device__ inline void signal(const Group& group, GroupFlags& flags, int rank_block, RankSet to, uint64_t value) {
+  if (to.has(lane())) signal_word(group, flags.from(group.rank()), lane_rank(rank_block), value);
 }
 
 }  // namespace deep_ep

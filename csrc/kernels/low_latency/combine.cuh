@@ -15,16 +15,17 @@ namespace detail {
 // A warp's way of sending whole rows across nodes. It has every so-manyth row of the staging area to itself.
 class RowSender {
  public:
-  __device__ void send(const LowLatencyCombineParams& p, const Turn& turn, int home, byte* slot, const byte* row) {
+  __device__ void send(const LowLatencyCombineParams& p, const LowLatencyCall& call, int home, byte* slot,
+                       const byte* row) {
     const Group& group = p.context.group;
     if (group.is_mapped(home)) return copy_vectors(group.at(home, slot), row, p.region.row_bytes);
     if (lap_ == p.staged_laps) {
       network::quiet();  // Our earlier puts have read the rows that we are about to overwrite.
       lap_ = 0;
     }
-    byte* staged = p.region.staged_row(turn.phase, lap_++ * gridDim.x * workers() + first_warp_item(gridDim.x));
+    byte* staged = p.region.staged_row(call.phase, lap_++ * gridDim.x * workers() + first_warp_item(gridDim.x));
     copy_vectors(staged, row, p.region.row_bytes);
-    put_counted(p, turn.number, home, slot, staged, p.region.row_bytes);
+    put_counted(p, call.number, home, slot, staged, p.region.row_bytes);
   }
 
  private:
@@ -37,35 +38,37 @@ class RowSender {
 template <bool kTraced>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
     combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
-  __shared__ Door door;
-  if (!is_worker()) return keep_send_door<kTraced>(p, door, p.returns);
-  const Cut& cut = p.send_cut;
+  __shared__ ControlChannel channel;
+  if (!is_worker()) return control_send<kTraced>(p, channel, p.returns);
+  const Chunking& chunking = p.send_chunking;
   // Entries are read before the count is known, so possibly past it.
-  const auto entry_of = [&](unsigned item) { return p.returns->entries()[min(item / cut.pieces, p.most_entries - 1)]; };
+  const auto entry_of = [&](unsigned item) {
+    return p.returns->entries()[min(item / chunking.chunks_per_row, p.most_entries - 1)];
+  };
   unsigned item = first_warp_item(gridDim.x);
   ReturnList::Entry next = entry_of(item);
   const unsigned count = p.returns->count;
 
-  const Turn turn = door.await_turn();
+  const LowLatencyCall call = channel.await_call();
   detail::RowSender sender;
 #pragma unroll 1
-  while (item < count * cut.pieces) {
-    const unsigned piece = item % cut.pieces;
-    Stretch stretch(cut, piece);
+  while (item < count * chunking.chunks_per_row) {
+    const unsigned chunk_in_row = item % chunking.chunks_per_row;
+    RowChunk chunk(chunking, chunk_in_row);
     const ReturnList::Entry entry = next;
     next = entry_of(item += gridDim.x * workers());
-    if (!turn.ranks.has(entry.home)) continue;
+    if (!call.ranks.has(entry.home)) continue;
     const byte* row = p.x + size_t{entry.row} * p.region.row_bytes;
-    byte* slot = p.region.returned_row(turn.phase, entry.slot);
+    byte* slot = p.region.returned_row(call.phase, entry.slot);
     if constexpr (kAcrossNodes) {
-      sender.send(p, turn, entry.home, slot, row);
+      sender.send(p, call, entry.home, slot, row);
     } else {
-      stretch.load(row);
-      stretch.store(p.context.group.at(entry.home, slot));
+      chunk.load(row);
+      chunk.store(p.context.group.at(entry.home, slot));
     }
-    if (kTraced && piece == 0 && lane() == 0) record_row(*turn.record, entry.home);
+    if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, entry.home);
   }
-  Door::leave();
+  ControlChannel::leave();
 }
 
 namespace detail {
@@ -116,33 +119,33 @@ __device__ uint4 weighted_sum(const Exchange& p, const byte* slot, unsigned colu
 template <bool kTraced, class T>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
     combine_receive_kernel(const __grid_constant__ LowLatencyCombineParams p) {
-  __shared__ Door door;
-  if (!is_worker()) return keep_receive_door<kTraced>(p, door, p.returns);
-  const Cut& cut = p.receive_cut;
-  Turn turn;
+  __shared__ ControlChannel channel;
+  if (!is_worker()) return control_receive<kTraced>(p, channel, p.returns);
+  const Chunking& chunking = p.receive_chunking;
+  LowLatencyCall call;
   unsigned item = first_warp_item(gridDim.x);
 #pragma unroll 1
   for (bool admitted = false;; admitted = true) {  // Even a warp without work has to pass the door.
-    const unsigned token = item / cut.pieces, at = item % cut.pieces * kWarpSize + lane();
+    const unsigned token = item / chunking.chunks_per_row, at = item % chunking.chunks_per_row * kWarpSize + lane();
     const detail::Columns columns(p, token);
-    if (!admitted) turn.phase = door.await_phase();
+    if (!admitted) call.phase = channel.await_phase();
 
     // The first sum assumes that all ranks take part. If the doorman finds otherwise, it is taken again.
-    const unsigned served = admitted ? columns.served_by(turn.ranks) : columns.named();
-    const byte* slot = p.region.returned_row(turn.phase, token * p.topk) + at * kVectorBytes;
-    const uint4 sum = detail::weighted_sum<T>(p, slot, served, columns.weight, at < cut.vectors);
+    const unsigned served = admitted ? columns.served_by(call.ranks) : columns.named();
+    const byte* slot = p.region.returned_row(call.phase, token * p.topk) + at * kVectorBytes;
+    const uint4 sum = detail::weighted_sum<T>(p, slot, served, columns.weight, at < chunking.vectors);
     if (!admitted) {
-      turn = door.await_turn();
-      if (columns.served_by(turn.ranks) != served) continue;
+      call = channel.await_call();
+      if (columns.served_by(call.ranks) != served) continue;
     }
 
-    if (token < p.tokens && at < cut.vectors) {
+    if (token < p.tokens && at < chunking.vectors) {
       const uint4 poison{~0u, ~0u, ~0u, ~0u};
-      reinterpret_cast<uint4*>(p.out)[size_t{token} * cut.vectors + at] = turn.ok ? sum : poison;
+      reinterpret_cast<uint4*>(p.out)[size_t{token} * chunking.vectors + at] = call.ok ? sum : poison;
     }
-    if ((item += gridDim.x * workers()) >= p.tokens * cut.pieces) break;
+    if ((item += gridDim.x * workers()) >= p.tokens * chunking.chunks_per_row) break;
   }
-  if (kTraced) Door::leave();
+  if (kTraced) ControlChannel::leave();
 }
 
 }  // namespace deep_ep

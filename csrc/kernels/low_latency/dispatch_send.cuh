@@ -46,22 +46,22 @@ class Router {
   }
 
   // By the workers, once the first tokens have been marked.
-  __device__ void write_share(int target, const Turn& turn) const {
+  __device__ void write_routing(int target, const LowLatencyCall& call) const {
     const Group& group = p_.context.group;
-    int32_t* ours = p_.region.counts(turn.phase, group.rank());
-    int32_t* counts = group.is_mapped(target) ? group.at(target, ours) : p_.region.staged_counts(turn.phase, target);
-    Record* records = p_.region.records_after(counts);
+    int32_t* ours = p_.region.counts(call.phase, group.rank());
+    int32_t* counts = group.is_mapped(target) ? group.at(target, ours) : p_.region.staged_counts(call.phase, target);
+    RoutingRecord* records = p_.region.records_after(counts);
     uint32_t& pairs = counts_[p_.local_experts];
 
     for (int first = 0;; first += kTokens) {
 #pragma unroll 1
       for (unsigned at = first * p_.topk + threadIdx.x; at < end_of(first); at += threads()) {
         const int expert = local_expert(at, target);
-        records[at] =
-            expert < 0 ? Record{-1}
-                       : Record{int16_t(expert), uint16_t(before(expert, at / p_.topk - first)), atomicAdd(&pairs, 1)};
+        records[at] = expert < 0 ? RoutingRecord{-1}
+                                 : RoutingRecord{int16_t(expert), uint16_t(before(expert, at / p_.topk - first)),
+                                                 atomicAdd(&pairs, 1)};
       }
-      Door::sync_workers();
+      ControlChannel::sync_workers();
 
       const bool last = first + kTokens >= p_.tokens;
 #pragma unroll 1
@@ -73,15 +73,15 @@ class Router {
         if (last) counts[expert] = count;
       }
       if (last) break;
-      Door::sync_workers();
+      ControlChannel::sync_workers();
       mark(target, first + kTokens);
-      Door::sync_workers();
+      ControlChannel::sync_workers();
     }
     if (threadIdx.x == 0) counts[p_.local_experts] = pairs;
 
     if (group.is_mapped(target)) return;
-    Door::sync_workers();
-    if (warp() == 0) put_counted(p_, turn.number, target, ours, counts, p_.region.header_bytes(p_.tokens * p_.topk));
+    ControlChannel::sync_workers();
+    if (warp() == 0) put_counted(p_, call.number, target, ours, counts, p_.region.routing_bytes(p_.tokens * p_.topk));
   }
 
  private:
@@ -111,18 +111,19 @@ template <class T>
 class Outgoing {
  public:
   // A unit is one piece of a token, which a block sends with a vector in each thread.
-  __device__ void load(const LowLatencyDispatchParams& p, unsigned unit) {
-    const Cut& cut = p.send_cut;
-    token_ = unit / cut.pieces;
-    at_ = unit % cut.pieces * cut.per_piece + threadIdx.x;
-    inside_ = threadIdx.x < cut.per_piece && at_ < cut.vectors;
+  __device__ void load(const LowLatencyDispatchParams& p, unsigned chunk_index) {
+    const Chunking& chunking = p.send_chunking;
+    token_ = chunk_index / chunking.chunks_per_row;
+    at_ = chunk_index % chunking.chunks_per_row * chunking.per_chunk + threadIdx.x;
+    inside_ = threadIdx.x < chunking.per_chunk && at_ < chunking.vectors;
 
     constexpr int kReads = std::is_void_v<T> ? 1 : 2;
     uint4 read[kReads] = {};
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
       if (inside_)
-        read[i] = load_vector(reinterpret_cast<const uint4*>(p.x) + (size_t{token_} * cut.vectors + at_) * kReads + i);
+        read[i] =
+            load_vector(reinterpret_cast<const uint4*>(p.x) + (size_t{token_} * chunking.vectors + at_) * kReads + i);
     }
     const int64_t id = column_id(p, token_);
     if constexpr (std::is_void_v<T>) {
@@ -131,50 +132,52 @@ class Outgoing {
       value_ = quantize<T>(read[0], read[1], p.shape.cast != Cast::kFp8);
     }
     const int owner = unsigned(id) / p.local_experts;
-    for (int band = 0; band < p.context.group.bands(); ++band) {
-      const bool in_band = is_expert(p, id) && band_of(owner) == band;
-      ranks_.bands[band] = {__reduce_or_sync(kAllLanes, in_band ? 1u << lane_of(owner) : 0)};
+    for (int rank_block = 0; rank_block < p.context.group.rank_blocks(); ++rank_block) {
+      const bool in_rank_block = is_expert(p, id) && rank_block_of(owner) == rank_block;
+      ranks_.rank_blocks[rank_block] = {__reduce_or_sync(kAllLanes, in_rank_block ? 1u << lane_of(owner) : 0)};
     }
     check_expert(p, id, token_);
   }
 
-  __device__ void push(const LowLatencyDispatchParams& p, const Turn& turn) const {
+  __device__ void push(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
     const Group& group = p.context.group;
-    byte* ours = p.region.message(turn.phase, group.rank(), token_);
+    byte* ours = p.region.message(call.phase, group.rank(), token_);
     bool goes_far = false;
-    for_each_target(p, turn, inside_, [&](int target) {
+    for_each_target(p, call, inside_, [&](int target) {
       if (group.is_mapped(target)) return store(p, group.at(target, ours));
       goes_far = true;
     });
-    if (goes_far) store(p, p.region.staged_message(turn.phase, token_));
+    if (goes_far) store(p, p.region.staged_message(call.phase, token_));
   }
 
-  __device__ void record(const LowLatencyDispatchParams& p, const Turn& turn) const {
+  __device__ void record(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
     if (at_ >= kWarpSize) return;  // That leaves the first warp of the first piece.
-    for (int band = 0; band < p.context.group.bands(); ++band) {
-      if ((ranks_.bands[band] & turn.ranks.bands[band]).has(lane())) record_row(*turn.record, lane_rank(band));
+    for (int rank_block = 0; rank_block < p.context.group.rank_blocks(); ++rank_block) {
+      if ((ranks_.rank_blocks[rank_block] & call.ranks.rank_blocks[rank_block]).has(lane()))
+        record_row(*call.record, lane_rank(rank_block));
     }
   }
 
   // By the workers, once they have pushed all pieces of the token. They take its remote ranks in turn.
-  __device__ void put(const LowLatencyDispatchParams& p, const Turn& turn) const {
+  __device__ void put(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
     const Group& group = p.context.group;
-    Door::sync_workers();
+    ControlChannel::sync_workers();
     int puts = 0;
-    for_each_target(p, turn, true, [&](int target) {
+    for_each_target(p, call, true, [&](int target) {
       if (group.is_mapped(target) || puts++ % workers() != warp()) return;
-      put_counted(p, turn.number, target, p.region.message(turn.phase, group.rank(), token_),
-                  p.region.staged_message(turn.phase, token_), p.region.message_bytes());
+      put_counted(p, call.number, target, p.region.message(call.phase, group.rank(), token_),
+                  p.region.staged_message(call.phase, token_), p.region.message_bytes());
     });
   }
 
  private:
   template <class Visit>
-  __device__ void for_each_target(const Exchange& p, const Turn& turn, bool active, Visit visit) const {
-    for (int band = 0; band < p.context.group.bands(); ++band) {
+  __device__ void for_each_target(const Exchange& p, const LowLatencyCall& call, bool active, Visit visit) const {
+    for (int rank_block = 0; rank_block < p.context.group.rank_blocks(); ++rank_block) {
 #pragma unroll 1
-      for (RankSet left = active ? ranks_.bands[band] & turn.ranks.bands[band] : RankSet{}; left.any();) {
-        visit(band * kWarpSize + pop(left));
+      for (RankSet left = active ? ranks_.rank_blocks[rank_block] & call.ranks.rank_blocks[rank_block] : RankSet{};
+           left.any();) {
+        visit(rank_block * kWarpSize + pop(left));
       }
     }
   }
@@ -197,37 +200,39 @@ class Outgoing {
   Quantized value_;
 };
 
-__device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Door& door) {
+__device__ inline void route_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
   const Router router(p);
   router.prefetch();
-  Turn turn;
+  LowLatencyCall call;
 #pragma unroll 1
   for (int target = blockIdx.x;;) {
     router.clear();
-    Door::sync_workers();
+    ControlChannel::sync_workers();
     router.mark(target, 0);
-    target == blockIdx.x ? void(turn = door.await_turn()) : Door::sync_workers();
-    if (turn.ranks.has(target)) router.write_share(target, turn);
+    target == blockIdx.x ? void(call = channel.await_call()) : ControlChannel::sync_workers();
+    if (call.ranks.has(target)) router.write_routing(target, call);
     if ((target += p.routers) >= p.ranks) return;
-    Door::sync_workers();
+    ControlChannel::sync_workers();
   }
 }
 
 template <bool kTraced, class T>
-__device__ void send_tokens(const LowLatencyDispatchParams& p, const Door& door) {
+__device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
   // Across nodes a block takes all pieces of a token, so that it crosses in one put.
-  const unsigned run = kAcrossNodes ? unsigned{p.send_cut.pieces} : 1, first = (blockIdx.x - p.routers) * run;
-  Turn turn;
+  const unsigned run = kAcrossNodes ? unsigned{p.send_chunking.chunks_per_row} : 1,
+                 first = (blockIdx.x - p.routers) * run;
+  LowLatencyCall call;
 #pragma unroll 1
-  for (unsigned start = first; start < p.tokens * p.send_cut.pieces; start += (gridDim.x - p.routers) * run) {
+  for (unsigned start = first; start < p.tokens * p.send_chunking.chunks_per_row;
+       start += (gridDim.x - p.routers) * run) {
     Outgoing<T> outgoing;
-    for (unsigned piece = 0; piece < run; ++piece) {
-      outgoing.load(p, start + piece);
-      if (start + piece == first) turn = door.await_turn();  // Every block has a first.
-      outgoing.push(p, turn);
-      if (kTraced) outgoing.record(p, turn);
+    for (unsigned chunk_in_row = 0; chunk_in_row < run; ++chunk_in_row) {
+      outgoing.load(p, start + chunk_in_row);
+      if (start + chunk_in_row == first) call = channel.await_call();  // Every block has a first.
+      outgoing.push(p, call);
+      if (kTraced) outgoing.record(p, call);
     }
-    if (kAcrossNodes) outgoing.put(p, turn);
+    if (kAcrossNodes) outgoing.put(p, call);
   }
 }
 
@@ -236,10 +241,10 @@ __device__ void send_tokens(const LowLatencyDispatchParams& p, const Door& door)
 template <bool kTraced, class T>
 __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxSendWorkers + 1) * kWarpSize, 2)
     dispatch_send_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
-  __shared__ Door door;
-  if (!is_worker()) return keep_send_door<kTraced>(p, door, nullptr);
-  blockIdx.x < p.routers ? detail::route_tokens(p, door) : detail::send_tokens<kTraced, T>(p, door);
-  Door::leave();
+  __shared__ ControlChannel channel;
+  if (!is_worker()) return control_send<kTraced>(p, channel, nullptr);
+  blockIdx.x < p.routers ? detail::route_tokens(p, channel) : detail::send_tokens<kTraced, T>(p, channel);
+  ControlChannel::leave();
 }
 
 }  // namespace deep_ep

@@ -14,40 +14,42 @@
 namespace deep_ep {
 
 // By one thread. The number in the flag that `source` would set for `call`.
-__device__ inline uint64_t latest_send(Ledger& ledger, uint64_t call, int source) {
-  return load_acquire(ledger.sent(call, source)) >> Ledger::kCountBits;
+__device__ inline uint64_t latest_send(LowLatencyState& state, uint64_t number, int source) {
+  return load_acquire(state.sent(number, source)) >> LowLatencyState::kCountBits;
 }
 
 // Sends data of the current call to a remote rank, from the staging area.
-__device__ inline void put_counted(const Exchange& p, uint64_t call, int target, void* to, const void* from,
+__device__ inline void put_counted(const Exchange& p, uint64_t number, int target, void* to, const void* from,
                                    int bytes) {
   const Group& group = p.context.group;
-  Ledger& ledger = p.region.ledger();
-  if (lane() == 0) fetch_add(ledger.added(call, target), 1);
+  LowLatencyState& state = p.region.state();
+  if (lane() == 0) fetch_add(state.added(number, target), 1);
   release_writes();  // The staged bytes, to the network card.
-  network::put_by_warp(to, from, bytes, {ledger.sent(call, group.rank()), 1, network::Signal::kAdd},
-                       group.directory.pe[target]);
+  network::put_by_warp(to, from, bytes, {state.sent(number, group.rank()), 1, network::Signal::kAdd},
+                       group.topology.pe[target]);
 }
 
 // By one thread, which has acquired the count of puts. The signal that completes `call` on a remote rank.
-__device__ inline network::Signal balance(const Group& group, Ledger& ledger, uint64_t call, int target) {
-  const uint64_t total = call << Ledger::kCountBits, missing = total - load_relaxed(ledger.added(call, target));
-  store_relaxed(ledger.added(call, target), total);
-  return {ledger.sent(call, group.rank()), missing, network::Signal::kAdd};
+__device__ inline network::Signal completing_signal(const Group& group, LowLatencyState& state, uint64_t number,
+                                                    int target) {
+  const uint64_t total = number << LowLatencyState::kCountBits,
+                 missing = total - load_relaxed(state.added(number, target));
+  store_relaxed(state.added(number, target), total);
+  return {state.sent(number, group.rank()), missing, network::Signal::kAdd};
 }
 
 // By one thread of each block.
-__device__ inline void add_share(const Group& group, Ledger& ledger, uint64_t call, int target) {
-  const uint64_t share = blockIdx.x == 0 ? (1 << Ledger::kCountBits) - (gridDim.x - 1) : 1;
-  add_to_peer(group.at(target, ledger.sent(call, group.rank())), share);
+__device__ inline void add_increment(const Group& group, LowLatencyState& state, uint64_t number, int target) {
+  const uint64_t increment = blockIdx.x == 0 ? (1 << LowLatencyState::kCountBits) - (gridDim.x - 1) : 1;
+  add_to_peer(group.at(target, state.sent(number, group.rank())), increment);
 }
 
 // By one thread.
-__device__ inline void raise_flag(const Group& group, Ledger& ledger, uint64_t call, int target) {
+__device__ inline void raise_flag(const Group& group, LowLatencyState& state, uint64_t number, int target) {
   if (group.is_mapped(target)) {
-    store_relaxed(group.at(target, ledger.sent(call, group.rank())), call << Ledger::kCountBits);
+    store_relaxed(group.at(target, state.sent(number, group.rank())), number << LowLatencyState::kCountBits);
   } else {
-    network::signal(balance(group, ledger, call, target), group.directory.pe[target]);
+    network::signal(completing_signal(group, state, number, target), group.topology.pe[target]);
   }
 }
 

@@ -6,37 +6,37 @@
 
 namespace deep_ep {
 
-__device__ inline RankSet masked_in(const Group& group, int band) {
-  return {load_relaxed(&group.control().membership.masked.bands[band].bits)};
+__device__ inline RankSet masked_in(const Group& group, int rank_block) {
+  return {load_relaxed(&group.control().membership.masked.rank_blocks[rank_block].bits)};
 }
 
-__device__ inline RankSet unmasked_in(const Group& group, int band) {
-  return group.everyone_in(band) - masked_in(group, band);
+__device__ inline RankSet unmasked_in(const Group& group, int rank_block) {
+  return group.everyone_in(rank_block) - masked_in(group, rank_block);
 }
 
 // A masked rank may be alive and merely slow. It must not then write into slots that later calls have given to others,
 // so it gets an eviction word, which its sends check first.
-__device__ __noinline__ inline void mask(const Group& group, int band, RankSet ranks) {
+__device__ __noinline__ inline void mask(const Group& group, int rank_block, RankSet ranks) {
   Membership& membership = group.control().membership;
-  if (lane() == 0) atomicOr(&membership.masked.bands[band].bits, ranks.bits);
-  signal(group, membership.evicted, band, ranks, 1);
+  if (lane() == 0) atomicOr(&membership.masked.rank_blocks[rank_block].bits, ranks.bits);
+  signal(group, membership.evicted, rank_block, ranks, 1);
 }
 
 __global__ void mask_kernel(const __grid_constant__ MaskParams p) {
   const Group& group = p.context.group;
   Membership& membership = group.control().membership;
-  for (int band = 0; band < group.bands(); ++band) {
-    const RankSet before = unmasked_in(group, band), returning = p.unmask.bands[band] - before;
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    const RankSet before = unmasked_in(group, rank_block), returning = p.unmask.rank_blocks[rank_block] - before;
     __syncwarp();
-    mask(group, band, p.mask.bands[band] & before);
-    if (p.status && lane_rank(band) < group.size()) p.status[lane_rank(band)] = !before.has(lane());
+    mask(group, rank_block, p.mask.rank_blocks[rank_block] & before);
+    if (p.status && lane_rank(rank_block) < group.size()) p.status[lane_rank(rank_block)] = !before.has(lane());
     if (!returning.any()) continue;
 
-    if (lane() == 0) atomicAnd(&membership.masked.bands[band].bits, ~returning.bits);
+    if (lane() == 0) atomicAnd(&membership.masked.rank_blocks[rank_block].bits, ~returning.bits);
     // A rank that has kept making calls is still in step, and its next send needs to know that we are too.
-    if (returning.has(lane())) raise_flag(group, *p.ledger, p.ledger->calls, lane_rank(band));
+    if (returning.has(lane())) raise_flag(group, *p.state, p.state->calls, lane_rank(rank_block));
     network::fence();  // The eviction must not land after its repeal,
-    signal(group, membership.evicted, band, returning, 0);
+    signal(group, membership.evicted, rank_block, returning, 0);
     network::fence();  // nor that after the next eviction.
   }
 }
@@ -49,22 +49,23 @@ __device__ inline bool meet(const Context& context, GroupFlags& words, GroupSet&
   const Group& group = context.group;
   release_writes();  // What we have sent or zeroed so far is in place before a peer passes,
   network::fence();  // over the network too.
-  for (int band = 0; band < group.bands(); ++band) signal(group, words, band, ranks.bands[band], 1);
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block)
+    signal(group, words, rank_block, ranks.rank_blocks[rank_block], 1);
 
   bool complete = true;
   uint64_t since_ns = 0;
-  for (int band = 0; band < group.bands(); ++band) {
-    uint64_t* theirs = words.from(lane_rank(band));
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    uint64_t* theirs = words.from(lane_rank(rank_block));
     const RankSet absent = spin(
-        ranks.bands[band], since_ns, [&] { return load_acquire(theirs) != 0; },
+        ranks.rank_blocks[rank_block], since_ns, [&] { return load_acquire(theirs) != 0; },
         [&](RankSet) {
           return (abandoned = abandoned || is_abandoned(context)) || has_passed(since_ns, context.timeout_ns);
         });
-    ranks.bands[band] = ranks.bands[band] - absent;
-    if (ranks.bands[band].has(lane())) store_relaxed(theirs, 0);
+    ranks.rank_blocks[rank_block] = ranks.rank_blocks[rank_block] - absent;
+    if (ranks.rank_blocks[rank_block].has(lane())) store_relaxed(theirs, 0);
     if (!absent.any()) continue;
     network::fence();  // Our word must not land after its withdrawal,
-    signal(group, words, band, absent, 0);
+    signal(group, words, rank_block, absent, 0);
     network::quiet();  // nor still stand when the absent come to a later barrier.
     complete = false;
   }
@@ -79,24 +80,26 @@ __global__ void clean_kernel(const __grid_constant__ CleanParams p) {
   const Group& group = p.context.group;
   Membership& membership = group.control().membership;
   GroupSet present{};
-  for (int band = 0; band < group.bands(); ++band) {
-    present.bands[band] = unmasked_in(group, band);
-    store_relaxed(membership.zeroed.from(lane_rank(band)), 0);  // A peer's answer to a clean that we gave up on.
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    present.rank_blocks[rank_block] = unmasked_in(group, rank_block);
+    store_relaxed(membership.zeroed.from(lane_rank(rank_block)), 0);  // A peer's answer to a clean that we gave up on.
   }
 
   bool abandoned = false;
   const bool complete = detail::meet(p.context, membership.cleaning, present, abandoned);
-  for (int i = lane(); i < sizeof(Ledger) / kVectorBytes; i += kWarpSize) reinterpret_cast<uint4*>(p.ledger)[i] = {};
+  for (int i = lane(); i < sizeof(LowLatencyState) / kVectorBytes; i += kWarpSize)
+    reinterpret_cast<uint4*>(p.state)[i] = {};
   __syncwarp();
   if (!abandoned && (complete || p.context.shrink)) detail::meet(p.context, membership.zeroed, present, abandoned);
   // Peers are not told: a notice would land in their regions, which may be scratch.
   if (abandoned) return fail(p.context, {Cause::kAbandoned}, group.rank());
 
-  for (int band = 0; band < group.bands(); ++band) {
-    const RankSet absent = unmasked_in(group, band) - present.bands[band];
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    const RankSet absent = unmasked_in(group, rank_block) - present.rank_blocks[rank_block];
     __syncwarp();
     if (!absent.any()) continue;
-    p.context.shrink ? mask(group, band, absent) : fail(p.context, {Cause::kTimeout, absent, band}, group.rank());
+    p.context.shrink ? mask(group, rank_block, absent)
+                     : fail(p.context, {Cause::kTimeout, absent, rank_block}, group.rank());
   }
 }
 

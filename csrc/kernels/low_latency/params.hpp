@@ -8,14 +8,14 @@
 namespace deep_ep {
 
 // A row of `vectors` cut into even pieces, one for each warp or block that works on it.
-struct Cut {
+struct Chunking {
   int vectors;
-  int per_piece;  // A multiple of the warp size.
-  Divisor pieces;
+  int per_chunk;  // A multiple of the warp size.
+  Divisor chunks_per_row;
 
-  static Cut of(int row_bytes, int most_per_piece) {
-    const int vectors = row_bytes / kVectorBytes, pieces = ceil_div(vectors, most_per_piece);
-    return {vectors, round_up(ceil_div(vectors, pieces), kWarpSize), Divisor(pieces)};
+  static Chunking of(int row_bytes, int most_per_chunk) {
+    const int vectors = row_bytes / kVectorBytes, chunks_per_row = ceil_div(vectors, most_per_chunk);
+    return {vectors, round_up(ceil_div(vectors, chunks_per_row), kWarpSize), Divisor(chunks_per_row)};
   }
 };
 
@@ -28,10 +28,10 @@ struct Exchange {
   Region region;
   Shape shape;
   Divisor ranks, local_experts, topk;
-  Cut send_cut, receive_cut;
+  Chunking send_chunking, receive_chunking;
   bool peer_atomics;
 
-  int ticket;
+  int request_id;
   int tokens;
   const byte* x;
   const byte* ids;  // [tokens][topk]
@@ -69,12 +69,12 @@ struct LowLatencyCombineParams : Exchange {
 
 struct CleanParams {
   Context context;
-  Ledger* ledger;
+  LowLatencyState* state;
 };
 
 struct MaskParams {
   Context context;
-  Ledger* ledger;
+  LowLatencyState* state;
   GroupSet mask, unmask;
   int32_t* status;  // [ranks], or null
 };

@@ -22,14 +22,15 @@ __device__ inline bool is_expert(const Exchange& p, int64_t id) { return uint64_
 
 __device__ inline void check_expert(const Exchange& p, int64_t id, int token) {
   if (!is_expert(p, id) && id != -1)
-    report_bad_entry(p.context, {BadEntry::kNoSuchExpert, token, int(p.ranks * p.local_experts), id});
+    report_bad_input(p.context, {BadInput::kNoSuchExpert, token, int(p.ranks * p.local_experts), id});
 }
 
 // Up to kVectorsPerLane x 32 vectors of a row, in a warp's registers.
-class Stretch {
+class RowChunk {
  public:
-  __device__ Stretch(const Cut& cut, unsigned piece)
-      : first_(piece * cut.per_piece + lane()), end_(min(int(piece + 1) * cut.per_piece, cut.vectors)) {}
+  __device__ RowChunk(const Chunking& chunking, unsigned chunk_in_row)
+      : first_(chunk_in_row * chunking.per_chunk + lane()),
+        end_(min(int(chunk_in_row + 1) * chunking.per_chunk, chunking.vectors)) {}
 
   __device__ void load(const byte* row) {
 #pragma unroll

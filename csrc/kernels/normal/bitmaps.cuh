@@ -22,40 +22,41 @@ __device__ inline void push_bitmaps(const PlaceParams& p, int round) {
   const Peers& peers = p.context.group.peers;
   for (int word = warp(); word < kBitmapWords; word += warps()) {
     const int64_t token = token_of(round, word);
-    const unsigned bits = transpose(token < p.route.tokens ? p.route.departures()[token].ranks.bits : 0, peers.size);
+    const unsigned bits = transpose(token < p.route.tokens ? p.route.send_entries()[token].ranks.bits : 0, peers.size);
     if (lane() < peers.size) *peers.at(lane(), &peers.control().bitmap[round % 2][peers.rank][word]) = bits;
   }
 }
 
 [[nodiscard]] __device__ inline bool put_bitmaps(const PlaceParams& p, const Call& call, int round) {
   const Group& group = p.context.group;
-  const Directory& directory = group.directory;
+  const Topology& topology = group.topology;
   LinkControl& control = link_control(group);
   LinkControl::NodeBitmaps *in = control.bitmaps_in[round % 2], *out = control.bitmaps_out[round % 2];
   Flags& landed = control.bitmaps_landed[round % 2];
 
   for (int word = warp(); word < kBitmapWords; word += warps()) {
     const int64_t token = token_of(round, word);
-    for (int band = 0; band < group.bands(); ++band) {
-      const RankSet ranks = token < p.route.tokens ? p.route.destinations()[token].ranks.bands[band] : RankSet{};
-      const unsigned bits = transpose(ranks.bits, group.band_size(band));
-      if (const int rank = lane_rank(band); rank < group.size()) {
-        const int node = directory.node_of[rank];
-        (node == directory.node ? in[directory.own_link] : out[node])[directory.seat_of[rank]][word] = bits;
+    for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+      const RankSet ranks =
+          token < p.route.tokens ? p.route.destinations()[token].ranks.rank_blocks[rank_block] : RankSet{};
+      const unsigned bits = transpose(ranks.bits, group.rank_block_size(rank_block));
+      if (const int rank = lane_rank(rank_block); rank < group.size()) {
+        const int node = topology.node_of[rank];
+        (node == topology.node ? in[topology.own_link] : out[node])[topology.local_rank_of[rank]][word] = bits;
       }
     }
   }
   __syncthreads();
 
   bool ok = true;
-  if (const int node = warp(); node == directory.node) {
-    const RankSet links = RankSet::first(directory.links).without(directory.own_link);
-    ok = wait(p.context, landed, links, call.stamp(round), group.sources());
-  } else if (node < directory.nodes) {
-    const int link = directory.our_link_on[node];
+  if (const int node = warp(); node == topology.node) {
+    const RankSet links = RankSet::first(topology.links).without(topology.own_link);
+    ok = wait(p.context, landed, links, call.sequence_number(round), group.sources());
+  } else if (node < topology.nodes) {
+    const int link = topology.our_link_on[node];
     release_writes();  // To the network card.
-    network::put_by_warp(in[link], out[node], directory.node_size[node] * sizeof(out[node][0]),
-                         {&landed.from[link], call.stamp(round)}, directory.pe[directory.gateway[node]]);
+    network::put_by_warp(in[link], out[node], topology.node_size[node] * sizeof(out[node][0]),
+                         {&landed.from[link], call.sequence_number(round)}, topology.pe[topology.gateway[node]]);
   }
   return __syncthreads_and(ok);
 }
@@ -65,17 +66,17 @@ __device__ inline void hand_out_bitmaps(const PlaceParams& p, int round) {
   const Group& group = p.context.group;
   const Peers& peers = group.peers;
   LinkControl& control = link_control(group);
-  for (int i = threadIdx.x; i < group.directory.links * kBitmapWords; i += blockDim.x) {
-    const int link = i / kBitmapWords, word = i % kBitmapWords, source = group.directory.source[link];
+  for (int i = threadIdx.x; i < group.topology.links * kBitmapWords; i += blockDim.x) {
+    const int link = i / kBitmapWords, word = i % kBitmapWords, source = group.topology.source[link];
     const int64_t rest = p.route.tokens - (int64_t{round} * Numbering::kTokens + word * kWarpSize);
     uint32_t entering = source == group.rank() && rest > 0 ? RankSet::first(min(rest, int64_t{kWarpSize})).bits : 0;
-    for (int seat = 0; seat < peers.size; ++seat) {
-      const uint32_t bits = control.bitmaps_in[round % 2][link][seat][word];
-      *peers.at(seat, &peers.control().bitmap[round % 2][source][word]) = bits;
+    for (int local_rank = 0; local_rank < peers.size; ++local_rank) {
+      const uint32_t bits = control.bitmaps_in[round % 2][link][local_rank][word];
+      *peers.at(local_rank, &peers.control().bitmap[round % 2][source][word]) = bits;
       entering |= bits;
     }
-    for (int seat = 0; seat < peers.size; ++seat)
-      *peers.at(seat, &control.entering[round % 2][source][word]) = entering;
+    for (int local_rank = 0; local_rank < peers.size; ++local_rank)
+      *peers.at(local_rank, &control.entering[round % 2][source][word]) = entering;
   }
 }
 
@@ -94,8 +95,8 @@ __device__ inline void hand_out_bitmaps(const PlaceParams& p, int round) {
   bool ok = true;
   if (const Peers& peers = p.context.group.peers; warp() == 0) {
     release_writes();  // The block's bitmaps, before the flag.
-    signal(peers, peers.control().bitmap_sent, peers.everyone(), call.stamp(round));
-    ok = wait(p.context, peers.control().bitmap_sent, peers.everyone(), call.stamp(round));
+    signal(peers, peers.control().bitmap_sent, peers.everyone(), call.sequence_number(round));
+    ok = wait(p.context, peers.control().bitmap_sent, peers.everyone(), call.sequence_number(round));
   }
   return __syncthreads_and(ok);
 }

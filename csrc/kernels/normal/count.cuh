@@ -31,18 +31,18 @@ __device__ inline void pack_membership(const CountParams& p, OwnCounts& own) {
   for (int64_t token = threadIdx.x; token - lane() < p.route.tokens; token += blockDim.x) {
     const bool exists = token < p.route.tokens;
     GroupSet members{};
-    for (int band = 0; exists && band < group.bands(); ++band) {
-      const bool* row = p.membership + token * ranks + band * kWarpSize;
+    for (int rank_block = 0; exists && rank_block < group.rank_blocks(); ++rank_block) {
+      const bool* row = p.membership + token * ranks + rank_block * kWarpSize;
       unsigned bits = 0;
-      for (int i = 0; i < group.band_size(band); ++i) bits |= unsigned{row[i]} << i;
-      members.bands[band] = {bits};
+      for (int i = 0; i < group.rank_block_size(rank_block); ++i) bits |= unsigned{row[i]} << i;
+      members.rank_blocks[rank_block] = {bits};
     }
     const RankSet nodes = count_members(group, members, own.per_rank, own.per_node);
     if (!exists) continue;
     if constexpr (kAcrossNodes) {
       p.route.destinations()[token] = {members, nodes};
     } else {
-      p.route.departures()[token] = {members.bands[0], -1};
+      p.route.send_entries()[token] = {members.rank_blocks[0], -1};
     }
   }
 }
@@ -61,49 +61,49 @@ __device__ void check_expert_ids(const CountParams& p) {
       if (id < -1 || id >= experts) bad = i;
     }
     const int64_t at = min(first + bad * kRoutingThreads, entries - 1);
-    if (bad >= 0) report_bad_entry(p.context, {BadEntry::kNoSuchExpert, int(at / p.experts.topk), experts, ids[at]});
+    if (bad >= 0) report_bad_input(p.context, {BadInput::kNoSuchExpert, int(at / p.experts.topk), experts, ids[at]});
   }
 }
 
-__device__ inline void write_tally(const CountParams& p, const OwnCounts& own, int peer) {
+__device__ inline void write_counts(const CountParams& p, const OwnCounts& own, int peer) {
   const Group& group = p.context.group;
-  Tally& tally = greeting_for(group, next_call_number(group), peer).tally;
+  TokenCounts& counts = handshake_for(group, next_call_number(group), peer).counts;
   if (kAcrossNodes && lane() == 0) {
-    tally.entries = group.is_mapped(peer) ? p.route.tokens : own.per_node[group.directory.node_of[peer]];
+    counts.entries = group.is_mapped(peer) ? p.route.tokens : own.per_node[group.topology.node_of[peer]];
   }
-  for (int band = 0; band < group.bands(); ++band) {
-    if (const int rank = lane_rank(band); rank < group.size()) tally.per_rank()[rank] = own.per_rank[rank];
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    if (const int rank = lane_rank(rank_block); rank < group.size()) counts.per_rank()[rank] = own.per_rank[rank];
   }
   for (int expert = lane(); expert < p.experts.per_rank; expert += kWarpSize) {
-    tally.per_expert(group.size())[expert] = p.per_expert[peer * p.experts.per_rank + expert];
+    counts.per_expert(group.size())[expert] = p.per_expert[peer * p.experts.per_rank + expert];
   }
 }
 
 // Fills in one column of `rank_prefix`, and for our own also the summary.
-__device__ inline void add_up_sources(const CountParams& p, const Call& call, Greeting* greetings, int target) {
+__device__ inline void add_up_sources(const CountParams& p, const Call& call, Handshake* handshakes, int target) {
   const Group& group = p.context.group;
   RouteSummary summary{call.number};
-  for (int band = 0; band < group.bands(); ++band) {
-    const int source = lane_rank(band);
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    const int source = lane_rank(rank_block);
     const bool counts = call.ok && source < group.size();
-    const int rows = counts ? greetings[source].tally.per_rank()[target] : 0;
+    const int rows = counts ? handshakes[source].counts.per_rank()[target] : 0;
     const int prefix = summary.rows + inclusive_sum(rows);
     if (source < group.size()) p.route.rank_prefix[source * group.size() + target] = prefix;
     if (source < group.size() && target == group.rank() && p.groups.present()) p.groups.source_prefix[source] = prefix;
     summary.rows = from_lane(kWarpSize - 1, prefix);
 
-    const bool is_link = counts && group.gateway_seat(source) == group.peers.rank;
-    summary.arrivals += __reduce_add_sync(kAllLanes, is_link ? 0 : rows);
-    if (kAcrossNodes) summary.entries += __reduce_add_sync(kAllLanes, is_link ? greetings[source].tally.entries : 0);
+    const bool is_link = counts && group.gateway_local_rank(source) == group.peers.rank;
+    summary.receive_entries += __reduce_add_sync(kAllLanes, is_link ? 0 : rows);
+    if (kAcrossNodes) summary.entries += __reduce_add_sync(kAllLanes, is_link ? handshakes[source].counts.entries : 0);
   }
   if (target != group.rank() || lane() != 0) return;
   *p.route.summary = summary;
-  if (p.ticket) p.context.report->counts.rows = summary.rows, p.context.report->counts.entries = summary.entries;
+  if (p.request_id) p.context.status->counts.rows = summary.rows, p.context.status->counts.entries = summary.entries;
 }
 
 // By the block, with a thread for each local expert.
-__device__ inline void group_by_expert(const CountParams& p, const Call& call, Greeting* greetings, int count) {
-  const Groups& groups = p.groups;
+__device__ inline void group_by_expert(const CountParams& p, const Call& call, Handshake* handshakes, int count) {
+  const ExpertGroups& groups = p.groups;
   const int expert = threadIdx.x, ranks = p.context.group.size();
   __shared__ int per_warp[kWarpSize];
   const int padded = round_up(count, groups.alignment), through = inclusive_sum(padded);
@@ -117,7 +117,7 @@ __device__ inline void group_by_expert(const CountParams& p, const Call& call, G
   if (groups.total_counts) groups.total_counts[expert] += count;
   for (int source = 0; call.ok && source < ranks; ++source) {
     groups.first_rows[source * p.experts.per_rank + expert] = row;
-    row += greetings[source].tally.per_expert(ranks)[expert];
+    row += handshakes[source].counts.per_expert(ranks)[expert];
   }
 }
 
@@ -139,30 +139,30 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
   __syncthreads();
 
   for_each_rank(group, [&](int peer) {
-    if (!has_failed(p.context)) detail::write_tally(p, own, peer);
+    if (!has_failed(p.context)) detail::write_counts(p, own, peer);
   });
   const Call call = open_call(p.context, {traced, p.route.tokens, 0, 0,
-                                          Greeting::bytes_with_tally(group.size(), p.experts.per_rank), start_ns});
+                                          Handshake::bytes_with_counts(group.size(), p.experts.per_rank), start_ns});
 
-  Greeting* greetings = group.control().greetings[call.number % 2];
-  for_each_rank(group, [&](int target) { detail::add_up_sources(p, call, greetings, target); });
+  Handshake* handshakes = group.control().handshakes[call.number % 2];
+  for_each_rank(group, [&](int target) { detail::add_up_sources(p, call, handshakes, target); });
   const int expert = threadIdx.x;
   int count = 0;
   for (int source = 0; call.ok && expert < p.experts.per_rank && source < group.size(); ++source) {
-    count += greetings[source].tally.per_expert(group.size())[expert];
+    count += handshakes[source].counts.per_expert(group.size())[expert];
   }
-  if (call.ok && p.ticket) {
-    Counts& counts = p.context.report->counts;
+  if (call.ok && p.request_id) {
+    ReceiveCounts& counts = p.context.status->counts;
     if (expert < p.experts.per_rank) counts.per_expert[expert] = count;
     __syncthreads();
     if (threadIdx.x == 0) {
       fence_release();  // The host reads the counts once it sees its ticket.
-      store_relaxed(&counts.ticket, p.ticket);
+      store_relaxed(&counts.request_id, p.request_id);
     }
   }
   if (traced && expert < p.experts.per_rank)
     record_expert(current_record(p.context), expert, count, p.experts.per_rank);
-  if (p.groups.present()) detail::group_by_expert(p, call, greetings, count);
+  if (p.groups.present()) detail::group_by_expert(p, call, handshakes, count);
   (void)close_call(p.context, call, traced, 0);
 }
 

@@ -6,90 +6,98 @@
 // of them pulls the row straight into its output and sets `vacated` on the source. Stagers and pullers are separate
 // warps in every block, since a warp that did both could wait for a slot that only its own pulling would free.
 //
-// Across nodes a stager's tokens come from its rank's links and not from x (export.cuh). The rest is the same.
+// Across nodes a stager's tokens come from its rank's links and not from x (dispatch_across_nodes.cuh). The rest is the
+// same.
 #pragma once
 
 #include "device/claim.cuh"
 #include "device/stage.cuh"
-#include "kernels/normal/export.cuh"
-#include "kernels/normal/herald.cuh"
+#include "kernels/normal/dispatch_across_nodes.cuh"
 #include "kernels/normal/placement.cuh"
+#include "kernels/normal/signal_warp.cuh"
 
 namespace deep_ep {
 
 namespace detail {
 
 template <class Placement>
-__device__ void stage_tokens(const DispatchParams& p, const Call& call, Noticeboard& board, unsigned entries) {
+__device__ void produce_tokens(const DispatchParams& p, const Call& call, SignalQueue& signals, unsigned entries) {
   const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
-  const Divisor& pieces = p.packet.pieces;
-  const unsigned units = entries * pieces, lap = min(unsigned{p.ring.slots}, units);
+  const Divisor& chunks_per_row = p.packet.chunks_per_row;
+  const unsigned total_chunks = entries * chunks_per_row, lap = min(unsigned{p.ring.slots}, total_chunks);
   Stage stage(p.stages, warp());
-  Outbox outbox(board);
+  PendingSignal pending(signals);
 
   // One lap more than there are units: it only waits, so that nobody still reads our ring when the kernel ends.
-  for_each_claim(&control.progress.producer_claims, units + lap, [&](unsigned unit) {
-    const unsigned entry = unit / pieces, piece = unit % pieces, slot = unit < lap ? unit : p.ring.slot_of(unit - lap);
-    const Departure departure = unit < units ? p.route.departures()[entry] : Departure{};
-    const Import import(p, kAcrossNodes && unit < units ? p.route.origins()[entry] : Origin{}, piece);
-    const RankSet ranks = departure.ranks, readers = ranks.without(peers.rank);
+  for_each_claim(&control.progress.producer_claims, total_chunks + lap, [&](unsigned chunk_index) {
+    const unsigned entry = chunk_index / chunks_per_row, chunk_in_row = chunk_index % chunks_per_row,
+                   slot = chunk_index < lap ? chunk_index : p.ring.slot_of(chunk_index - lap);
+    const SendEntry send_entry = chunk_index < total_chunks ? p.route.send_entries()[entry] : SendEntry{};
+    const LinkReader link(
+        p, kAcrossNodes && chunk_index < total_chunks ? p.route.entry_sources()[entry] : EntrySource{}, chunk_in_row);
+    const RankSet ranks = send_entry.ranks, readers = ranks.without(peers.rank);
     // We count as a reader of every unit of ours. That keeps a slot's units in order even if one has no other reader.
     const RankSet last_readers =
-        unit < lap ? RankSet{} : p.route.departures()[(unit - lap) / pieces].ranks.with(peers.rank);
+        chunk_index < lap ? RankSet{}
+                          : p.route.send_entries()[(chunk_index - lap) / chunks_per_row].ranks.with(peers.rank);
 
-    if (kAcrossNodes && unit < units && !import.has_come(call)) {
-      outbox.flush();
-      if (!import.await(call)) return false;
+    if (kAcrossNodes && chunk_index < total_chunks && !link.has_arrived(call)) {
+      pending.flush();
+      if (!link.await(call)) return false;
     }
     if (ranks.any()) {
-      kAcrossNodes ? stage.load_packet(p.packet, import.packet(), piece, Cache::stream())
-                   : stage.load_row(p.packet, p.in, entry, entry, piece);
+      kAcrossNodes ? stage.load_packet(p.packet, link.packet(), chunk_in_row, Cache::stream())
+                   : stage.load_row(p.packet, p.in, entry, entry, chunk_in_row);
     }
-    outbox.flush();
-    const bool ok = wait(p.context, control.vacated[slot], last_readers, call.stamp(unit - lap));
+    pending.flush();
+    const bool ok = wait(p.context, control.vacated[slot], last_readers, call.sequence_number(chunk_index - lap));
     if (ranks.any()) stage.await_load();
     if (!ok) return false;
-    if (unit < units) signal(peers, control.vacated[slot], RankSet::only(peers.rank), call.stamp(unit));
+    if (chunk_index < total_chunks)
+      signal(peers, control.vacated[slot], RankSet::only(peers.rank), call.sequence_number(chunk_index));
 
-    if (readers.any()) stage.store_packet(p.packet, p.ring.part(slot), piece);
-    if (ranks.has(peers.rank)) Placement::deliver(p, stage, {departure.own_row, import.source(), int(entry)}, piece);
-    outbox.add(unit, readers);
-    if (kAcrossNodes && unit < units) import.release(call);
+    if (readers.any()) stage.store_packet(p.packet, p.ring.part(slot), chunk_in_row);
+    if (ranks.has(peers.rank))
+      Placement::deliver(p, stage, {send_entry.own_row, link.source(), int(entry)}, chunk_in_row);
+    pending.add(chunk_index, readers);
+    if (kAcrossNodes && chunk_index < total_chunks) link.release(call);
     return true;
   });
 }
 
 template <class Placement>
-__device__ void pull_rows(const DispatchParams& p, const Call& call, unsigned arrivals) {
+__device__ void consume_tokens(const DispatchParams& p, const Call& call, unsigned receive_entries) {
   const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
-  const Divisor& pieces = p.packet.pieces;
+  const Divisor& chunks_per_row = p.packet.chunks_per_row;
   Stage stage(p.stages, warp());
 
-  for_each_claim(&control.progress.consumer_claims, arrivals * pieces, [&](unsigned index) {
-    const Arrival arrival = p.route.arrivals[index / pieces];
-    const unsigned piece = index % pieces, unit = arrival.entry * pieces + piece, slot = p.ring.slot_of(unit);
-    const RankSet source = RankSet::only(arrival.seat);
-    if (!wait(p.context, control.filled[slot], source, call.stamp(unit))) return false;
-    stage.load_packet(p.packet, peers.at(arrival.seat, p.ring.part(slot)), piece, Cache::keep());
+  for_each_claim(&control.progress.consumer_claims, receive_entries * chunks_per_row, [&](unsigned index) {
+    const ReceiveEntry receive_entry = p.route.receive_entries[index / chunks_per_row];
+    const unsigned chunk_in_row = index % chunks_per_row,
+                   chunk_index = receive_entry.entry * chunks_per_row + chunk_in_row,
+                   slot = p.ring.slot_of(chunk_index);
+    const RankSet source = RankSet::only(receive_entry.local_rank);
+    if (!wait(p.context, control.filled[slot], source, call.sequence_number(chunk_index))) return false;
+    stage.load_packet(p.packet, peers.at(receive_entry.local_rank, p.ring.part(slot)), chunk_in_row, Cache::keep());
     stage.await_load();
-    signal(peers, control.vacated[slot], source, call.stamp(unit));
-    Placement::deliver(p, stage, {arrival.row, arrival.source, arrival.entry}, piece);
+    signal(peers, control.vacated[slot], source, call.sequence_number(chunk_index));
+    Placement::deliver(p, stage, {receive_entry.row, receive_entry.source, receive_entry.entry}, chunk_in_row);
     return true;
   });
 }
 
 // Splits a block's stages in proportion to the work. Staging a token takes longer than pulling one: it comes from DRAM,
 // and has to be seen complete.
-__device__ inline int count_stagers(const DispatchParams& p, int entries, int arrivals) {
-  constexpr float kStagingCost = 1.5f;
-  const float share = kStagingCost * entries / fmaxf(kStagingCost * entries + arrivals, 1);
-  return max(1, min(__float2int_rn(share * p.stages.count), p.stages.count - 1));
+__device__ inline int count_producers(const DispatchParams& p, int entries, int receive_entries) {
+  constexpr float kProducerCost = 1.5f;
+  const float fraction = kProducerCost * entries / fmaxf(kProducerCost * entries + receive_entries, 1);
+  return max(1, min(__float2int_rn(fraction * p.stages.count), p.stages.count - 1));
 }
 
 // By the block.
-__device__ inline void spoil_outputs(const DispatchParams& p, const Matrix& metadata) {
+__device__ inline void poison_outputs(const DispatchParams& p, const Matrix& metadata) {
   poison(p.out, p.out_rows);
   if (!metadata.present()) return;
   fill_with_ones(metadata, 0, p.route.capacity);
@@ -102,12 +110,12 @@ __device__ inline void spoil_outputs(const DispatchParams& p, const Matrix& meta
 template <bool kTraced, class Placement>
 __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchParams p) {
-  __shared__ Noticeboard board;
-  board.clear();
+  __shared__ SignalQueue signals;
+  signals.clear();
   const RouteSummary summary = *p.route.summary;
   const Call call = open_call(p.context, {kTraced, p.route.tokens, summary.id, int(p.ring.slots)});
   const auto metadata = [&] {
-    return as_matrix(p.provenance.metadata, Provenance::kLeadingColumns + p.provenance.topk);
+    return as_matrix(p.source_metadata.metadata, SourceMetadata::kLeadingColumns + p.source_metadata.topk);
   };
   if (call.ok) {
     if (kTraced) record_transfer(p, Way::kOut);
@@ -116,19 +124,20 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
       fill_with_ones(metadata(), summary.rows, p.route.capacity);
     }
     if (Placement::kExpanded && p.zeroes_padding) Expanded::zero_padding(p);
-    const int entries = p.route.entries(summary), stagers = detail::count_stagers(p, entries, summary.arrivals);
-    if (warp() < stagers) {
-      detail::stage_tokens<Placement>(p, call, board, entries);
+    const int entries = p.route.entries(summary),
+              producers = detail::count_producers(p, entries, summary.receive_entries);
+    if (warp() < producers) {
+      detail::produce_tokens<Placement>(p, call, signals, entries);
     } else if (warp() < p.stages.count) {
-      detail::pull_rows<Placement>(p, call, summary.arrivals);
+      detail::consume_tokens<Placement>(p, call, summary.receive_entries);
     } else if (kAcrossNodes && warp() > p.stages.count) {
-      export_tokens(p, call);
+      send_tokens_to_gateways(p, call);
     } else {
-      board.announce(p, call, stagers);
+      signals.run_signal_warp(p, call, producers);
     }
     await_writes();
   }
-  if (close_transfer(p, call, kTraced)) detail::spoil_outputs(p, metadata());
+  if (close_transfer(p, call, kTraced)) detail::poison_outputs(p, metadata());
 }
 
 }  // namespace deep_ep

@@ -9,15 +9,15 @@ namespace deep_ep {
 // Each lane brings one token's ranks, and they are counted. Across nodes so are its nodes, which are returned.
 __device__ inline RankSet count_members(const Group& group, const GroupSet& members, int* per_rank, int* per_node) {
   RankSet nodes{};
-  for (int band = 0; band < group.bands(); ++band) {
-    const int count = __popc(transpose(members.bands[band].bits, group.band_size(band)));
-    if (count) atomicAdd(&per_rank[lane_rank(band)], count);
-    for (RankSet left = members.bands[band]; kAcrossNodes && left.any();) {
-      nodes = nodes.with(group.directory.node_of[band * kWarpSize + pop(left)]);
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    const int count = __popc(transpose(members.rank_blocks[rank_block].bits, group.rank_block_size(rank_block)));
+    if (count) atomicAdd(&per_rank[lane_rank(rank_block)], count);
+    for (RankSet left = members.rank_blocks[rank_block]; kAcrossNodes && left.any();) {
+      nodes = nodes.with(group.topology.node_of[rank_block * kWarpSize + pop(left)]);
     }
   }
   if constexpr (kAcrossNodes) {
-    if (const int count = __popc(transpose(nodes.bits, group.directory.nodes))) atomicAdd(&per_node[lane()], count);
+    if (const int count = __popc(transpose(nodes.bits, group.topology.nodes))) atomicAdd(&per_node[lane()], count);
   }
   return nodes;
 }
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(LayoutParams::kThreads) layout_kernel(const __
       members.add(int(id) / p.experts.per_rank);
       if (id >= first_expert && id < first_expert + counted) atomicAdd(&counts[id - first_expert], 1);
     } else if (id != -1) {
-      report_bad_entry(p.context, {BadEntry::kNoSuchExpert, int(token), experts, id});
+      report_bad_input(p.context, {BadInput::kNoSuchExpert, int(token), experts, id});
     }
   }
   __syncthreads();

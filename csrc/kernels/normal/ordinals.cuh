@@ -12,7 +12,7 @@ namespace detail {
 __device__ inline void check_named_once(const OrdinalParams& p, int64_t at, int64_t id) {
   const int token = at / p.experts.topk;
   for (int64_t earlier = int64_t{token} * p.experts.topk; earlier < at; ++earlier) {
-    if (p.experts.read(p.ids, earlier) == id) report_bad_entry(p.context, {BadEntry::kRepeatedExpert, token, 0, id});
+    if (p.experts.read(p.ids, earlier) == id) report_bad_input(p.context, {BadInput::kRepeatedExpert, token, 0, id});
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/context.hpp"
-#include "layout/groups.hpp"
+#include "layout/expert_groups.hpp"
 #include "layout/links.hpp"
 #include "layout/ring.hpp"
 
@@ -41,8 +41,8 @@ struct CountParams {
   const bool* membership;     // [tokens][ranks]
   const int32_t* per_expert;  // [ranks x experts.per_rank]
   const byte* ids;            // [tokens][topk]; only checked
-  uint64_t ticket;            // Nonzero if the host waits for the counts.
-  Groups groups;
+  uint64_t request_id;        // Nonzero if the host waits for the counts.
+  ExpertGroups groups;
 };
 
 struct PlaceParams {
@@ -60,11 +60,13 @@ struct Transfer {
   Ring ring;
   StageLayout stages;
   Links links;
-  Groups groups;
-  Provenance provenance;  // Absent unless a dispatch is to write it, or a combine to follow it.
+  ExpertGroups groups;
+  SourceMetadata source_metadata;  // Absent unless a dispatch is to write it, or a combine to follow it.
 
   // Across nodes: where a unit of our own goes.
-  __device__ RankSet nodes_of(unsigned unit) const { return route.destinations()[unit / packet.pieces].nodes; }
+  __device__ RankSet nodes_of(unsigned chunk_index) const {
+    return route.destinations()[chunk_index / packet.chunks_per_row].nodes;
+  }
 };
 
 // A dispatch block's warps: | stagers | pullers | herald | exporters |. The first two kinds have one stage each.
@@ -78,26 +80,26 @@ struct DispatchParams : Transfer {
 
 // A combine block's warps: | senders | herald | team | team | ...
 // where a team is          | gatherer | summers | couriers |
-struct Crew {
-  static constexpr int kMaxWarps = kAcrossNodes ? 32 : 28;                   // Leaves a summer the registers for
-  static constexpr int kVectorsPerSummer = 4;                                // this many vectors in each lane.
-  static constexpr int kMaxTeamWarps = kMaxWarps - (kAcrossNodes ? 6 : 10);  // The rest send.
-  static constexpr int kMaxTeams = 4;
-  static constexpr int kCouriers = kAcrossNodes ? 4 : 0;         // In each team.
-  static constexpr int kHandoverBytes = kAcrossNodes ? 128 : 0;  // For each team, in shared memory behind the stages.
+struct WarpRoles {
+  static constexpr int kMaxWarps = kAcrossNodes ? 32 : 28;                       // Leaves a summer the registers for
+  static constexpr int kVectorsPerReducer = 4;                                   // this many vectors in each lane.
+  static constexpr int kMaxWarpsInGroups = kMaxWarps - (kAcrossNodes ? 6 : 10);  // The rest send.
+  static constexpr int kMaxWarpGroups = 4;
+  static constexpr int kNetworkWarps = kAcrossNodes ? 4 : 0;     // In each team.
+  static constexpr int kSumQueueBytes = kAcrossNodes ? 128 : 0;  // For each team, in shared memory behind the stages.
 
-  int senders;  // One stage each.
-  int teams;
-  int summers;  // In each team.
-  int depth;    // Stages of each team.
+  int producers;  // One stage each.
+  int warp_groups;
+  int reducers;  // In each team.
+  int depth;     // Stages of each team.
 
-  __host__ __device__ int team_size() const { return 1 + summers + kCouriers; }
-  __host__ __device__ int warps() const { return senders + 1 + teams * team_size(); }
-  __host__ __device__ int stages() const { return senders + teams * depth; }
+  __host__ __device__ int warps_per_group() const { return 1 + reducers + kNetworkWarps; }
+  __host__ __device__ int warps() const { return producers + 1 + warp_groups * warps_per_group(); }
+  __host__ __device__ int stages() const { return producers + warp_groups * depth; }
 };
 
 struct CombineParams : Transfer {
-  Crew crew;
+  WarpRoles roles;
   int in_rows;
   int biases;
   Matrix bias[2];

@@ -32,27 +32,27 @@ struct Mark {
 template <class Visit>
 __device__ void for_each_source(const Group& group, const Numbering& rows, int word, Visit visit) {
   const Numbering& entries = kAcrossNodes ? link_control(group).entries : rows;
-  const auto fetch = [&](const Numbering& of, int band) {
-    return uint2{of.bits[lane_rank(band)][word], unsigned(of.earlier[lane_rank(band)][word])};
+  const auto fetch = [&](const Numbering& of, int rank_block) {
+    return uint2{of.bits[lane_rank(rank_block)][word], unsigned(of.earlier[lane_rank(rank_block)][word])};
   };
   const auto mark = [](uint2 fetched, int holder) {
     const unsigned bits = from_lane(holder, fetched.x);
     return Mark{bool(bits >> lane() & 1), int(from_lane(holder, fetched.y)) + bits_below(bits, lane())};
   };
-  for (int band = 0; band < group.bands(); ++band) {
-    const bool exists = lane_rank(band) < group.size();
-    const uint2 row = exists ? fetch(rows, band) : uint2{},
-                entry = kAcrossNodes && exists ? fetch(entries, band) : uint2{};
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    const bool exists = lane_rank(rank_block) < group.size();
+    const uint2 row = exists ? fetch(rows, rank_block) : uint2{},
+                entry = kAcrossNodes && exists ? fetch(entries, rank_block) : uint2{};
 #pragma unroll 1
-    for (int i = 0; i < group.band_size(band); ++i) {
-      visit(band * kWarpSize + i, mark(row, i), kAcrossNodes ? mark(entry, i) : Mark{});
+    for (int i = 0; i < group.rank_block_size(rank_block); ++i) {
+      visit(rank_block * kWarpSize + i, mark(row, i), kAcrossNodes ? mark(entry, i) : Mark{});
     }
   }
 }
 
 // The seats that this lane's token goes to, from a source whose gateway we are.
-__device__ inline RankSet seats_of(const Group& group, int round, int source, int word) {
-  const auto& bitmaps = link_control(group).bitmaps_in[round % 2][group.directory.link_of[source]];
+__device__ inline RankSet local_ranks_of(const Group& group, int round, int source, int word) {
+  const auto& bitmaps = link_control(group).bitmaps_in[round % 2][group.topology.link_of[source]];
   return {transpose(lane() < group.peers.size ? bitmaps[lane()][word] : 0, kWarpSize)};
 }
 
@@ -63,26 +63,27 @@ __device__ inline void place_word(const PlaceParams& p, const Numbering& rows, c
   const Group& group = p.context.group;
   const int token = token_of(round, word);
   // In either list, a token comes after all of lower index.
-  int next_arrival = 0, next_entry[kAcrossNodes ? kWarpSize : 1] = {};
+  int next_receive_entry = 0, next_entry[kAcrossNodes ? kWarpSize : 1] = {};
   for_each_source(group, rows, word, [&](int source, Mark as_row, Mark as_entry) {
-    const int seat = group.gateway_seat(source);
-    if (seat != group.peers.rank) next_arrival += as_row.ordinal;
-    if constexpr (kAcrossNodes) next_entry[seat] += as_entry.ordinal;
+    const int local_rank = group.gateway_local_rank(source);
+    if (local_rank != group.peers.rank) next_receive_entry += as_row.ordinal;
+    if constexpr (kAcrossNodes) next_entry[local_rank] += as_entry.ordinal;
   });
 
   for_each_source(group, rows, word, [&](int source, Mark as_row, Mark as_entry) {
-    const int seat = group.gateway_seat(source), row = as_row.is_set ? first_rows[source] + as_row.ordinal : -1;
-    const int entry = kAcrossNodes && as_entry.is_set ? next_entry[seat]++ : token;
+    const int local_rank = group.gateway_local_rank(source),
+              row = as_row.is_set ? first_rows[source] + as_row.ordinal : -1;
+    const int entry = kAcrossNodes && as_entry.is_set ? next_entry[local_rank]++ : token;
     if (as_row.is_set) p.route.source_tokens[row] = token;
-    if (seat != group.peers.rank) {
-      if (as_row.is_set) p.route.arrivals[next_arrival++] = {entry, seat, row, source};
+    if (local_rank != group.peers.rank) {
+      if (as_row.is_set) p.route.receive_entries[next_receive_entry++] = {entry, local_rank, row, source};
     } else if constexpr (kAcrossNodes) {
-      const RankSet seats = seats_of(group, round, source, word);
+      const RankSet local_ranks = local_ranks_of(group, round, source, word);
       if (!as_entry.is_set) return;
-      p.route.departures()[entry] = {seats, row};
-      p.route.origins()[entry] = {token, group.directory.link_of[source]};
+      p.route.send_entries()[entry] = {local_ranks, row};
+      p.route.entry_sources()[entry] = {token, group.topology.link_of[source]};
     } else if (as_row.is_set) {
-      p.route.departures()[entry].own_row = row;
+      p.route.send_entries()[entry].own_row = row;
     }
   });
 }
@@ -135,7 +136,7 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) place_kernel(const __grid_
     if (!p.is_guess) fill_with_ones(source_tokens, summary.rows, route.most_rows);
   } else if (call.ok && warp() == 0) {
     const int excess = summary.rows > route.most_rows ? summary.rows : summary.entries;
-    fail_and_tell(p.context, {Cause::kOverflow}, excess, route.most_rows);
+    fail_and_notify(p.context, {Cause::kOverflow}, excess, route.most_rows);
   }
   if (close_call(p.context, call, traced, rounds)) {
     fill_with_ones(source_tokens, 0, route.most_rows);

@@ -1,5 +1,5 @@
 // Where a received token's rows are: in a dispatch's outputs, and in a combine's input. The kernels take one of the two
-// placements of layout/groups.hpp as a template parameter.
+// placements of layout/expert_groups.hpp as a template parameter.
 #pragma once
 
 #include "device/stage.cuh"
@@ -9,7 +9,7 @@
 namespace deep_ep {
 
 // A token that has come to us.
-struct Receipt {
+struct ReceivedToken {
   int row;  // Compact.
   int source;
   int entry;  // In the ring that it came through.
@@ -18,25 +18,26 @@ struct Receipt {
 namespace detail {
 
 // Each lane brings its column.
-__device__ inline void record_provenance(const DispatchParams& p, const Receipt& receipt, bool is_local, int row) {
-  const Provenance& provenance = p.provenance;
-  if (!provenance.metadata) return;
-  int32_t* metadata = provenance.metadata_of(receipt.row);
-  const int token = kAcrossNodes ? p.route.source_tokens[receipt.row] : receipt.entry;
+__device__ inline void write_source_metadata(const DispatchParams& p, const ReceivedToken& received, bool is_local,
+                                             int row) {
+  const SourceMetadata& source_metadata = p.source_metadata;
+  if (!source_metadata.metadata) return;
+  int32_t* metadata = source_metadata.metadata_of(received.row);
+  const int token = kAcrossNodes ? p.route.source_tokens[received.row] : received.entry;
   const int column = lowest_bit(lanes_where(is_local));
-  if (lane() < Provenance::kLeadingColumns) {
-    metadata[lane()] =
-        lane() == 0 ? receipt.source * provenance.capacity + token : receipt.source * provenance.topk + column;
+  if (lane() < SourceMetadata::kLeadingColumns) {
+    metadata[lane()] = lane() == 0 ? received.source * source_metadata.capacity + token
+                                   : received.source * source_metadata.topk + column;
   }
-  if (lane() < provenance.topk) {
-    metadata[Provenance::kLeadingColumns + lane()] = row;
-    provenance.local_of(receipt.row)[lane()] = is_local;
+  if (lane() < source_metadata.topk) {
+    metadata[SourceMetadata::kLeadingColumns + lane()] = row;
+    source_metadata.local_of(received.row)[lane()] = is_local;
   }
 }
 
-__device__ inline void store_row(const DispatchParams& p, const Stage& stage, int row, int piece) {
-  copy_out(p.out.rows.row(row) + p.packet.offset_in_row(piece), stage.data(), p.packet.bytes_of_row(piece),
-           Cache::stream());
+__device__ inline void store_row(const DispatchParams& p, const Stage& stage, int row, int chunk_in_row) {
+  copy_out(p.out.rows.row(row) + p.packet.offset_in_row(chunk_in_row), stage.data(),
+           p.packet.bytes_of_row(chunk_in_row), Cache::stream());
 }
 
 __device__ inline void store_scales(const DispatchParams& p, const Stage& stage, int row) {
@@ -55,22 +56,23 @@ struct Compact {
   static constexpr bool kExpanded = false;
 
   // Writes the staged packet to the outputs. Other ranks' experts become -1; for Buffer with weight 0.
-  __device__ static void deliver(const DispatchParams& p, const Stage& stage, const Receipt& receipt, int piece) {
-    detail::store_row(p, stage, receipt.row, piece);
-    if (!p.packet.has_trailer(piece)) return;
+  __device__ static void deliver(const DispatchParams& p, const Stage& stage, const ReceivedToken& received,
+                                 int chunk_in_row) {
+    detail::store_row(p, stage, received.row, chunk_in_row);
+    if (!p.packet.has_trailer(chunk_in_row)) return;
 
     bool is_local = false;
     if (lane() < p.experts.topk) {
       const int64_t id = p.experts.read(stage.data() + p.packet.indices_at, lane());
       const uint64_t local_id = uint64_t(id) - p.context.group.rank() * p.experts.per_rank;
       is_local = local_id < p.experts.per_rank;
-      p.experts.write(p.out.indices.row(receipt.row), lane(), is_local ? int(local_id) : -1);
+      p.experts.write(p.out.indices.row(received.row), lane(), is_local ? int(local_id) : -1);
     }
     if (lane() < p.out.weights.words()) {
-      p.out.weights.row<float>(receipt.row)[lane()] = is_local || p.groups.present() ? detail::weight_in(p, stage) : 0;
+      p.out.weights.row<float>(received.row)[lane()] = is_local || p.groups.present() ? detail::weight_in(p, stage) : 0;
     }
-    detail::store_scales(p, stage, receipt.row);
-    detail::record_provenance(p, receipt, is_local, -1);
+    detail::store_scales(p, stage, received.row);
+    detail::write_source_metadata(p, received, is_local, -1);
   }
 
   // The rows that a combine returns for one token, and the part of the slot that each goes to.
@@ -95,23 +97,24 @@ struct Expanded {
   static constexpr bool kExpanded = true;
 
   // Every piece has the choices behind it.
-  __device__ static void deliver(const DispatchParams& p, const Stage& stage, const Receipt& receipt, int piece) {
+  __device__ static void deliver(const DispatchParams& p, const Stage& stage, const ReceivedToken& received,
+                                 int chunk_in_row) {
     const Choice* choices = reinterpret_cast<const Choice*>(stage.data() + p.packet.indices_at);
     const Choice choice = lane() < p.experts.topk ? choices[lane()] : Choice{-1};
     const unsigned expert = choice.expert - p.context.group.rank() * p.experts.per_rank;
     const bool is_local = expert < p.experts.per_rank;
-    int row = is_local ? p.groups.first_rows[receipt.source * p.experts.per_rank + expert] + choice.ordinal : -1;
+    int row = is_local ? p.groups.first_rows[received.source * p.experts.per_rank + expert] + choice.ordinal : -1;
     if (row >= p.out_rows) row = -1;  // Only if a token names an expert twice, which its source reports.
 
 #pragma unroll 1
     for (RankSet columns{lanes_where(row >= 0)}; columns.any();) {
       const int target = from_lane(pop(columns), row);
-      detail::store_row(p, stage, target, piece);
-      if (piece == 0) detail::store_scales(p, stage, target);
+      detail::store_row(p, stage, target, chunk_in_row);
+      if (chunk_in_row == 0) detail::store_scales(p, stage, target);
     }
-    if (piece != 0) return;
+    if (chunk_in_row != 0) return;
     if (row >= 0 && p.out.weights.present()) *p.out.weights.row<float>(row) = detail::weight_in(p, stage);
-    detail::record_provenance(p, receipt, is_local, row);
+    detail::write_source_metadata(p, received, is_local, row);
   }
 
   // By every block.
@@ -134,17 +137,17 @@ struct Expanded {
    public:
     // `token_row` is -1 if we have none.
     __device__ Rows(const CombineParams& p, int token_row, int) {
-      const Provenance& provenance = p.provenance;
-      const bool exists = token_row >= 0 && lane() < provenance.topk;
-      row_ = exists ? provenance.metadata_of(token_row)[Provenance::kLeadingColumns + lane()] : -1;
-      parts_ = {lanes_where(exists && provenance.local_of(token_row)[lane()])};
+      const SourceMetadata& source_metadata = p.source_metadata;
+      const bool exists = token_row >= 0 && lane() < source_metadata.topk;
+      row_ = exists ? source_metadata.metadata_of(token_row)[SourceMetadata::kLeadingColumns + lane()] : -1;
+      parts_ = {lanes_where(exists && source_metadata.local_of(token_row)[lane()])};
       columns_ = {lanes_where(row_ >= 0 && row_ < p.in_rows)};
       if (row_ < -1 || row_ >= p.in_rows)
-        report_bad_entry(p.context, {BadEntry::kNoSuchRow, token_row, p.in_rows, row_});
+        report_bad_input(p.context, {BadInput::kNoSuchRow, token_row, p.in_rows, row_});
 
       const int count = __popc(columns_.bits), room = __popc(parts_.bits);
       if (count > room) {
-        if (lane() == 0) report_bad_entry(p.context, {BadEntry::kTooManyRows, token_row, room, count});
+        if (lane() == 0) report_bad_input(p.context, {BadInput::kTooManyRows, token_row, room, count});
         columns_ = {};
       }
       parts_.bits = lanes_where(parts_.has(lane()) && bits_below(parts_.bits, lane()) < __popc(columns_.bits));

@@ -11,21 +11,21 @@ struct Sum {
   static constexpr uint8_t kTotal = 0xfe, kNoMore = 0xff;
 
   uint8_t link;
-  unsigned unit;
+  unsigned chunk_index;
 };
 
 // A sum is any number of terms. The last is marked, and says what they were for.
 struct Term {
   enum Kind : uint8_t { kRow, kRowAndWeights, kNothing, kStop };
 
-  unsigned unit;         // Of our ring; of a total, its own.
+  unsigned chunk_index;  // Of our ring; of a total, its own.
   RankSet next_members;  // Of the slot's next unit.
   Kind kind;
   bool last;
   uint8_t link;
-  unsigned link_unit;
+  unsigned link_chunk_index;
 
-  __device__ Sum sum() const { return {link, link_unit}; }
+  __device__ Sum sum() const { return {link, link_chunk_index}; }
   __device__ bool is_from_ring() const { return !kAcrossNodes || link != Sum::kTotal; }
   __device__ bool is_final() const { return !kAcrossNodes || link == Sum::kTotal; }
 };

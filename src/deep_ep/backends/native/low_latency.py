@@ -27,15 +27,15 @@ class NativeLowLatencyMode(LowLatencyMode):
         self._failure: DeepEPError | None = None
 
     def plan_dispatch(self, shape: Shape) -> tuple[StartDispatch, Launch]:
-        plan, has_news = self._plan(Operation.LOW_LATENCY_DISPATCH, shape), self._window.native.has_news
+        plan, has_errors = self._plan(Operation.LOW_LATENCY_DISPATCH, shape), self._window.native.has_errors
         blanks = [Blank.contiguous(torch.uint8, plan.return_list_bytes), *shape.dispatch_outputs()]
         device = shape.device
 
         def start(
             x: torch.Tensor, indices: torch.Tensor, total_counts: torch.Tensor | None, wait_cost: torch.Tensor | None
         ) -> tuple[Any, list[torch.Tensor], Any]:
-            if has_news() or self._failure:
-                self._raise_news()
+            if has_errors() or self._failure:
+                self._raise_errors()
             out = allocate(blanks, device)
             addresses = (
                 0 if total_counts is None else _address(total_counts),
@@ -47,7 +47,7 @@ class NativeLowLatencyMode(LowLatencyMode):
         return start, plan.launch
 
     def plan_combine(self, shape: Shape) -> tuple[StartCombine, Launch]:
-        plan, has_news = self._plan(Operation.LOW_LATENCY_COMBINE, shape), self._window.native.has_news
+        plan, has_errors = self._plan(Operation.LOW_LATENCY_COMBINE, shape), self._window.native.has_errors
 
         def start(
             x: torch.Tensor,
@@ -57,8 +57,8 @@ class NativeLowLatencyMode(LowLatencyMode):
             out: torch.Tensor,
             wait_cost: torch.Tensor | None,
         ) -> Any:
-            if has_news() or self._failure:
-                self._raise_news()
+            if has_errors() or self._failure:
+                self._raise_errors()
             return (
                 0 if wait_cost is None else _address(wait_cost),
                 *map(_address, (x, indices, returns, out, weights)),
@@ -84,7 +84,7 @@ class NativeLowLatencyMode(LowLatencyMode):
         if self._failure is not None:
             raise copy.copy(self._failure)
 
-    def _raise_news(self) -> None:
+    def _raise_errors(self) -> None:
         self.raise_failure()
         self._window.raise_bad_expert()
 

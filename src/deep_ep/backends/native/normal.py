@@ -63,7 +63,7 @@ class NativeNormalMode(NormalMode):
         self._tickets = itertools.count(1)
         self._guess = 0, 0  # Rows and entries: twice those of the last route whose counts the host waited for.
         self._node_size = window.node_of.count(window.node_of[window.rank])
-        self._no_groups = self._module.Groups()
+        self._no_groups = self._module.ExpertGroups()
         self._experts_of = functools.cache(self._module.Experts)
 
     def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
@@ -123,8 +123,8 @@ class NativeNormalMode(NormalMode):
                 if groups.choices is None:
                     groups.choices = self._number(groups.grouping.indices, route.local_experts)
                 sent = payload._replace(indices=groups.choices)
-            provenance = self._provenance(groups) if placement.first else self._module.Provenance()
-            arrangement = self._module.Arrangement(
+            provenance = self._provenance(groups) if placement.first else self._module.SourceMetadata()
+            arrangement = self._module.RowLayout(
                 placement.expanded_rows if expanded else route.rows,
                 expanded,
                 placement.zero_padding,
@@ -145,7 +145,7 @@ class NativeNormalMode(NormalMode):
         assert isinstance(route, NativeRoute)
         out, groups, arrangement = payload.new_empty(route.tokens), route.groups, None
         if expanded and isinstance(groups, NativeGroups):
-            arrangement = self._module.Arrangement(
+            arrangement = self._module.RowLayout(
                 len(payload.rows), True, False, groups.native, self._provenance(groups)
             )
         element = self._window.element(payload.rows.dtype)
@@ -179,17 +179,17 @@ class NativeNormalMode(NormalMode):
             self._empty(torch.int32, size) for size in (local_experts, local_experts, ranks, ranks * local_experts)
         )
         addresses = map(_address, (counts, prefix, source_prefix, first_rows, grouping.total_counts))
-        native = self._module.Groups(local_experts, grouping.alignment, grouping.expanded, *addresses)
+        native = self._module.ExpertGroups(local_experts, grouping.alignment, grouping.expanded, *addresses)
         choices = self._number(grouping.indices, local_experts) if grouping.expanded else None
         return NativeGroups(grouping, counts, prefix, source_prefix, native, first_rows, choices)
 
     def _provenance(self, groups: Groups) -> Any:
         topk, capacity = groups.local.size(1), groups.grouping.tokens_per_rank
-        return self._module.Provenance(groups.metadata.data_ptr(), groups.local.data_ptr(), topk, capacity)
+        return self._module.SourceMetadata(groups.metadata.data_ptr(), groups.local.data_ptr(), topk, capacity)
 
     def _number(self, indices: torch.Tensor, local_experts: int) -> torch.Tensor:
         choices, experts = self._empty(torch.int64, *indices.shape), self._experts(local_experts, indices)
-        self._kernels.number(self._window.stream(), len(indices), experts, indices.data_ptr(), choices.data_ptr())
+        self._kernels.assign_ordinals(self._window.stream(), len(indices), experts, indices.data_ptr(), choices.data_ptr())
         return choices
 
     def _await_counts(self, route: NativeRoute) -> tuple[int, int, list[int], bool]:

@@ -17,7 +17,7 @@ class DeviceRing(Ring):
         self._mirror = torch.empty(self.bytes(ranks), dtype=torch.uint8, device="cpu", pin_memory=True)
         super().__init__(ranks, self._mirror.numpy())
         self.address = self._memory.data_ptr()
-        self._fetcher = module.Fetcher(device.index)
+        self._fetcher = module.DeviceReader(device.index)
         torch.cuda.current_stream(device).synchronize()  # Other streams are about to use it.
 
     def _refresh(self, part: Array) -> None:

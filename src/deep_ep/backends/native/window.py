@@ -79,11 +79,11 @@ class Window:
         return torch.as_tensor(view, device=self.device)
 
     def raise_bad_expert(self) -> None:
-        if (entry := self.native.take_bad_entry()) is None:
+        if (entry := self.native.take_bad_input()) is None:
             return
         if not is_capturing(self.device):  # The call may be running still, and find more. It is to raise only once.
             await_stream(torch.cuda.current_stream(self.device))
-            self.native.take_bad_entry()
+            self.native.take_bad_input()
         raise _BAD_ENTRIES[entry.kind](entry.value, entry.row, entry.limit)
 
     def failure(self) -> errors.DeepEPError | None:

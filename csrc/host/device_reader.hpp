@@ -5,15 +5,15 @@
 
 namespace deep_ep {
 
-class Fetcher {
+class DeviceReader {
  public:
-  explicit Fetcher(int device) : device_(device) {
+  explicit DeviceReader(int device) : device_(device) {
     const DeviceGuard guard(device);
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "make a stream");
   }
-  ~Fetcher() { cudaStreamDestroy(stream_); }
-  Fetcher(const Fetcher&) = delete;
-  Fetcher& operator=(const Fetcher&) = delete;
+  ~DeviceReader() { cudaStreamDestroy(stream_); }
+  DeviceReader(const DeviceReader&) = delete;
+  DeviceReader& operator=(const DeviceReader&) = delete;
 
   // Into pinned memory.
   void copy(void* to, const void* from, size_t bytes) const {

@@ -11,7 +11,7 @@ namespace deep_ep {
 __device__ inline int workers() { return warps() - 1; }
 __device__ inline bool is_worker() { return warp() < workers(); }
 
-struct Turn {
+struct LowLatencyCall {
   uint64_t number;  // Of the call, from 1.
   int phase;
   GroupSet ranks;      // That we send to, or that have sent to us.
@@ -20,9 +20,9 @@ struct Turn {
 };
 
 // In shared memory. Every warp's last barrier is one that it waits at, so that none exits with an arrival pending.
-class Door {
+class ControlChannel {
  public:
-  __device__ void announce_phase(int phase) {
+  __device__ void publish_phase(int phase) {
     if (lane() == 0) phase_ = phase;
     arrive_at(kPhase, blockDim.x);
   }
@@ -31,13 +31,13 @@ class Door {
     return phase_;
   }
 
-  __device__ void announce_turn(const Turn& turn) {
-    if (lane() == 0) turn_ = turn;
-    wait_at(kTurn, blockDim.x);
+  __device__ void publish_call(const LowLatencyCall& call) {
+    if (lane() == 0) call_ = call;
+    wait_at(kCall, blockDim.x);
   }
-  __device__ Turn await_turn() const {
-    wait_at(kTurn, blockDim.x);
-    return turn_;
+  __device__ LowLatencyCall await_call() const {
+    wait_at(kCall, blockDim.x);
+    return call_;
   }
 
   // By all warps of a send, and of a traced receive.
@@ -47,21 +47,23 @@ class Door {
   __device__ static void sync_workers() { wait_at(kWorkers, blockDim.x - kWarpSize); }
 
  private:
-  enum { kPhase, kTurn, kLeave, kWorkers };
+  enum { kPhase, kCall, kLeave, kWorkers };
 
   int phase_;
-  Turn turn_;
+  LowLatencyCall call_;
 };
 
 // Returns the ranks of the band that were given up on.
 template <class Ready>
-__device__ RankSet await_band(const Context& context, int band, uint64_t& since_ns, Stopwatch& watch, Ready ready) {
+__device__ RankSet await_rank_block(const Context& context, int rank_block, uint64_t& since_ns, Stopwatch& watch,
+                                    Ready ready) {
   const auto give_up = [&](RankSet late) {
-    watch.note(lane_rank(band));
-    return should_give_up(context, late, lane_rank(band), since_ns);
+    watch.note(lane_rank(rank_block));
+    return should_give_up(context, late, lane_rank(rank_block), since_ns);
   };
-  const RankSet late = spin(context.group.everyone_in(band), since_ns, [&] { return watch.saw(ready()); }, give_up);
-  watch.lap(lane_rank(band));
+  const RankSet late =
+      spin(context.group.everyone_in(rank_block), since_ns, [&] { return watch.saw(ready()); }, give_up);
+  watch.lap(lane_rank(rank_block));
   return late;
 }
 

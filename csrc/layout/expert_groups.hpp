@@ -18,7 +18,7 @@ struct alignas(8) Choice {
 };
 
 // The count kernel writes these.
-struct Groups {
+struct ExpertGroups {
   int experts = 0;  // On this rank.
   int alignment = 1;
   bool expanded = false;
@@ -32,7 +32,7 @@ struct Groups {
 };
 
 // One compact row of this for each received token. The first dispatch writes them, and an expanded combine reads them.
-struct Provenance {
+struct SourceMetadata {
   static constexpr int kLeadingColumns = 2;
 
   // | source x capacity + token | source x topk + a local column | expanded row of each column, or -1 |

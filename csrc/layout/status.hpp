@@ -19,7 +19,7 @@ enum class Cause : uint32_t {
 struct Failure {
   Cause cause;   // Stored last.
   int reporter;  // The rank that noticed. If it is not us, `rows`, `capacity` and `theirs` are unknown.
-  int band;
+  int rank_block;
   RankSet ranks;
   int rows, capacity;
   uint32_t abandon;  // Goes the other way: the host tells waiting kernels to stop.
@@ -27,7 +27,7 @@ struct Failure {
 };
 
 // A number in one of the caller's tensors that makes no sense. The call went on, and wrote nothing out of bounds.
-struct BadEntry {
+struct BadInput {
   enum Kind { kNoSuchExpert, kRepeatedExpert, kNoSuchRow, kTooManyRows };
 
   Kind kind;
@@ -35,23 +35,23 @@ struct BadEntry {
   int64_t value;
 };
 
-struct Complaint {
+struct BadInputRecord {
   uint32_t written;  // Stored last: how many records there have been.
   uint32_t read;     // How many the host has taken. Until it catches up, further bad entries go unrecorded.
-  BadEntry entry;
+  BadInput entry;
 };
 
 // What a dispatch is about to receive.
-struct Counts {
-  uint64_t ticket;  // Stored last: the number that the host gave to this dispatch.
+struct ReceiveCounts {
+  uint64_t request_id;  // Stored last: the number that the host gave to this dispatch.
   int32_t rows, entries;
   int32_t per_expert[kMaxLocalExperts];
 };
 
-struct Report {
+struct HostStatus {
   Failure normal, low_latency;
-  Complaint complaint;
-  Counts counts;
+  BadInputRecord bad_input;
+  ReceiveCounts counts;
 };
 
 }  // namespace deep_ep

@@ -11,7 +11,7 @@
 namespace deep_ep {
 
 // In shared memory: one word for each producer, which is warp 0, 1, 2, ... of the block.
-class Noticeboard {
+class SignalQueue {
  public:
   // By the block, before a __syncthreads.
   __device__ void clear() {
@@ -19,15 +19,15 @@ class Noticeboard {
   }
 
   // The warp's stores must have completed: they are released to the herald, whose fence then covers them.
-  __device__ void post(unsigned unit, RankSet to) { post(uint64_t{unit} << 32 | to.bits); }
-  __device__ void sign_off() { post(kSignedOff); }
+  __device__ void post(unsigned chunk_index, RankSet to) { post(uint64_t{chunk_index} << 32 | to.bits); }
+  __device__ void close() { post(kClosed); }
 
   // The herald's whole job. Lane i serves producer i.
-  __device__ void announce(const Transfer& p, const Call& call, int producers) {
+  __device__ void run_signal_warp(const Transfer& p, const Call& call, int producers) {
     const Peers& peers = p.context.group.peers;
     for (bool serving = lane() < producers; lanes_where(serving);) {
       const uint64_t note = serving ? swap_and_acquire_block(&notes_[lane()], kEmpty) : kEmpty;
-      serving &= note != kSignedOff;
+      serving &= note != kClosed;
 
       RankSet to{uint32_t(note)};
       if (!lanes_where(to.any())) {
@@ -35,16 +35,17 @@ class Noticeboard {
         continue;
       }
       fence_release();  // Covers the producers' stores, which their notes released to us.
-      const unsigned unit = note >> 32;
+      const unsigned chunk_index = note >> 32;
       while (to.any()) {
-        signal_rank(peers, peers.control().filled[p.ring.slot_of(unit)], pop(to), call.stamp(unit));
+        signal_rank(peers, peers.control().filled[p.ring.slot_of(chunk_index)], pop(to),
+                    call.sequence_number(chunk_index));
       }
     }
   }
 
  private:
   // Real notes have ranks in their low half.
-  static constexpr uint64_t kEmpty = 0, kSignedOff = uint64_t{1} << 32;
+  static constexpr uint64_t kEmpty = 0, kClosed = uint64_t{1} << 32;
   static constexpr unsigned kNapNs = 100;
 
   __device__ void post(uint64_t note) {
@@ -60,27 +61,27 @@ class Noticeboard {
 
 // A producer's side. Its note for one packet is put off until the next packet's load has started, which hides the
 // store's latency behind the load's. But it must go out before any wait for a peer, who may be waiting for it.
-class Outbox {
+class PendingSignal {
  public:
-  __device__ explicit Outbox(Noticeboard& board) : board_(board) {}
+  __device__ explicit PendingSignal(SignalQueue& signals) : signals_(signals) {}
 
-  __device__ ~Outbox() {
+  __device__ ~PendingSignal() {
     flush();
-    board_.sign_off();
+    signals_.close();
   }
 
-  __device__ void add(unsigned unit, RankSet to) { unit_ = unit, to_ = to; }
+  __device__ void add(unsigned chunk_index, RankSet to) { chunk_index_ = chunk_index, to_ = to; }
 
   __device__ void flush() {
     if (!to_.any()) return;
     await_writes();
-    board_.post(unit_, to_);
+    signals_.post(chunk_index_, to_);
     to_ = {};
   }
 
  private:
-  Noticeboard& board_;
-  unsigned unit_ = 0;
+  SignalQueue& signals_;
+  unsigned chunk_index_ = 0;
   RankSet to_{};
 };
 
