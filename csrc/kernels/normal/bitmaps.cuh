@@ -1,8 +1,10 @@
-// How every rank learns which tokens it gets from each source: a bit for each token, one round of them at a time.
-// Across nodes a source sends a whole node's bitmaps to its gateway there, which hands them out.
+// The bitmap exchange of place_kernel, from which every rank learns which tokens it receives from each source. A source
+// sends each destination a bitmap with one bit for each of its tokens, in rounds of Numbering::kTokens tokens. Across
+// nodes, a source sends the bitmaps for a whole node to its gateway there, which distributes them.
 //
-// A rank ends a round only with the bitmaps of all sources, and each sends them only after it has ended the round
-// before. So by then everything of that earlier round has been read, and its half of each pair is free.
+// The bitmap buffers come in pairs, indexed by the parity of the round, and need no acknowledgement. A rank finishes a
+// round only when it has the bitmaps of all sources, and each source sends them only after it has finished the previous
+// round. So the previous round's buffers have been read by then, and the next round may overwrite them.
 #pragma once
 
 #include "kernels/normal/handshake.cuh"
@@ -11,13 +13,12 @@ namespace deep_ep {
 
 namespace detail {
 
-// This lane's token.
+// Returns the index of the token that this lane handles in one word of a round's bitmap.
 __device__ inline int64_t token_of(int round, int word) {
   return int64_t{round} * Numbering::kTokens + word * kWarpSize + lane();
 }
 
-// All of these are by the block.
-
+// On one node: writes this rank's bitmap for each peer into that peer's window. Called by the whole block.
 __device__ inline void push_bitmaps(const PlaceParams& p, int round) {
   const Peers& peers = p.context.group.peers;
   for (int word = warp(); word < kBitmapWords; word += warps()) {
@@ -27,6 +28,8 @@ __device__ inline void push_bitmaps(const PlaceParams& p, int round) {
   }
 }
 
+// Across nodes: builds this rank's bitmaps for all ranks, sends each node's to the gateway there, and waits for those
+// of the sources that this rank is the gateway of. Called by the whole block. Returns false on failure.
 [[nodiscard]] __device__ inline bool put_bitmaps(const PlaceParams& p, const Call& call, int round) {
   const Group& group = p.context.group;
   const Topology& topology = group.topology;
@@ -46,30 +49,36 @@ __device__ inline void push_bitmaps(const PlaceParams& p, int round) {
       }
     }
   }
+  // The bitmaps for this rank's own node went straight into `in`. All warps must finish before any bitmap is sent.
   __syncthreads();
 
+  // Warp n sends to node n. The warp of this rank's own node has nothing to send, so it waits for the incoming bitmaps.
   bool ok = true;
   if (const int node = warp(); node == topology.node) {
     const RankSet links = RankSet::first(topology.links).without(topology.own_link);
     ok = wait(p.context, landed, links, call.sequence_number(round), group.sources());
   } else if (node < topology.nodes) {
     const int link = topology.our_link_on[node];
-    release_writes();  // To the network card.
+    release_writes();  // Makes the block's bitmaps visible to the network card before the put reads them.
     network::put_by_warp(in[link], out[node], topology.node_size[node] * sizeof(out[node][0]),
                          {&landed.from[link], call.sequence_number(round)}, topology.pe[topology.gateway[node]]);
   }
   return __syncthreads_and(ok);
 }
 
-// Each rank of our node gets its own bitmap from each of our links, and one of that link's entries.
-__device__ inline void hand_out_bitmaps(const PlaceParams& p, int round) {
+// Across nodes: forwards the bitmaps that this rank holds as a gateway. For each link, every rank of the node gets its
+// own bitmap, and the bitmap `entering` of the source's tokens that pass through this gateway's ring. Called by the
+// whole block.
+__device__ inline void distribute_bitmaps(const PlaceParams& p, int round) {
   const Group& group = p.context.group;
   const Peers& peers = group.peers;
   LinkControl& control = link_control(group);
   for (int i = threadIdx.x; i < group.topology.links * kBitmapWords; i += blockDim.x) {
     const int link = i / kBitmapWords, word = i % kBitmapWords, source = group.topology.source[link];
-    const int64_t rest = p.route.tokens - (int64_t{round} * Numbering::kTokens + word * kWarpSize);
-    uint32_t entering = source == group.rank() && rest > 0 ? RankSet::first(min(rest, int64_t{kWarpSize})).bits : 0;
+    const int64_t tokens_left = p.route.tokens - (int64_t{round} * Numbering::kTokens + word * kWarpSize);
+    // All of a rank's own tokens are entries of its ring. A remote token is one only if some rank of this node gets it.
+    uint32_t entering =
+        source == group.rank() && tokens_left > 0 ? RankSet::first(min(tokens_left, int64_t{kWarpSize})).bits : 0;
     for (int local_rank = 0; local_rank < peers.size; ++local_rank) {
       const uint32_t bits = control.bitmaps_in[round % 2][link][local_rank][word];
       *peers.at(local_rank, &peers.control().bitmap[round % 2][source][word]) = bits;
@@ -82,11 +91,12 @@ __device__ inline void hand_out_bitmaps(const PlaceParams& p, int round) {
 
 }  // namespace detail
 
-// By the block. Returns false on failure.
+// Runs one round of the exchange. Afterwards Control::bitmap[round % 2] holds this rank's bitmap from every source.
+// Called by the whole block. Returns false on failure.
 [[nodiscard]] __device__ inline bool exchange_bitmaps(const PlaceParams& p, const Call& call, int round) {
   if constexpr (kAcrossNodes) {
     if (!detail::put_bitmaps(p, call, round)) return false;
-    detail::hand_out_bitmaps(p, round);
+    detail::distribute_bitmaps(p, round);
   } else {
     detail::push_bitmaps(p, round);
   }
@@ -94,7 +104,7 @@ __device__ inline void hand_out_bitmaps(const PlaceParams& p, int round) {
 
   bool ok = true;
   if (const Peers& peers = p.context.group.peers; warp() == 0) {
-    release_writes();  // The block's bitmaps, before the flag.
+    release_writes();  // A peer that sees the flag must also see the bitmaps that this block wrote.
     signal(peers, peers.control().bitmap_sent, peers.everyone(), call.sequence_number(round));
     ok = wait(p.context, peers.control().bitmap_sent, peers.everyone(), call.sequence_number(round));
   }

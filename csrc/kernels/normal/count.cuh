@@ -1,5 +1,6 @@
-// A route is made by two kernels of one block each. This is the first. From it the host learns how many rows will
-// arrive, and allocates the outputs.
+// count_kernel, the first of the two single-block kernels that make the route of a dispatch (place.cuh has the second).
+// Every rank tells every other how many tokens it will send, as part of the handshake. From the result the host learns
+// how many rows will arrive, and allocates the outputs.
 #pragma once
 
 #include "kernels/normal/handshake.cuh"
@@ -9,50 +10,55 @@ namespace deep_ep {
 
 namespace detail {
 
-// Our own tokens.
+// How many of this rank's tokens go to each rank and to each node. It lives in shared memory.
 struct OwnCounts {
   int per_rank[kMaxRanks];
   int per_node[kMaxNodes];
 };
 
-// By the block, which would otherwise wait for DRAM once in each round of its loops.
+// Prefetches the start of an input into L2. Called by the whole block, which would otherwise wait for DRAM in every
+// iteration of its loops.
 __device__ inline void prefetch(const void* start, int64_t bytes) {
-  constexpr int64_t kMostBytes = 2 << 20;  // Well within any L2 cache.
+  constexpr int64_t kMaxBytes = 2 << 20;  // This fits easily in any L2 cache.
 #pragma unroll 1
-  for (int at = threadIdx.x * kLineBytes; at < min(bytes, kMostBytes); at += kRoutingThreads * kLineBytes) {
+  for (int at = threadIdx.x * kLineBytes; at < min(bytes, kMaxBytes); at += kRoutingThreads * kLineBytes) {
     prefetch_line(static_cast<const byte*>(start) + at);
   }
 }
 
-// Packs the membership matrix into the route, and adds up its columns.
+// Packs each token's row of the membership matrix into a bit set in the route, and counts the tokens for each rank and
+// node. Called by the whole block, with one thread for each token.
 __device__ inline void pack_membership(const CountParams& p, OwnCounts& own) {
   const Group& group = p.context.group;
   const int ranks = group.size();
+  // The condition keeps all lanes of a warp in the loop together, as count_members requires.
   for (int64_t token = threadIdx.x; token - lane() < p.route.tokens; token += blockDim.x) {
     const bool exists = token < p.route.tokens;
-    GroupSet members{};
+    GroupSet token_ranks{};
     for (int rank_block = 0; exists && rank_block < group.rank_blocks(); ++rank_block) {
       const bool* row = p.membership + token * ranks + rank_block * kWarpSize;
       unsigned bits = 0;
       for (int i = 0; i < group.rank_block_size(rank_block); ++i) bits |= unsigned{row[i]} << i;
-      members.rank_blocks[rank_block] = {bits};
+      token_ranks.rank_blocks[rank_block] = {bits};
     }
-    const RankSet nodes = count_members(group, members, own.per_rank, own.per_node);
+    const RankSet nodes = count_members(group, token_ranks, own.per_rank, own.per_node);
     if (!exists) continue;
     if constexpr (kAcrossNodes) {
-      p.route.destinations()[token] = {members, nodes};
+      p.route.destinations()[token] = {token_ranks, nodes};
     } else {
-      p.route.send_entries()[token] = {members.rank_blocks[0], -1};
+      p.route.send_entries()[token] = {token_ranks.rank_blocks[0], -1};
     }
   }
 }
 
+// Reports an expert id that is neither -1 nor in range, if there is one. Called by the whole block.
 template <class Id>
 __device__ void check_expert_ids(const CountParams& p) {
   const Id* ids = reinterpret_cast<const Id*>(p.ids);
   const int experts = p.context.group.size() * p.experts.per_rank;
   const int64_t entries = int64_t{p.route.tokens} * p.experts.topk;
-  constexpr int kBatch = 16;  // One block has only its loads in flight to hide the latency of DRAM.
+  // A single block can hide the latency of DRAM only by keeping many loads in flight in each thread.
+  constexpr int kBatch = 16;
   for (int64_t first = threadIdx.x; first < entries; first += kBatch * kRoutingThreads) {
     int bad = -1;
 #pragma unroll
@@ -65,6 +71,7 @@ __device__ void check_expert_ids(const CountParams& p) {
   }
 }
 
+// Writes this rank's token counts into its handshake for `peer`, which open_call then publishes. Called by one warp.
 __device__ inline void write_counts(const CountParams& p, const OwnCounts& own, int peer) {
   const Group& group = p.context.group;
   TokenCounts& counts = handshake_for(group, next_call_number(group), peer).counts;
@@ -79,8 +86,10 @@ __device__ inline void write_counts(const CountParams& p, const OwnCounts& own, 
   }
 }
 
-// Fills in one column of `rank_prefix`, and for our own also the summary.
-__device__ inline void add_up_sources(const CountParams& p, const Call& call, Handshake* handshakes, int target) {
+// Computes the column of `rank_prefix` for the destination `target`, a prefix sum over the sources. If `target` is this
+// rank, it also writes the route's summary and gives the host the totals. All counts are 0 if the call has failed.
+// Called by one warp, with one lane for each source.
+__device__ inline void sum_over_sources(const CountParams& p, const Call& call, Handshake* handshakes, int target) {
   const Group& group = p.context.group;
   RouteSummary summary{call.number};
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
@@ -92,6 +101,7 @@ __device__ inline void add_up_sources(const CountParams& p, const Call& call, Ha
     if (source < group.size() && target == group.rank() && p.groups.present()) p.groups.source_prefix[source] = prefix;
     summary.rows = from_lane(kWarpSize - 1, prefix);
 
+    // Rows from a source that this rank is the gateway of, including itself, do not come from another rank's ring.
     const bool is_link = counts && group.gateway_local_rank(source) == group.peers.rank;
     summary.receive_entries += __reduce_add_sync(kAllLanes, is_link ? 0 : rows);
     if (kAcrossNodes) summary.entries += __reduce_add_sync(kAllLanes, is_link ? handshakes[source].counts.entries : 0);
@@ -101,15 +111,18 @@ __device__ inline void add_up_sources(const CountParams& p, const Call& call, Ha
   if (p.request_id) p.context.status->counts.rows = summary.rows, p.context.status->counts.entries = summary.entries;
 }
 
-// By the block, with a thread for each local expert.
+// Fills in ExpertGroups: the number of rows of each local expert, where they end, and where the rows from each source
+// start. Called by the whole block. Thread e handles local expert e, and passes that expert's number of rows as
+// `count`.
 __device__ inline void group_by_expert(const CountParams& p, const Call& call, Handshake* handshakes, int count) {
   const ExpertGroups& groups = p.groups;
   const int expert = threadIdx.x, ranks = p.context.group.size();
+  // A block-wide exclusive prefix sum of the padded counts gives each expert's first row.
   __shared__ int per_warp[kWarpSize];
-  const int padded = round_up(count, groups.alignment), through = inclusive_sum(padded);
-  if (lane() == kWarpSize - 1) per_warp[expert / kWarpSize] = through;
+  const int padded = round_up(count, groups.alignment), padded_prefix = inclusive_sum(padded);
+  if (lane() == kWarpSize - 1) per_warp[expert / kWarpSize] = padded_prefix;
   __syncthreads();
-  int row = __reduce_add_sync(kAllLanes, lane() < expert / kWarpSize ? per_warp[lane()] : 0) + through - padded;
+  int row = __reduce_add_sync(kAllLanes, lane() < expert / kWarpSize ? per_warp[lane()] : 0) + padded_prefix - padded;
   if (expert >= p.experts.per_rank) return;
 
   groups.counts[expert] = count;
@@ -123,7 +136,8 @@ __device__ inline void group_by_expert(const CountParams& p, const Call& call, H
 
 }  // namespace detail
 
-// Tells every rank how many tokens it will get from us, and adds up what they tell us.
+// Sends every rank the number of tokens that it will get from this one, and adds up the numbers received. Launched as
+// one block.
 __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_constant__ CountParams p) {
   const Group& group = p.context.group;
   const bool traced = p.context.trace;
@@ -136,6 +150,7 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
   __syncthreads();
   detail::pack_membership(p, own);
   p.experts.wide ? detail::check_expert_ids<int64_t>(p) : detail::check_expert_ids<int32_t>(p);
+  // The counts in `own` must be complete before they are sent.
   __syncthreads();
 
   for_each_rank(group, [&](int peer) {
@@ -145,7 +160,7 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
                                           Handshake::bytes_with_counts(group.size(), p.experts.per_rank), start_ns});
 
   Handshake* handshakes = group.control().handshakes[call.number % 2];
-  for_each_rank(group, [&](int target) { detail::add_up_sources(p, call, handshakes, target); });
+  for_each_rank(group, [&](int target) { detail::sum_over_sources(p, call, handshakes, target); });
   const int expert = threadIdx.x;
   int count = 0;
   for (int source = 0; call.ok && expert < p.experts.per_rank && source < group.size(); ++source) {
@@ -154,9 +169,9 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
   if (call.ok && p.request_id) {
     ReceiveCounts& counts = p.context.status->counts;
     if (expert < p.experts.per_rank) counts.per_expert[expert] = count;
-    __syncthreads();
+    __syncthreads();  // The fence below must cover the counts that the other threads wrote.
     if (threadIdx.x == 0) {
-      fence_release();  // The host reads the counts once it sees its ticket.
+      fence_release();  // The host reads the counts as soon as it sees its request id.
       store_relaxed(&counts.request_id, p.request_id);
     }
   }

@@ -1,13 +1,15 @@
-// Dispatch: stage once, pull into place.
+// The normal-mode dispatch kernel. It runs after count_kernel and place_kernel have made the route, or on the route of
+// an earlier dispatch, and moves each token to the ranks that have its experts:
 //
-//   x --stager--> the source's ring --puller on each destination--> recv_x
+//   x --producer on the source--> the source's ring --consumer on each destination--> recv_x
 //
-// A source copies each token into its own ring once, however many ranks want it, and sets `filled` on those ranks. Each
-// of them pulls the row straight into its output and sets `vacated` on the source. Stagers and pullers are separate
-// warps in every block, since a warp that did both could wait for a slot that only its own pulling would free.
+// A producer writes each chunk of a token into its rank's own ring once, however many ranks need it, and the flag
+// `filled` is then set on those ranks. On each of them a consumer copies the chunk through shared memory into the
+// output, and sets the flag `vacated` on the source. Every block has separate producer and consumer warps, because a
+// warp that did both could wait for a slot that only its own work as a consumer would free.
 //
-// Across nodes a stager's tokens come from its rank's links and not from x (dispatch_across_nodes.cuh). The rest is the
-// same.
+// Across nodes a producer reads its tokens from its rank's links instead of x (dispatch_across_nodes.cuh). The rest is
+// the same.
 #pragma once
 
 #include "device/claim.cuh"
@@ -20,28 +22,34 @@ namespace deep_ep {
 
 namespace detail {
 
+// The main loop of a producer warp. It claims chunks of this rank's entries, and writes each to the ring if another
+// rank needs it. If this rank needs the chunk too, the producer writes it straight to the outputs.
 template <class Placement>
 __device__ void produce_tokens(const DispatchParams& p, const Call& call, SignalQueue& signals, unsigned entries) {
   const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
   const Divisor& chunks_per_row = p.packet.chunks_per_row;
-  const unsigned total_chunks = entries * chunks_per_row, lap = min(unsigned{p.ring.slots}, total_chunks);
+  const unsigned total_chunks = entries * chunks_per_row, used_slots = min(unsigned{p.ring.slots}, total_chunks);
   Stage stage(p.stages, warp());
   PendingSignal pending(signals);
 
-  // One lap more than there are units: it only waits, so that nobody still reads our ring when the kernel ends.
-  for_each_claim(&control.progress.producer_claims, total_chunks + lap, [&](unsigned chunk_index) {
+  // The loop makes one extra pass through the ring, which only waits for the last readers of each slot. So no peer is
+  // still reading this rank's ring when the kernel ends.
+  for_each_claim(&control.progress.producer_claims, total_chunks + used_slots, [&](unsigned chunk_index) {
     const unsigned entry = chunk_index / chunks_per_row, chunk_in_row = chunk_index % chunks_per_row,
-                   slot = chunk_index < lap ? chunk_index : p.ring.slot_of(chunk_index - lap);
+                   slot = chunk_index < used_slots ? chunk_index : p.ring.slot_of(chunk_index - used_slots);
     const SendEntry send_entry = chunk_index < total_chunks ? p.route.send_entries()[entry] : SendEntry{};
     const LinkReader link(
         p, kAcrossNodes && chunk_index < total_chunks ? p.route.entry_sources()[entry] : EntrySource{}, chunk_in_row);
     const RankSet ranks = send_entry.ranks, readers = ranks.without(peers.rank);
-    // We count as a reader of every unit of ours. That keeps a slot's units in order even if one has no other reader.
-    const RankSet last_readers =
-        chunk_index < lap ? RankSet{}
-                          : p.route.send_entries()[(chunk_index - lap) / chunks_per_row].ranks.with(peers.rank);
+    // The slot is free when the readers of its previous chunk have acknowledged that chunk. The source also
+    // acknowledges its own chunk, so that chunks reuse a slot in order even when no peer reads them.
+    const RankSet previous_readers =
+        chunk_index < used_slots
+            ? RankSet{}
+            : p.route.send_entries()[(chunk_index - used_slots) / chunks_per_row].ranks.with(peers.rank);
 
+    // The previous chunk must be signalled before either wait below, because a peer may be waiting for that signal.
     if (kAcrossNodes && chunk_index < total_chunks && !link.has_arrived(call)) {
       pending.flush();
       if (!link.await(call)) return false;
@@ -51,7 +59,9 @@ __device__ void produce_tokens(const DispatchParams& p, const Call& call, Signal
                    : stage.load_row(p.packet, p.in, entry, entry, chunk_in_row);
     }
     pending.flush();
-    const bool ok = wait(p.context, control.vacated[slot], last_readers, call.sequence_number(chunk_index - lap));
+    const bool ok =
+        wait(p.context, control.vacated[slot], previous_readers, call.sequence_number(chunk_index - used_slots));
+    // The load is awaited even after a failure, because a block must not exit while a copy is in flight.
     if (ranks.any()) stage.await_load();
     if (!ok) return false;
     if (chunk_index < total_chunks)
@@ -66,6 +76,8 @@ __device__ void produce_tokens(const DispatchParams& p, const Call& call, Signal
   });
 }
 
+// The main loop of a consumer warp. It claims chunks that this rank receives from other ranks' rings, waits until the
+// ring's owner has filled the slot, and copies the chunk to the outputs.
 template <class Placement>
 __device__ void consume_tokens(const DispatchParams& p, const Call& call, unsigned receive_entries) {
   const Peers& peers = p.context.group.peers;
@@ -82,21 +94,24 @@ __device__ void consume_tokens(const DispatchParams& p, const Call& call, unsign
     if (!wait(p.context, control.filled[slot], source, call.sequence_number(chunk_index))) return false;
     stage.load_packet(p.packet, peers.at(receive_entry.local_rank, p.ring.part(slot)), chunk_in_row, Cache::keep());
     stage.await_load();
+    // The chunk is in shared memory, so the slot can be released before the outputs are written, and without a fence.
     signal(peers, control.vacated[slot], source, call.sequence_number(chunk_index));
     Placement::deliver(p, stage, {receive_entry.row, receive_entry.source, receive_entry.entry}, chunk_in_row);
     return true;
   });
 }
 
-// Splits a block's stages in proportion to the work. Staging a token takes longer than pulling one: it comes from DRAM,
-// and has to be seen complete.
+// Returns how many of a block's stages go to producers, in proportion to the work. Both roles get at least one.
+// Producing a token costs more than consuming one: it is read from DRAM, and the producer must wait for its store to
+// complete.
 __device__ inline int count_producers(const DispatchParams& p, int entries, int receive_entries) {
   constexpr float kProducerCost = 1.5f;
   const float fraction = kProducerCost * entries / fmaxf(kProducerCost * entries + receive_entries, 1);
   return max(1, min(__float2int_rn(fraction * p.stages.count), p.stages.count - 1));
 }
 
-// By the block.
+// After a failure, fills the outputs with all-ones bytes (NaN or -1). If the call was to write source metadata, it
+// poisons that too and zeroes the counts. Called by the whole block.
 __device__ inline void poison_outputs(const DispatchParams& p, const Matrix& metadata) {
   poison(p.out, p.out_rows);
   if (!metadata.present()) return;
@@ -107,6 +122,8 @@ __device__ inline void poison_outputs(const DispatchParams& p, const Matrix& met
 
 }  // namespace detail
 
+// Gives each warp its role (see DispatchParams). Placement is Compact or Expanded. If the call fails, the last block to
+// finish poisons the outputs.
 template <bool kTraced, class Placement>
 __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchParams p) {
@@ -118,7 +135,8 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     return as_matrix(p.source_metadata.metadata, SourceMetadata::kLeadingColumns + p.source_metadata.topk);
   };
   if (call.ok) {
-    if (kTraced) record_transfer(p, Way::kOut);
+    if (kTraced) record_transfer(p, TransferKind::kDispatch);
+    // The outputs may have room for more rows than arrive. The unused rows get -1 as their expert ids and metadata.
     if (blockIdx.x == 0 && summary.rows < p.route.capacity) {
       fill_with_ones(p.out.indices, summary.rows, p.route.capacity);
       fill_with_ones(metadata(), summary.rows, p.route.capacity);
@@ -135,7 +153,7 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     } else {
       signals.run_signal_warp(p, call, producers);
     }
-    await_writes();
+    await_writes();  // The asynchronous stores must complete before the block counts itself as finished.
   }
   if (close_transfer(p, call, kTraced)) detail::poison_outputs(p, metadata());
 }

@@ -1,10 +1,12 @@
-// Dispatch across nodes: a token crosses to a node once, however many ranks there want it.
+// The part of dispatch_kernel that runs only across nodes. A token crosses the network once for each destination node,
+// however many ranks there need it:
 //
-//   x --exporter--> links.out ==put==> links.in on each gateway --stager--> ring --pullers--> recv_x
+//   x --network warp--> links.out --put--> links.in on each gateway --producer--> ring --consumers--> recv_x
 //
-// The put sets `delivered` on the gateway, whose stager answers with `released` once it has the packet. That one answer
-// frees the slot at both ends: the put has certainly read its source. The source's own stagers read links.out directly.
-// Exporters are warps of their own, so that they run ahead by the network's latency and no stager has to sit it out.
+// The put sets the flag `delivered` on the gateway. A producer there answers with the flag `released` once it has
+// loaded the packet. That one answer frees the link slot at both ends, because it also proves that the put has read its
+// source. The producers on the source itself read links.out directly. The network warps are separate from the producers
+// so that they can run ahead, which hides the network's latency.
 #pragma once
 
 #include "device/claim.cuh"
@@ -13,26 +15,29 @@
 
 namespace deep_ep {
 
-// A stager's side.
+// A producer warp's access to the link slot that holds one chunk. On one node only source() is used.
 class LinkReader {
  public:
-  __device__ LinkReader(const Transfer& p, EntrySource origin, unsigned chunk_in_row)
+  __device__ LinkReader(const Transfer& p, EntrySource entry_source, unsigned chunk_in_row)
       : p_(p),
-        link_(origin.link),
-        chunk_index_(origin.token * p.packet.chunks_per_row + chunk_in_row),
+        link_(entry_source.link),
+        chunk_index_(entry_source.token * p.packet.chunks_per_row + chunk_in_row),
         slot_(p.links.slot_of(chunk_index_)) {}
 
+  // Polls once, and returns whether the packet is in the slot. If it is, the acquiring load has made it visible.
   __device__ bool has_arrived(const Call& call) const {
     const uint64_t* delivered = &link_control(p_.context.group).delivered[slot_].from[link_];
     return !lanes_where(load_acquire(delivered) < call.sequence_number(chunk_index_));
   }
 
+  // Waits until the packet is in the slot. Returns false on failure.
   [[nodiscard]] __device__ bool await(const Call& call) const {
     const Group& group = p_.context.group;
     const Flags& delivered = link_control(group).delivered[slot_];
     return wait(p_.context, delivered, RankSet::only(link_), call.sequence_number(chunk_index_), group.sources());
   }
 
+  // Returns the rank that owns the token.
   __device__ int source() const {
     return kAcrossNodes ? p_.context.group.topology.source[link_] : p_.context.group.rank();
   }
@@ -41,7 +46,7 @@ class LinkReader {
     return link_ == p_.context.group.topology.own_link ? p_.links.out(0, slot_) : p_.links.in(link_, slot_);
   }
 
-  // Once the packet is in shared memory.
+  // Tells the source that it may reuse the slot. Call it only after the packet has been loaded into shared memory.
   __device__ void release(const Call& call) const {
     const Group& group = p_.context.group;
     uint64_t* released = &link_control(group).released[slot_].from[group.topology.node];
@@ -56,7 +61,8 @@ class LinkReader {
 
 namespace detail {
 
-__device__ inline void pack(byte* to, const Packet& packet, const Payload& from, int token, int chunk_in_row) {
+// Assembles the packet for one chunk of a token in global memory. Called by a whole warp.
+__device__ inline void write_packet(byte* to, const Packet& packet, const Payload& from, int token, int chunk_in_row) {
   copy_vectors(to, from.rows.row(token) + packet.offset_in_row(chunk_in_row), packet.bytes_of_row(chunk_in_row));
   if (!packet.has_trailer(chunk_in_row)) return;
   copy_words(to + packet.indices_at, from.indices, token);
@@ -66,34 +72,41 @@ __device__ inline void pack(byte* to, const Packet& packet, const Payload& from,
 
 }  // namespace detail
 
+// The main loop of a network warp. It claims chunks of this rank's own tokens, writes each to links.out, and puts it
+// from there to the gateway on each of its other destination nodes.
 __device__ inline void send_tokens_to_gateways(const Transfer& p, const Call& call) {
   const Group& group = p.context.group;
   const Topology& topology = group.topology;
   LinkControl& control = link_control(group);
   const Divisor& chunks_per_row = p.packet.chunks_per_row;
-  const unsigned total_chunks = p.route.tokens * chunks_per_row, lap = min(unsigned{p.links.slots}, total_chunks);
-  const int home = topology.node;
+  const unsigned total_chunks = p.route.tokens * chunks_per_row,
+                 used_slots = min(unsigned{p.links.slots}, total_chunks);
+  const int own_node = topology.node;
 
-  // One lap more than there are units: it only waits, so that no answer is still on its way when the next call starts.
-  for_each_claim(&group.control().progress.link_claims, total_chunks + lap, [&](unsigned chunk_index) {
-    const unsigned slot = chunk_index < lap ? chunk_index : p.links.slot_of(chunk_index - lap),
+  // The loop makes one extra pass through the link slots, which only waits for the last answers. So no `released`
+  // signal is still in flight when the next call starts.
+  for_each_claim(&group.control().progress.link_claims, total_chunks + used_slots, [&](unsigned chunk_index) {
+    const unsigned slot = chunk_index < used_slots ? chunk_index : p.links.slot_of(chunk_index - used_slots),
                    chunk_in_row = chunk_index % chunks_per_row;
     const RankSet nodes = chunk_index < total_chunks ? p.nodes_of(chunk_index) : RankSet{};
-    // Our own node answers for every unit. That keeps a slot's units in order even if one goes nowhere.
-    const RankSet last_nodes = chunk_index < lap ? RankSet{} : p.nodes_of(chunk_index - lap).with(home);
-    if (!wait(p.context, control.released[slot], last_nodes, call.sequence_number(chunk_index - lap), group.gateways()))
+    // The slot is free when the nodes that got its previous chunk have released it. This rank's own producers release
+    // every chunk, so that chunks reuse a slot in order even when a token goes to no node.
+    const RankSet previous_nodes =
+        chunk_index < used_slots ? RankSet{} : p.nodes_of(chunk_index - used_slots).with(own_node);
+    if (!wait(p.context, control.released[slot], previous_nodes, call.sequence_number(chunk_index - used_slots),
+              group.gateways()))
       return false;
     if (chunk_index >= total_chunks) return true;
 
     byte* packet = p.links.out(0, slot);
     if (nodes.any()) {
-      detail::pack(packet, p.packet, p.in, chunk_index / chunks_per_row, chunk_in_row);
-      release_writes();  // To our stagers, and to the network card.
+      detail::write_packet(packet, p.packet, p.in, chunk_index / chunks_per_row, chunk_in_row);
+      release_writes();  // Makes the packet visible to this rank's producers and to the network card.
     }
     if (lane() == 0) store_relaxed(&control.delivered[slot].from[topology.own_link], call.sequence_number(chunk_index));
 
-    for (RankSet left = nodes.without(home); left.any();) {
-      const int node = pop(left), link = topology.our_link_on[node];
+    for (RankSet nodes_left = nodes.without(own_node); nodes_left.any();) {
+      const int node = pop(nodes_left), link = topology.our_link_on[node];
       network::put_by_warp(p.links.in(link, slot), packet, p.packet.bytes_on_wire(chunk_in_row),
                            {&control.delivered[slot].from[link], call.sequence_number(chunk_index)},
                            topology.pe[topology.gateway[node]]);

@@ -1,5 +1,7 @@
-// Every normal-mode kernel opens with a handshake among all ranks. A peer's hello proves that its previous kernel has
-// ended, so the ring may take a new shape, and it shows that the peer is making the same call.
+// The opening and closing of every normal-mode kernel that communicates. open_call exchanges a call header among all
+// ranks. A peer's header proves that its previous kernel has ended, so the ring may be reused with another shape, and
+// it shows whether the peer is making the same call. close_call advances the counters on the device for the next
+// kernel.
 #pragma once
 
 #include "kernels/normal/trace.cuh"
@@ -7,86 +9,96 @@
 
 namespace deep_ep {
 
+// The result of the handshake, which open_call returns to every thread.
 struct Call {
-  uint64_t number;                // From 1.
-  uint64_t last_sequence_number;  // Of earlier calls; the same on all ranks.
-  int most_tokens;                // On any rank.
-  bool ok;
+  uint64_t number;                // The call number. It starts at 1, and every kernel with a handshake takes one.
+  uint64_t last_sequence_number;  // The last one that earlier calls have reserved. It is the same on all ranks.
+  int most_tokens;                // The largest number of tokens on any rank.
+  bool ok;                        // False if the handshake or an earlier call has failed.
 
-  // The flag value that stands for step `index` of this call.
+  // Returns the flag value for step `index` of this call, which is a chunk index or a round of bitmaps. The values grow
+  // from call to call, so flags never need to be cleared.
   __device__ uint64_t sequence_number(unsigned index) const { return last_sequence_number + 1 + index; }
 };
 
 __device__ inline uint64_t next_call_number(const Group& group) { return group.control().progress.calls + 1; }
 
-// Where to write our greeting for `peer`: into its window, or else where open_call will put it from.
+// Returns where this rank writes its handshake for `peer`. That is in the peer's window if it is mapped, and otherwise
+// in a local buffer from which open_call puts it.
 __device__ inline Handshake& handshake_for(const Group& group, uint64_t call, int peer) {
   return group.is_mapped(peer) ? *group.at(peer, &group.control().handshakes[call % 2][group.rank()])
                                : link_control(group).handshakes_out[call % 2][peer];
 }
 
-// What a kernel brings to the handshake.
+// A kernel's arguments to open_call. All ranks must agree on `route` and `slots`.
 struct CallInfo {
   bool traced;
   int tokens;
-  uint64_t route = 0;
-  int slots = 0;
-  int handshake_bytes = sizeof(CallHeader);
-  uint64_t start_ns = 0;  // If it has worked before the handshake.
+  uint64_t route = 0;                        // The id of the route in use, or 0 in count_kernel.
+  int slots = 0;                             // The number of slots in the ring, or 0 if the kernel moves no rows.
+  int handshake_bytes = sizeof(CallHeader);  // Larger if token counts follow the header.
+  uint64_t start_ns = 0;  // For tracing: when the kernel started, if it did work before the handshake.
 };
 
 namespace detail {
 
-// Our greeting of two calls ago has been read, source and flag alike, since every peer has greeted us after that call.
-__device__ inline void send_headers(const Group& group, const CallHeader& ours, int bytes) {
+// Sends this rank's handshake to every rank, itself included. Called by one warp, with one lane for each peer.
+//
+// The buffers and flags are those of two calls ago. They are free, because this rank has received every peer's header
+// for the previous call, which a peer sends only after it has finished the call before that.
+__device__ inline void send_headers(const Group& group, const CallHeader& own_header, int bytes) {
   Control& control = group.control();
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     if (const int peer = lane_rank(rank_block); peer < group.size())
-      handshake_for(group, ours.call, peer).header = ours;
+      handshake_for(group, own_header.call, peer).header = own_header;
   }
-  release_writes();
+  release_writes();  // The handshakes must be visible before a peer sees the flag or the network card reads them.
 
-  uint64_t* flag = control.arrived[ours.call % 2].from(group.rank());
+  uint64_t* flag = control.arrived[own_header.call % 2].from(group.rank());
   for (int rank_block = 0; rank_block < group.rank_blocks() && lane_rank(rank_block) < group.size(); ++rank_block) {
     const int peer = lane_rank(rank_block);
     if (group.is_mapped(peer)) {
-      signal_word(group, flag, peer, ours.call);
+      signal_word(group, flag, peer, own_header.call);
     } else {
-      network::put_by_thread(&control.handshakes[ours.call % 2][group.rank()], &handshake_for(group, ours.call, peer),
-                             bytes, {flag, ours.call}, group.topology.pe[peer]);
+      network::put_by_thread(&control.handshakes[own_header.call % 2][group.rank()],
+                             &handshake_for(group, own_header.call, peer), bytes, {flag, own_header.call},
+                             group.topology.pe[peer]);
     }
   }
 }
 
+// Waits for the call headers of all ranks, and checks that they match this rank's. Called by the first warp of every
+// block, but only block 0 sends. If an earlier call has failed, it neither sends nor waits.
 __device__ inline Call exchange_headers(const Context& context, const CallInfo& info) {
   const Group& group = context.group;
   Control& control = group.control();
   Call call{next_call_number(group), control.progress.last_sequence_number, 0, false};
   const Span span = info.slots ? kSecondSpan : kFirstSpan;
-  const bool records = info.traced && blockIdx.x == 0;
+  const bool writes_record = info.traced && blockIdx.x == 0;
   const uint64_t record =
-      records ? enter_record(context, call.number, info.route, info.tokens, span, info.start_ns) : 0;
+      writes_record ? enter_record(context, call.number, info.route, info.tokens, span, info.start_ns) : 0;
   if (lanes_where(has_failed(context))) return call;
 
-  const CallHeader ours{context.signature, call.number, info.route, info.slots, info.tokens};
-  if (blockIdx.x == 0) send_headers(group, ours, info.handshake_bytes);
+  const CallHeader own_header{context.signature, call.number, info.route, info.slots, info.tokens};
+  if (blockIdx.x == 0) send_headers(group, own_header, info.handshake_bytes);
 
   Stopwatch watch(context, info.traced, span, record, false);
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const RankSet ranks = group.everyone_in(rank_block);
-    const bool came = wait(context, control.arrived[call.number % 2].rank_blocks[rank_block], ranks, call.number,
-                           {nullptr, rank_block}, watch);
+    const bool arrived = wait(context, control.arrived[call.number % 2].rank_blocks[rank_block], ranks, call.number,
+                              {nullptr, rank_block}, watch);
     watch.lap(lane_rank(rank_block));
-    if (!came) return call;
+    if (!arrived) return call;
 
     const Handshake* handshakes = control.handshakes[call.number % 2] + rank_block * kWarpSize;
-    const CallHeader theirs = ranks.has(lane()) ? handshakes[lane()].header : ours;
-    const bool agrees = theirs.signature == ours.signature && theirs.route == ours.route && theirs.slots == ours.slots;
-    if (const unsigned others = lanes_where(!agrees)) {
-      fail_by_mismatch(context, rank_block, {others}, handshakes[lowest_bit(others)].header);
+    const CallHeader peer_header = ranks.has(lane()) ? handshakes[lane()].header : own_header;
+    const bool agrees = peer_header.signature == own_header.signature && peer_header.route == own_header.route &&
+                        peer_header.slots == own_header.slots;
+    if (const unsigned mismatched = lanes_where(!agrees)) {
+      fail_by_mismatch(context, rank_block, {mismatched}, handshakes[lowest_bit(mismatched)].header);
       return call;
     }
-    call.most_tokens = max(call.most_tokens, __reduce_max_sync(kAllLanes, theirs.tokens));
+    call.most_tokens = max(call.most_tokens, __reduce_max_sync(kAllLanes, peer_header.tokens));
   }
   call.ok = true;
   return call;
@@ -94,10 +106,11 @@ __device__ inline Call exchange_headers(const Context& context, const CallInfo& 
 
 }  // namespace detail
 
-// By every block. The hello also publishes what block 0 has written into the greetings so far.
+// Runs the handshake. Called by all threads of every block. It also publishes what block 0 has already written through
+// handshake_for, which is how count_kernel sends its counts.
 __device__ inline Call open_call(const Context& context, const CallInfo& info) {
   __shared__ Call call;
-  __syncthreads();
+  __syncthreads();  // Orders the block's earlier writes before the fence in send_headers.
   if (warp() == 0) {
     const Call result = detail::exchange_headers(context, info);
     if (lane() == 0) call = result;
@@ -106,17 +119,18 @@ __device__ inline Call open_call(const Context& context, const CallInfo& info) {
   return call;
 }
 
-// By every block. The last one to finish prepares for the next call. If this call failed, that block alone is told so,
-// and can spoil the outputs with nobody else still writing them.
+// Ends the call. Called by all threads of every block. The last block to finish resets the work counters, and advances
+// the call number and the sequence numbers. Returns true only in that block, and only if the call has failed: the block
+// can then poison the outputs while no other block is still writing them.
 [[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, bool traced,
                                                 uint64_t sequence_numbers_used, Span span = kFirstSpan) {
   Progress& progress = context.group.control().progress;
   bool must_poison = false;
   __syncthreads();
   if (threadIdx.x == 0) {
-    __threadfence();  // Our outputs, and our failure if any, before our count.
+    __threadfence();  // Publishes this block's outputs, and any failure, before the block is counted.
     if (atomicAdd(&progress.blocks_done, 1) == gridDim.x - 1) {
-      __threadfence();  // The other blocks' likewise.
+      __threadfence();  // Makes the other blocks' outputs and failures visible to this last block.
       progress.blocks_done = progress.producer_claims = progress.consumer_claims = progress.link_claims = 0;
       progress.calls = call.number;
       progress.last_sequence_number = call.last_sequence_number + sequence_numbers_used;
@@ -127,7 +141,8 @@ __device__ inline Call open_call(const Context& context, const CallInfo& info) {
   return __syncthreads_or(must_poison);
 }
 
-// A dispatch or combine uses a stamp for each unit that any rank's ring could carry.
+// Calls close_call for a dispatch or combine. It reserves one sequence number for each chunk that any rank's ring could
+// carry, so that all ranks advance by the same amount.
 [[nodiscard]] __device__ inline bool close_transfer(const Transfer& p, const Call& call, bool traced) {
   const uint64_t links = kAcrossNodes ? p.context.group.topology.most_links : 1;
   return close_call(p.context, call, traced, links * call.most_tokens * p.packet.chunks_per_row, kSecondSpan);

@@ -1,4 +1,5 @@
-// get_dispatch_layout: from each token's experts to its ranks, and the totals of both. No rank is contacted.
+// layout_kernel, which implements get_dispatch_layout. From each token's expert ids it finds the ranks that the token
+// goes to, and it counts the tokens for each expert, rank and node. It does not communicate.
 #pragma once
 
 #include "kernels/failure.cuh"
@@ -6,14 +7,15 @@
 
 namespace deep_ep {
 
-// Each lane brings one token's ranks, and they are counted. Across nodes so are its nodes, which are returned.
-__device__ inline RankSet count_members(const Group& group, const GroupSet& members, int* per_rank, int* per_node) {
+// Adds 32 tokens to the counts for each rank and, across nodes, for each node. Called by a whole warp, in which each
+// lane passes the destination ranks of one token. Returns that token's destination nodes, or an empty set on one node.
+__device__ inline RankSet count_members(const Group& group, const GroupSet& token_ranks, int* per_rank, int* per_node) {
   RankSet nodes{};
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
-    const int count = __popc(transpose(members.rank_blocks[rank_block].bits, group.rank_block_size(rank_block)));
+    const int count = __popc(transpose(token_ranks.rank_blocks[rank_block].bits, group.rank_block_size(rank_block)));
     if (count) atomicAdd(&per_rank[lane_rank(rank_block)], count);
-    for (RankSet left = members.rank_blocks[rank_block]; kAcrossNodes && left.any();) {
-      nodes = nodes.with(group.topology.node_of[rank_block * kWarpSize + pop(left)]);
+    for (RankSet ranks_left = token_ranks.rank_blocks[rank_block]; kAcrossNodes && ranks_left.any();) {
+      nodes = nodes.with(group.topology.node_of[rank_block * kWarpSize + pop(ranks_left)]);
     }
   }
   if constexpr (kAcrossNodes) {
@@ -22,36 +24,37 @@ __device__ inline RankSet count_members(const Group& group, const GroupSet& memb
   return nodes;
 }
 
-// A thread takes a token. Blocks with the same y count the same range of experts; those with y = 0 also do the ranks.
+// Each thread handles one token. blockIdx.y selects the range of experts that a block counts in shared memory. The
+// blocks with blockIdx.y == 0 also write the membership matrix and count the ranks and nodes.
 __global__ void __launch_bounds__(LayoutParams::kThreads) layout_kernel(const __grid_constant__ LayoutParams p) {
   __shared__ int counts[LayoutParams::kExpertsPerBlock];
   const int ranks = p.context.group.size(), experts = ranks * p.experts.per_rank;
   const int first_expert = blockIdx.y * LayoutParams::kExpertsPerBlock;
-  const int counted = min(experts - first_expert, LayoutParams::kExpertsPerBlock);
-  for (int i = threadIdx.x; i < counted; i += blockDim.x) counts[i] = 0;
+  const int block_experts = min(experts - first_expert, LayoutParams::kExpertsPerBlock);
+  for (int i = threadIdx.x; i < block_experts; i += blockDim.x) counts[i] = 0;
   __syncthreads();
 
   const int64_t token = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  GroupSet members{};
+  GroupSet token_ranks{};
   for (int column = 0; token < p.tokens && column < p.experts.topk; ++column) {
     const int64_t id = p.experts.read(p.ids, token * p.experts.topk + column);
     if (id >= 0 && id < experts) {
-      members.add(int(id) / p.experts.per_rank);
-      if (id >= first_expert && id < first_expert + counted) atomicAdd(&counts[id - first_expert], 1);
+      token_ranks.add(int(id) / p.experts.per_rank);
+      if (id >= first_expert && id < first_expert + block_experts) atomicAdd(&counts[id - first_expert], 1);
     } else if (id != -1) {
       report_bad_input(p.context, {BadInput::kNoSuchExpert, int(token), experts, id});
     }
   }
   __syncthreads();
 
-  for (int i = threadIdx.x; i < counted; i += blockDim.x) {
+  for (int i = threadIdx.x; i < block_experts; i += blockDim.x) {
     if (counts[i]) atomicAdd(&p.per_expert[first_expert + i], counts[i]);
   }
   if (blockIdx.y != 0) return;
   if (token < p.tokens) {
-    for (int rank = 0; rank < ranks; ++rank) p.membership[token * ranks + rank] = members.has(rank);
+    for (int rank = 0; rank < ranks; ++rank) p.membership[token * ranks + rank] = token_ranks.has(rank);
   }
-  count_members(p.context.group, members, p.per_rank, p.per_node);
+  count_members(p.context.group, token_ranks, p.per_rank, p.per_node);
 }
 
 }  // namespace deep_ep

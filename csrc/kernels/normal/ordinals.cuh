@@ -1,4 +1,6 @@
-// Before an expanded dispatch: numbers our tokens for each expert in ascending order. No rank is contacted.
+// ordinal_kernel, which runs before an expanded dispatch. For each expert it numbers this rank's tokens that chose the
+// expert, in token order. This ordinal travels with the expert id, and the receiver computes the output row from it
+// (layout/expert_groups.hpp). The kernel does not communicate.
 #pragma once
 
 #include "kernels/failure.cuh"
@@ -8,8 +10,9 @@ namespace deep_ep {
 
 namespace detail {
 
-// By one thread.
-__device__ inline void check_named_once(const OrdinalParams& p, int64_t at, int64_t id) {
+// Reports bad input if the id at position `at` also appears in an earlier column of the same token. Called by one
+// thread.
+__device__ inline void check_not_repeated(const OrdinalParams& p, int64_t at, int64_t id) {
   const int token = at / p.experts.topk;
   for (int64_t earlier = int64_t{token} * p.experts.topk; earlier < at; ++earlier) {
     if (p.experts.read(p.ids, earlier) == id) report_bad_input(p.context, {BadInput::kRepeatedExpert, token, 0, id});
@@ -18,23 +21,26 @@ __device__ inline void check_named_once(const OrdinalParams& p, int64_t at, int6
 
 }  // namespace detail
 
-// A block takes a range of experts, and each of its warps one stretch of the ids: first to count, and then to number.
+// Each block handles a range of experts, and each of its warps one contiguous slice of the ids.
 __global__ void __launch_bounds__(kRoutingThreads, 1) ordinal_kernel(const __grid_constant__ OrdinalParams p) {
   constexpr int kExperts = OrdinalParams::kExpertsPerBlock;
   __shared__ int counts[kWarpSize][kExperts];
   const int experts = p.context.group.size() * p.experts.per_rank, first_expert = blockIdx.x * kExperts;
-  const int64_t ids = int64_t{p.tokens} * p.experts.topk, stretch = ceil_div<int64_t>(ids, kWarpSize);
-  const int64_t begin = warp() * stretch, end = min(begin + stretch, ids);
-  const auto is_ours = [&](int64_t id) { return id < experts && uint64_t(id) - first_expert < kExperts; };
-  int* ours = counts[warp()];
+  const int64_t ids = int64_t{p.tokens} * p.experts.topk, ids_per_warp = ceil_div<int64_t>(ids, kWarpSize);
+  const int64_t begin = warp() * ids_per_warp, end = min(begin + ids_per_warp, ids);
+  const auto is_in_block_range = [&](int64_t id) { return id < experts && uint64_t(id) - first_expert < kExperts; };
+  int* warp_counts = counts[warp()];
 
-  for (int i = lane(); i < kExperts; i += kWarpSize) ours[i] = 0;
+  // Each warp counts how often each expert appears in its slice.
+  for (int i = lane(); i < kExperts; i += kWarpSize) warp_counts[i] = 0;
   __syncwarp();
 #pragma unroll 4
   for (int64_t at = begin + lane(); at < end; at += kWarpSize) {
-    if (const int64_t id = p.experts.read(p.ids, at); is_ours(id)) atomicAdd(&ours[id - first_expert], 1);
+    if (const int64_t id = p.experts.read(p.ids, at); is_in_block_range(id))
+      atomicAdd(&warp_counts[id - first_expert], 1);
   }
   __syncthreads();
+  // An exclusive prefix sum over the warps turns the counts into the first ordinal of each slice.
   for (int i = 0, earlier = 0; threadIdx.x < kExperts && i < kWarpSize; ++i) {
     const int count = counts[i][threadIdx.x];
     counts[i][threadIdx.x] = earlier;
@@ -42,20 +48,22 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) ordinal_kernel(const __gri
   }
   __syncthreads();
 
+  // Each warp numbers its slice, 32 ids at a time. Lanes that hold the same expert take consecutive ordinals.
   for (int64_t at = begin + lane(); at - lane() < end; at += kWarpSize) {
     const int64_t id = at < end ? p.experts.read(p.ids, at) : -1;
-    const int index = is_ours(id) ? id - first_expert : -1;
-    const unsigned alike = __match_any_sync(kAllLanes, index);
-    const int ordinal = index < 0 ? 0 : ours[index] + bits_below(alike, lane());
-    __syncwarp();
+    const int index = is_in_block_range(id) ? id - first_expert : -1;
+    const unsigned same_expert = __match_any_sync(kAllLanes, index);
+    const int ordinal = index < 0 ? 0 : warp_counts[index] + bits_below(same_expert, lane());
+    __syncwarp();  // All lanes must read the count before one of them advances it.
     if (index >= 0) {
-      if (lane() == lowest_bit(alike)) ours[index] += __popc(alike);
+      if (lane() == lowest_bit(same_expert)) warp_counts[index] += __popc(same_expert);
       p.choices[at] = {int(id), ordinal};
-      detail::check_named_once(p, at, id);
+      detail::check_not_repeated(p, at, id);
     } else if (at < end && blockIdx.x == 0 && uint64_t(id) >= experts) {
+      // An id of -1 or out of range is in no block's range, so block 0 writes it as "no expert".
       p.choices[at] = {-1, -1};
     }
-    __syncwarp();
+    __syncwarp();  // The next iteration must see the advanced counts.
   }
 }
 

@@ -1,4 +1,5 @@
-// Each normal-mode kernel's one parameter.
+// The parameter structs of the normal-mode kernels. The host fills one in (host/normal.cpp), and the kernel takes it as
+// its only argument.
 #pragma once
 
 #include "kernels/context.hpp"
@@ -8,6 +9,8 @@
 
 namespace deep_ep {
 
+// For layout_kernel, which implements get_dispatch_layout. The host zeroes the three arrays of counts before the
+// launch.
 struct LayoutParams {
   static constexpr int kThreads = 256;
   static constexpr int kExpertsPerBlock = 4096;
@@ -16,14 +19,16 @@ struct LayoutParams {
   int tokens;
   Experts experts;
   const byte* ids;      // [tokens][topk]
-  int32_t* per_rank;    // [ranks], zeroed
-  int32_t* per_node;    // [nodes], zeroed; only across nodes
-  int32_t* per_expert;  // [ranks x experts.per_rank], zeroed
-  bool* membership;     // [tokens][ranks]
+  int32_t* per_rank;    // [ranks]
+  int32_t* per_node;    // [nodes]; used only across nodes
+  int32_t* per_expert;  // [ranks x experts.per_rank]
+  bool* membership;     // [tokens][ranks]: whether the token goes to the rank
 };
 
-constexpr int kRoutingThreads = kWarpSize * kWarpSize;  // One block.
+// The block size of ordinal_kernel, count_kernel and place_kernel, which rely on having exactly 32 warps.
+constexpr int kRoutingThreads = kWarpSize * kWarpSize;
 
+// For ordinal_kernel, which runs before an expanded dispatch.
 struct OrdinalParams {
   static constexpr int kExpertsPerBlock = 256;
 
@@ -31,27 +36,29 @@ struct OrdinalParams {
   int tokens;
   Experts experts;
   const byte* ids;  // [tokens][topk]
-  Choice* choices;  // Likewise.
+  Choice* choices;  // [tokens][topk]: the output
 };
 
+// For count_kernel, the first of the two kernels that make a route.
 struct CountParams {
   Context context;
   Route route;
   Experts experts;
   const bool* membership;     // [tokens][ranks]
   const int32_t* per_expert;  // [ranks x experts.per_rank]
-  const byte* ids;            // [tokens][topk]; only checked
+  const byte* ids;            // [tokens][topk]; read only to report ids that are out of range
   uint64_t request_id;        // Nonzero if the host waits for the counts.
   ExpertGroups groups;
 };
 
+// For place_kernel, the second of the two kernels that make a route.
 struct PlaceParams {
   Context context;
   Route route;
-  bool is_guess;  // The route's room was chosen before the counts were known.
+  bool is_guess;  // Whether the host sized the route's arrays before it knew the counts.
 };
 
-// What dispatch and combine have in common.
+// The parameters that dispatch_kernel and combine_kernel have in common.
 struct Transfer {
   Context context;
   Route route;
@@ -61,47 +68,54 @@ struct Transfer {
   StageLayout stages;
   Links links;
   ExpertGroups groups;
-  SourceMetadata source_metadata;  // Absent unless a dispatch is to write it, or a combine to follow it.
+  SourceMetadata source_metadata;  // Absent unless a dispatch is to write it or a combine is to read it.
 
-  // Across nodes: where a unit of our own goes.
+  // Across nodes only. Returns the destination nodes of a chunk of one of this rank's own tokens.
   __device__ RankSet nodes_of(unsigned chunk_index) const {
     return route.destinations()[chunk_index / packet.chunks_per_row].nodes;
   }
 };
 
-// A dispatch block's warps: | stagers | pullers | herald | exporters |. The first two kinds have one stage each.
+// For dispatch_kernel. The warps of a block are laid out as follows, and each producer and consumer has one stage:
+//
+//   | producers | consumers | signal warp | network warps (across nodes only) |
 struct DispatchParams : Transfer {
   static constexpr int kMaxWarps = 32;
 
   Experts experts;
-  int out_rows;
-  bool zeroes_padding;
+  int out_rows;         // The number of rows in `out`.
+  bool zeroes_padding;  // Whether an expanded dispatch zeroes the padding after each expert's rows.
 };
 
-// A combine block's warps: | senders | herald | team | team | ...
-// where a team is          | gatherer | summers | couriers |
+// How the warps of a combine_kernel block divide the work. Producers send rows, and warp groups add them up:
+//
+//   block:       | producers | signal warp | warp group | warp group | ...
+//   warp group:  | loader | reducers | network warps (across nodes only) |
 struct WarpRoles {
-  static constexpr int kMaxWarps = kAcrossNodes ? 32 : 28;                       // Leaves a summer the registers for
-  static constexpr int kVectorsPerReducer = 4;                                   // this many vectors in each lane.
-  static constexpr int kMaxWarpsInGroups = kMaxWarps - (kAcrossNodes ? 6 : 10);  // The rest send.
+  // The limit on warps leaves each lane of a reducer enough registers to accumulate kVectorsPerReducer vectors.
+  static constexpr int kMaxWarps = kAcrossNodes ? 32 : 28;
+  static constexpr int kVectorsPerReducer = 4;
+  // The warps beyond this limit are kept for the producers and the signal warp.
+  static constexpr int kMaxWarpsInGroups = kMaxWarps - (kAcrossNodes ? 6 : 10);
   static constexpr int kMaxWarpGroups = 4;
-  static constexpr int kNetworkWarps = kAcrossNodes ? 4 : 0;     // In each team.
-  static constexpr int kSumQueueBytes = kAcrossNodes ? 128 : 0;  // For each team, in shared memory behind the stages.
+  static constexpr int kNetworkWarps = kAcrossNodes ? 4 : 0;     // In each warp group.
+  static constexpr int kSumQueueBytes = kAcrossNodes ? 128 : 0;  // For each warp group, stored after the stages.
 
-  int producers;  // One stage each.
+  int producers;  // Each has one stage.
   int warp_groups;
-  int reducers;  // In each team.
-  int depth;     // Stages of each team.
+  int reducers;  // In each warp group.
+  int depth;     // The number of stages in each warp group's pipeline.
 
   __host__ __device__ int warps_per_group() const { return 1 + reducers + kNetworkWarps; }
   __host__ __device__ int warps() const { return producers + 1 + warp_groups * warps_per_group(); }
   __host__ __device__ int stages() const { return producers + warp_groups * depth; }
 };
 
+// For combine_kernel.
 struct CombineParams : Transfer {
   WarpRoles roles;
-  int in_rows;
-  int biases;
+  int in_rows;  // The number of rows in `in`.
+  int biases;   // How many elements of `bias` are in use.
   Matrix bias[2];
 };
 

@@ -1,5 +1,11 @@
-// Where a received token's rows are: in a dispatch's outputs, and in a combine's input. The kernels take one of the two
-// placements of layout/expert_groups.hpp as a template parameter.
+// The two Placement template parameters of dispatch_kernel and combine_kernel. A placement says which rows belong to a
+// received token, in the outputs of a dispatch and in the input of a combine. Compact has one row for each token, and
+// Expanded has one for each of the token's local experts (layout/expert_groups.hpp). Each provides:
+//
+//   deliver   for dispatch: writes a received chunk from shared memory to the outputs
+//   Rows      for combine: iterates over the rows to send back for one token
+//
+// Everything here is called by a whole warp, unless its comment says otherwise.
 #pragma once
 
 #include "device/stage.cuh"
@@ -8,16 +14,17 @@
 
 namespace deep_ep {
 
-// A token that has come to us.
+// A token that this rank receives in a dispatch.
 struct ReceivedToken {
-  int row;  // Compact.
-  int source;
-  int entry;  // In the ring that it came through.
+  int row;     // Its row in compact order, even if the outputs are expanded.
+  int source;  // The rank that owns it.
+  int entry;   // Its entry in the ring that it came through. On one node that is its token index.
 };
 
 namespace detail {
 
-// Each lane brings its column.
+// Writes a token's row of the source metadata, if the call asks for it. Lane k handles top-k column k: `is_local` says
+// whether that column's expert is on this rank, and `row` is its expanded row or -1.
 __device__ inline void write_source_metadata(const DispatchParams& p, const ReceivedToken& received, bool is_local,
                                              int row) {
   const SourceMetadata& source_metadata = p.source_metadata;
@@ -46,7 +53,8 @@ __device__ inline void store_scales(const DispatchParams& p, const Stage& stage,
   for (int word = lane(); word < p.out.scales.words(); word += kWarpSize) p.out.scales.word(row, word) = scales[word];
 }
 
-__device__ inline float weight_in(const DispatchParams& p, const Stage& stage) {
+// Returns the top-k weight in column lane() of the packet in `stage`.
+__device__ inline float weight_of_lane(const DispatchParams& p, const Stage& stage) {
   return reinterpret_cast<const float*>(stage.data() + p.packet.weights_at)[lane()];
 }
 
@@ -55,7 +63,8 @@ __device__ inline float weight_in(const DispatchParams& p, const Stage& stage) {
 struct Compact {
   static constexpr bool kExpanded = false;
 
-  // Writes the staged packet to the outputs. Other ranks' experts become -1; for Buffer with weight 0.
+  // Writes the packet in `stage` to the outputs. Expert ids become local ids, or -1 for the experts of other ranks.
+  // Buffer also sets the weights of those columns to 0, while ElasticBuffer (which has `groups`) keeps them.
   __device__ static void deliver(const DispatchParams& p, const Stage& stage, const ReceivedToken& received,
                                  int chunk_in_row) {
     detail::store_row(p, stage, received.row, chunk_in_row);
@@ -69,16 +78,19 @@ struct Compact {
       p.experts.write(p.out.indices.row(received.row), lane(), is_local ? int(local_id) : -1);
     }
     if (lane() < p.out.weights.words()) {
-      p.out.weights.row<float>(received.row)[lane()] = is_local || p.groups.present() ? detail::weight_in(p, stage) : 0;
+      p.out.weights.row<float>(received.row)[lane()] =
+          is_local || p.groups.present() ? detail::weight_of_lane(p, stage) : 0;
     }
     detail::store_scales(p, stage, received.row);
     detail::write_source_metadata(p, received, is_local, -1);
   }
 
-  // The rows that a combine returns for one token, and the part of the slot that each goes to.
+  // Iterates over the rows that a combine sends back for one token, and gives the part of the slot that each goes to. A
+  // compact token has exactly one row.
   class Rows {
    public:
-    // A slot has no part for its owner, whose rows are read where they are.
+    // Returns the part of a slot that the local rank `sender` writes. A slot has no part for the ring's owner, whose
+    // rows are read straight from the input.
     __device__ static int part_of(int sender, int owner) { return sender - (sender > owner); }
 
     __device__ Rows(const CombineParams&, int row, int part) : row_(row), part_(part) {}
@@ -96,7 +108,8 @@ struct Compact {
 struct Expanded {
   static constexpr bool kExpanded = true;
 
-  // Every piece has the choices behind it.
+  // Writes the packet in `stage` to the row of each of the token's local experts. Every chunk needs those rows, so in
+  // an expanded dispatch every chunk carries the token's choices. The other fields are written only with chunk 0.
   __device__ static void deliver(const DispatchParams& p, const Stage& stage, const ReceivedToken& received,
                                  int chunk_in_row) {
     const Choice* choices = reinterpret_cast<const Choice*>(stage.data() + p.packet.indices_at);
@@ -104,7 +117,8 @@ struct Expanded {
     const unsigned expert = choice.expert - p.context.group.rank() * p.experts.per_rank;
     const bool is_local = expert < p.experts.per_rank;
     int row = is_local ? p.groups.first_rows[received.source * p.experts.per_rank + expert] + choice.ordinal : -1;
-    if (row >= p.out_rows) row = -1;  // Only if a token names an expert twice, which its source reports.
+    // A row can be out of range only if a token names an expert twice, which its source reports as bad input.
+    if (row >= p.out_rows) row = -1;
 
 #pragma unroll 1
     for (RankSet columns{lanes_where(row >= 0)}; columns.any();) {
@@ -113,11 +127,11 @@ struct Expanded {
       if (chunk_in_row == 0) detail::store_scales(p, stage, target);
     }
     if (chunk_in_row != 0) return;
-    if (row >= 0 && p.out.weights.present()) *p.out.weights.row<float>(row) = detail::weight_in(p, stage);
+    if (row >= 0 && p.out.weights.present()) *p.out.weights.row<float>(row) = detail::weight_of_lane(p, stage);
     detail::write_source_metadata(p, received, is_local, row);
   }
 
-  // By every block.
+  // Zeroes the padding rows after each expert's rows. Called by all threads of every block.
   __device__ static void zero_padding(const DispatchParams& p) {
     for (int expert = blockIdx.x; expert < p.experts.per_rank; expert += gridDim.x) {
       const int start = p.groups.first_rows[expert], count = p.groups.counts[expert];
@@ -131,11 +145,13 @@ struct Expanded {
     }
   }
 
-  // They are whichever the metadata names now. A slot has a part for each column, and a rank's rows take the parts of
-  // its own experts' columns in turn. So ranks cannot collide, whatever the caller has written into the metadata.
+  // Iterates over the rows that a combine sends back for one token. They are the rows that the source metadata names
+  // when the combine runs, and the caller may have changed it since the dispatch. A slot has one part for each top-k
+  // column, and a rank's rows take the parts of its own experts' columns in order. So two ranks never write the same
+  // part, whatever the metadata holds.
   class Rows {
    public:
-    // `token_row` is -1 if we have none.
+    // `token_row` is the token's compact row, or -1 if this rank did not receive the token.
     __device__ Rows(const CombineParams& p, int token_row, int) {
       const SourceMetadata& source_metadata = p.source_metadata;
       const bool exists = token_row >= 0 && lane() < source_metadata.topk;
@@ -150,18 +166,21 @@ struct Expanded {
         if (lane() == 0) report_bad_input(p.context, {BadInput::kTooManyRows, token_row, room, count});
         columns_ = {};
       }
+      // Keep only as many parts as there are rows to send.
       parts_.bits = lanes_where(parts_.has(lane()) && bits_below(parts_.bits, lane()) < __popc(columns_.bits));
     }
 
-    __device__ RankSet parts() const { return parts_; }  // That are left.
+    // Returns the parts of the current row and of all rows after it.
+    __device__ RankSet parts() const { return parts_; }
     __device__ bool any() const { return columns_.any(); }
     __device__ int row() const { return from_lane(lowest_bit(columns_.bits), row_); }
     __device__ int part() const { return lowest_bit(parts_.bits); }
+    // Moves to the next row, and returns whether there is one.
     __device__ bool advance() { return pop(columns_), pop(parts_), any(); }
 
    private:
-    int row_;  // Of this lane's column.
-    RankSet columns_, parts_;
+    int row_;                  // The row that the metadata names in this lane's column.
+    RankSet columns_, parts_;  // Bit sets of top-k columns: those that name a row still to send, and the parts to fill.
   };
 };
 

@@ -1,5 +1,6 @@
-// A queue in shared memory that takes a team's finished sums from all of its summers to whichever of its couriers is
-// free. On one node it does nothing.
+// The queue in shared memory through which the reducers of a combine warp group pass finished sums to the group's
+// network warps. A sum is ready when all reducers have enqueued it, and whichever network warp is free dequeues it. On
+// one node there are no network warps, and the queue does nothing.
 #pragma once
 
 #include "device/barrier.cuh"
@@ -9,6 +10,7 @@
 
 namespace deep_ep {
 
+// One warp's view of its warp group's queue.
 class SumQueue {
  public:
   __device__ SumQueue(const StageLayout& stages, int warp_group, bool is_first_reducer)
@@ -16,41 +18,46 @@ class SumQueue {
             *reinterpret_cast<Storage*>(shared_memory() + stages.bytes() + warp_group * WarpRoles::kSumQueueBytes)),
         is_first_reducer_(is_first_reducer) {}
 
-  // By one warp of the team, before a __syncthreads.
+  // Called by one warp of the warp group. The block must pass a __syncthreads before it uses the queue.
   __device__ void init(int reducers) const {
     if (!kAcrossNodes || lane() >= kItems) return;
     storage_.items[lane()].filled.init(reducers);
     storage_.items[lane()].taken.init(kWarpSize);
-    if (lane() == 0) storage_.positions = 0;
+    if (lane() == 0) storage_.next_position = 0;
   }
 
-  // By every summer, which releases its stores to the courier.
-  __device__ void give(Sum sum) {
+  // Called by every reducer warp after it has stored its range of the sum. Its arrival on `filled` releases those
+  // stores to the network warp.
+  __device__ void enqueue(Sum sum) {
     if (!kAcrossNodes) return;
-    Item& next = storage_.items[given_ % kItems];
-    next.taken.wait((given_++ / kItems & 1) ^ 1);  // Passes at once on the first lap.
-    __syncwarp();
+    Item& next = storage_.items[enqueued_ % kItems];
+    // Wait until the item's previous sum has been dequeued. On the first pass through the queue this returns at once.
+    next.taken.wait((enqueued_++ / kItems & 1) ^ 1);
+    __syncwarp();  // Lane 0 arrives for the whole warp, so the stores of all lanes must come first.
     if (lane() == 0 && is_first_reducer_) next.sum = sum;
     if (lane() == 0) next.filled.arrive();
   }
 
+  // Called by every reducer warp when it exits. Enqueues one stop marker for each network warp.
   __device__ void close() {
 #pragma unroll 1
-    for (int i = 0; kAcrossNodes && i != WarpRoles::kNetworkWarps; ++i) give({Sum::kNoMore});
+    for (int i = 0; kAcrossNodes && i != WarpRoles::kNetworkWarps; ++i) enqueue({Sum::kNoMore});
   }
 
-  __device__ Sum take() const {
-    const unsigned position = from_lane(0, lane() == 0 ? atomicAdd(&storage_.positions, 1) : 0);
-    Item& ours = storage_.items[position % kItems];
-    ours.filled.wait(position / kItems & 1);
-    const Sum sum = ours.sum;
-    ours.taken.arrive();
+  // Called by a network warp. Claims the next position in the queue, and waits for the sum at that position.
+  __device__ Sum dequeue() const {
+    const unsigned position = from_lane(0, lane() == 0 ? atomicAdd(&storage_.next_position, 1) : 0);
+    Item& item = storage_.items[position % kItems];
+    item.filled.wait(position / kItems & 1);
+    const Sum sum = item.sum;
+    item.taken.arrive();
     return sum;
   }
 
  private:
   static constexpr int kItems = 4;
-  static_assert(kItems >= WarpRoles::kNetworkWarps, "or a courier could be a lap ahead of its tray");
+  static_assert(kItems >= WarpRoles::kNetworkWarps,
+                "with fewer items than network warps, two warps could wait on the same item and confuse its parities");
 
   struct Item {
     Barrier filled, taken;
@@ -59,13 +66,13 @@ class SumQueue {
 
   struct Storage {
     Item items[kItems];
-    unsigned positions;  // That couriers have taken.
+    unsigned next_position;  // The number of positions that the network warps have claimed.
   };
   static_assert(!kAcrossNodes || sizeof(Storage) <= WarpRoles::kSumQueueBytes);
 
   Storage& storage_;
   bool is_first_reducer_;
-  unsigned given_ = 0;
+  unsigned enqueued_ = 0;
 };
 
 }  // namespace deep_ep

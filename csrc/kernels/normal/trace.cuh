@@ -1,4 +1,5 @@
-// A normal-mode call's record. A dispatch that makes its route is three kernels in a row, which share one.
+// Writes the trace record of a normal-mode call (layout/trace.hpp). A dispatch that makes a new route runs
+// count_kernel, place_kernel and dispatch_kernel in a row, and the three share one record.
 #pragma once
 
 #include "kernels/normal/params.hpp"
@@ -6,38 +7,43 @@
 
 namespace deep_ep {
 
-// By any thread, once the call has been opened.
+// Returns the record of the running call. Any thread of block 0 may call it after open_call, and so may the last block
+// in close_call.
 __device__ inline CallRecord& current_record(const Context& context) {
   return record_of(context, load_relaxed(&context.trace->calls) - 1);
 }
 
-// By the first block. `route` is the number of the kernel that began the route in use. Returns that of the record.
-__device__ inline uint64_t enter_record(const Context& context, uint64_t kernel, uint64_t route, int tokens, Span span,
-                                        uint64_t start_ns) {
+// Opens a record for this kernel, or continues the current one if the kernel is one of the two that follow its route's
+// count_kernel. `route` is the call number of that count_kernel, or 0 in count_kernel itself. Called by the first warp
+// of block 0. Returns the number of the record.
+__device__ inline uint64_t enter_record(const Context& context, uint64_t call_number, uint64_t route, int tokens,
+                                        Span span, uint64_t start_ns) {
   const uint64_t calls = load_relaxed(&context.trace->calls);
-  const bool continues = route != 0 && kernel - route <= 2 && calls != 0;
+  const bool continues = route != 0 && call_number - route <= 2 && calls != 0;
   const uint64_t number = calls - continues;
-  if (!continues) open_record(context, number, kernel, tokens);
+  if (!continues) open_record(context, number, call_number, tokens);
   if (!continues || span == kSecondSpan) record_of(context, number).start_ns[span] = start_ns ? start_ns : now_ns();
-  __syncwarp();
+  __syncwarp();  // All lanes must read the counter before lane 0 advances it.
   if (lane() == 0) store_relaxed(&context.trace->calls, number + 1);
   return number;
 }
 
-// By one thread.
+// Records when a span ended and whether the call failed. Called by one thread.
 __device__ inline void leave_record(const Context& context, Span span, bool failed) {
   record_end(current_record(context), span, failed);
 }
 
-enum class Way { kOut, kBack, kBackExpanded };
+enum class TransferKind { kDispatch, kCombine, kCombineExpanded };
 
 namespace detail {
 
+// Returns the number of tokens that `source` dispatches to `target`.
 __device__ inline int rows_between(const Transfer& p, int source, int target) {
-  const int32_t* through = p.route.rank_prefix + source * p.context.group.size() + target;
-  return *through - (source == 0 ? 0 : through[-p.context.group.size()]);
+  const int32_t* prefix = p.route.rank_prefix + source * p.context.group.size() + target;
+  return *prefix - (source == 0 ? 0 : prefix[-p.context.group.size()]);
 }
 
+// Returns the number of this rank's expanded rows whose tokens came from `source`.
 __device__ inline int expanded_rows_from(const Transfer& p, int source) {
   const int32_t* first = p.groups.first_rows;
   const int experts = p.groups.experts;
@@ -51,24 +57,26 @@ __device__ inline int expanded_rows_from(const Transfer& p, int source) {
   return rows;
 }
 
-__device__ inline void record_rows(const Transfer& p, Way way) {
+// Called by one warp, with one lane for each peer.
+__device__ inline void record_rows(const Transfer& p, TransferKind kind) {
   const int rank = p.context.group.rank();
   CallRecord& record = current_record(p.context);
   record.row_bytes = p.in.rows.row_bytes + p.in.scales.row_bytes;
 #pragma unroll 1
   for (int peer = lane(); peer < p.context.group.size(); peer += kWarpSize) {
-    record.with(peer).rows = way == Way::kOut    ? rows_between(p, rank, peer)
-                             : way == Way::kBack ? rows_between(p, peer, rank)
-                                                 : expanded_rows_from(p, peer);
+    record.with(peer).rows = kind == TransferKind::kDispatch  ? rows_between(p, rank, peer)
+                             : kind == TransferKind::kCombine ? rows_between(p, peer, rank)
+                                                              : expanded_rows_from(p, peer);
   }
   __syncwarp();
 }
 
 }  // namespace detail
 
-// By every block.
-__device__ inline void record_transfer(const Transfer& p, Way way) {
-  if (blockIdx.x == 0 && warp() == 0) detail::record_rows(p, way);
+// Records the size of a row, and how many rows this rank sends to each peer. All threads of every block call it, and
+// one warp does the work.
+__device__ inline void record_transfer(const Transfer& p, TransferKind kind) {
+  if (blockIdx.x == 0 && warp() == 0) detail::record_rows(p, kind);
 }
 
 }  // namespace deep_ep
