@@ -1,4 +1,7 @@
-// What every kernel needs in order to talk to peers, and to give up on them.
+// The part of every kernel's parameter that it needs to reach its peers, to stop waiting for them, and to report why.
+//
+// Normal mode and low-latency mode fail and are traced separately, so `health`, `failure` and `trace` point to the
+// objects of the mode that this call belongs to.
 #pragma once
 
 #include "layout/status.hpp"
@@ -9,13 +12,13 @@ namespace deep_ep {
 
 struct Context {
   Group group;
-  Health* health;    // Of this call's mode: the two modes fail separately.
-  Failure* failure;  // Likewise, in the report.
-  HostStatus* status;
+  Health* health;      // In device memory: whether the mode has failed, here or on a peer.
+  Failure* failure;    // Inside `status`: the details of the mode's first failure.
+  HostStatus* status;  // In mapped host memory, which the host reads without waiting for the GPU.
   uint64_t timeout_ns;
-  bool shrink;  // A rank that times out is to be masked, which is no failure.
-  Signature signature;
-  TraceRing* trace;  // Of this call's mode, or null.
+  bool shrink;          // If set, a rank that times out is masked, and the call continues without it.
+  Signature signature;  // The operation and its sizes, which must be the same on all ranks.
+  TraceRing* trace;     // Null unless the buffer is being traced.
 };
 
 }  // namespace deep_ep

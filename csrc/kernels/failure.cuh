@@ -1,4 +1,8 @@
-// How a kernel fails without trapping: it leaves a record for the host, tells its peers, and spoils its outputs.
+// How a kernel fails without trapping, so that the CUDA context stays usable. It writes a record that the host turns
+// into an exception, signals its peers, and poisons its outputs so that they cannot pass for valid results.
+//
+// A failure stays set on the device until the mode is reset. Kernels that are already queued therefore do not wait out
+// another time-out, and do not announce stale data. Functions are called by a whole warp unless they say otherwise.
 #pragma once
 
 #include "kernels/context.hpp"
@@ -7,10 +11,10 @@
 
 namespace deep_ep {
 
-// A failure squeezed into the one word that peers get.
+// A failure in the form that peers receive, which fits one 64-bit word.
 struct FailureSignal {
   Cause cause;
-  RankSet ranks;
+  RankSet ranks;  // The ranks of `rank_block` that caused it.
   int rank_block;
 
   __device__ static FailureSignal unpack(uint64_t word) {
@@ -21,12 +25,14 @@ struct FailureSignal {
 
 __device__ inline bool has_failed(const Context& context) { return load_relaxed(&context.health->failed); }
 
-// Whether the host wants waits to end, after Ctrl-C. This is a read across PCIe.
+// Whether the host has asked waiting kernels to stop, as it does after Ctrl-C. This reads host memory across PCIe, so
+// it is too slow to call on every poll.
 __device__ inline bool is_abandoned(const Context& context) {
   return lanes_where(lane() == 0 && load_relaxed(&context.failure->abandon));
 }
 
-// Marks the mode as failed. Only the first failure is recorded; `add_details` fills in what is particular to it.
+// Marks the mode as failed. Only the first failure is recorded for the host, and the result says whether this was it.
+// `reporter` is the rank that noticed the failure, and `add_details` fills in the fields that depend on the cause.
 template <class AddDetails>
 __device__ bool fail(const Context& context, FailureSignal failure_signal, int reporter, AddDetails add_details) {
   if (!lanes_where(lane() == 0 && atomicExch(&context.health->failed, Health::kFailed) != Health::kFailed))
@@ -38,7 +44,8 @@ __device__ bool fail(const Context& context, FailureSignal failure_signal, int r
     failure.ranks = failure_signal.ranks;
     failure.ours = context.signature;
     add_details(failure);
-    fence_release();  // The host reads the record once it sees the cause.
+    // The host reads the record as soon as it sees the cause, so the other fields must be there first.
+    fence_release();
     store_relaxed(reinterpret_cast<uint32_t*>(&failure.cause), uint32_t(failure_signal.cause));
   }
   return true;
@@ -48,7 +55,8 @@ __device__ __noinline__ inline void fail(const Context& context, FailureSignal f
   fail(context, failure_signal, reporter, [](Failure&) {});
 }
 
-// For a failure that peers cannot see for themselves, so that they need not sit out their own time-out.
+// Fails and signals all peers. This is for failures that they cannot detect themselves, and saves them from waiting
+// until their own time-out. `rows` and `capacity` describe an overflow.
 __device__ __noinline__ inline void fail_and_notify(const Context& context, FailureSignal failure_signal, int rows = 0,
                                                     int capacity = 0) {
   const Group& group = context.group;
@@ -61,38 +69,41 @@ __device__ __noinline__ inline void fail_and_notify(const Context& context, Fail
   }
 }
 
-// If any two ranks differ then each differs from someone, so all of them get here, each with both calls to show.
-// `theirs` is from the first of `others`.
+// Fails because the ranks in `others` made a different call; `peer_header` is the call header of the first of them.
+// Peers need no signal: if any two ranks differ, then every rank differs from some rank and detects that itself.
 __device__ __noinline__ inline void fail_by_mismatch(const Context& context, int rank_block, RankSet others,
-                                                     const CallHeader& theirs) {
+                                                     const CallHeader& peer_header) {
   fail(context, {Cause::kMismatch, others, rank_block}, context.group.rank(),
-       [&](Failure& failure) { failure.theirs = theirs.signature; });
+       [&](Failure& failure) { failure.theirs = peer_header.signature; });
 }
 
-// By any thread. Records are numbered, and only one thread can take the number after the last that the host has read:
-// so there is one writer at a time, without an atomic on host memory.
+// Tells the host of an invalid value in an input tensor, without failing the mode. Any single thread may call this.
+//
+// There is room for one record, and later reports are dropped until the host has read it. A compare-and-swap on a
+// counter in device memory selects the one thread that writes, which avoids an atomic on host memory.
 __device__ __noinline__ inline void report_bad_input(const Context& context, BadInput entry) {
   BadInputRecord& record = context.status->bad_input;
   const uint32_t read = load_relaxed(&record.read);
   if (atomicCAS(&context.group.control().progress.bad_inputs, read, read + 1) != read) return;
   record.entry = entry;
-  fence_release();  // The host reads the record once it sees its number.
+  fence_release();  // The host reads the record as soon as it sees its number, so the entry must be there first.
   store_relaxed(&record.written, read + 1);
 }
 
-// By a block. Sets every bit of rows [begin, end) of a contiguous matrix: NaN in any float, -1 in any integer.
+// Sets every bit of rows [begin, end) of a contiguous matrix, which reads as NaN in a float type and as -1 in a signed
+// integer type. Called by a whole block.
 __device__ __noinline__ inline void fill_with_ones(Matrix matrix, int begin, int end) {
   const int64_t words = int64_t{end - begin} * matrix.words();
 #pragma unroll 1
   for (int64_t word = threadIdx.x; word < words; word += blockDim.x) matrix.row<uint32_t>(begin)[word] = ~0u;
 }
 
-// Absent if `values` is null.
+// Views an int32 array as a matrix. A null array gives a matrix with empty rows.
 __device__ inline Matrix as_matrix(int32_t* values, int columns = 1) {
   return {reinterpret_cast<byte*>(values), columns * kWordBytes, kWordBytes, values ? columns * kWordBytes : 0};
 }
 
-// By a block.
+// Poisons the first `rows` rows of each tensor in `out`. Called by a whole block.
 __device__ inline void poison(const Payload& out, int rows) {
   fill_with_ones(out.rows, 0, rows);
   fill_with_ones(out.indices, 0, rows);

@@ -1,4 +1,5 @@
-// The only spin on another rank.
+// Waiting for other ranks. Every such wait goes through `spin`, and is bounded by a time-out. A whole warp calls these
+// functions, and each lane polls the flag of one rank. Flags are always in the waiting rank's own window.
 #pragma once
 
 #include "kernels/failure.cuh"
@@ -8,14 +9,17 @@ namespace deep_ep {
 
 namespace detail {
 
-// Up to a millisecond's worth. A wait of ordinary length never reads the clock, or looks for reasons to stop.
+// This many polls take up to a millisecond, so a wait of ordinary length never pays for reading the clock or for
+// checking whether to give up.
 constexpr unsigned kPollsPerCheck = 1024;
 
 }  // namespace detail
 
-// Polls until `ready()`, which each lane answers for its own rank, holds for all of `ranks`, or until `give_up(late)`.
-// Returns the ranks that are still late. The whole warp has then acquired whatever `ready` did. `since_ns` starts at 0
-// and is set once the wait has grown long, so that the waits for several bands can share one deadline.
+// Polls until `ready()` is true in every lane of `ranks`, or until `give_up(late)` returns true. Returns the ranks that
+// are still late, so an empty set means success.
+//
+// `since_ns` must start at 0, and is set to the time of the first `give_up` check. The caller owns it so that the waits
+// for several rank blocks can share one deadline.
 template <unsigned kNapNs = 0, class Ready, class GiveUp>
 __device__ RankSet spin(RankSet ranks, uint64_t& since_ns, Ready ready, GiveUp give_up) {
   RankSet late;
@@ -27,17 +31,18 @@ __device__ RankSet spin(RankSet ranks, uint64_t& since_ns, Ready ready, GiveUp g
     if (since_ns == 0) since_ns = now_ns();
     if (give_up(late)) break;
   }
-  __syncwarp();
+  __syncwarp();  // Makes what each lane acquired in `ready` visible to the whole warp.
   return late;
 }
 
-__device__ inline bool has_passed(uint64_t since_ns, uint64_t limit_ns) {
+// Whether `limit_ns` have gone by since `since_ns`. All lanes get the same answer, although each reads the clock.
+__device__ inline bool has_elapsed(uint64_t since_ns, uint64_t limit_ns) {
   return lanes_where(now_ns() - since_ns > limit_ns);
 }
 
 namespace detail {
 
-// Takes over the failure of any rank that has told us of one.
+// If a peer has sent a failure signal, fails this rank with the same cause and returns true.
 __device__ inline bool adopt_peer_failure(const Context& context) {
   for (int rank_block = 0; rank_block < context.group.rank_blocks(); ++rank_block) {
     const uint64_t failure_signal = load_acquire(context.health->peer_failures.from(lane_rank(rank_block)));
@@ -50,8 +55,9 @@ __device__ inline bool adopt_peer_failure(const Context& context) {
   return false;
 }
 
-// A notice has room for one band, so it names the late ranks in that of the first.
-__device__ inline FailureSignal time_out(RankSet late, int rank) {
+// Builds the failure signal for a time-out, where `late` is a set of lanes and `rank` is the rank that this lane waits
+// for. A signal has room for one rank block, so it names only the late ranks in the same rank block as the first.
+__device__ inline FailureSignal timeout_signal(RankSet late, int rank) {
   const int rank_block = rank_block_of(from_lane(lowest_bit(late.bits), rank));
   const bool named = late.has(lane()) && rank_block_of(rank) == rank_block;
   return {Cause::kTimeout, {__reduce_or_sync(kAllLanes, named ? 1u << lane_of(rank) : 0)}, rank_block};
@@ -59,39 +65,43 @@ __device__ inline FailureSignal time_out(RankSet late, int rank) {
 
 }  // namespace detail
 
-// The usual `give_up`, where this lane waits for `rank`. When it says yes the buffer has failed, unless `late` have
-// timed out and are to be masked.
+// The usual `give_up` for `spin`, where this lane waits for `rank`. It returns true if this rank or a peer has failed,
+// the host has abandoned the call, or the time-out has expired. The mode is then marked as failed, with one exception:
+// after a time-out with `context.shrink` set, the caller must mask the late ranks instead.
 __device__ __noinline__ inline bool should_give_up(const Context& context, RankSet late, int rank, uint64_t since_ns) {
   if (lanes_where(has_failed(context)) || detail::adopt_peer_failure(context)) return true;
 
-  // A warp that waits only for its own rank is behind one that waits for a peer, and that one knows whom to name.
+  // A warp that waits only for its own rank is held up by another warp that waits for a peer. It gets twice the time,
+  // so that the other warp times out first and the error names the peer.
   const RankSet others = late & RankSet{lanes_where(rank != context.group.rank())};
   if (is_abandoned(context)) {
     fail_and_notify(context, {Cause::kAbandoned});
-  } else if (!has_passed(since_ns, others.any() ? context.timeout_ns : 2 * context.timeout_ns)) {
+  } else if (!has_elapsed(since_ns, others.any() ? context.timeout_ns : 2 * context.timeout_ns)) {
     return false;
   } else if (!context.shrink) {
-    fail_and_notify(context, detail::time_out(others.any() ? others : late, rank));
+    fail_and_notify(context, detail::timeout_signal(others.any() ? others : late, rank));
   }
   return true;
 }
 
-// Waits until each of `lanes` has its word of `flags` at `target` or more. The warp then sees whatever was published
-// with them. Returns false if the buffer has failed instead; the caller must then signal nothing more.
+// Waits until the flag of every lane in `lanes` is at least `target`. The loads acquire, so the warp then sees the data
+// that was released before those flags. `lane_ranks` gives the rank behind each lane, for errors and traces.
+//
+// Returns false if the mode has failed. The caller must then send no more signals, which would announce stale data.
 template <class Watch = NoStopwatch>
 [[nodiscard]] __device__ bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
                                    LaneRanks lane_ranks, Watch&& watch = {}) {
-  constexpr unsigned kNapNs = 200;  // Leaves the memory system to the warps that have work.
+  constexpr unsigned kNapNs = 200;  // Sleeping between polls leaves the memory system to the working warps.
   uint64_t since_ns = 0;
-  const auto ready = [&] { return watch.saw(lanes.has(lane()) && load_acquire(&flags.from[lane()]) >= target); };
+  const auto ready = [&] { return watch.observe(lanes.has(lane()) && load_acquire(&flags.from[lane()]) >= target); };
   const auto give_up = [&](RankSet late) {
-    watch.note(lane_ranks.rank_at(lane()));
+    watch.record_wait(lane_ranks.rank_at(lane()));
     return should_give_up(context, late, lane_ranks.rank_at(lane()), since_ns);
   };
   return !spin<kNapNs>(lanes, since_ns, ready, give_up).any();
 }
 
-// For ranks of our node, by seat.
+// Waits for ranks of this node, where lane i stands for local rank i.
 [[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet local_ranks,
                                           uint64_t target) {
   return wait(context, flags, local_ranks, target, context.group.neighbours());

@@ -1,18 +1,22 @@
-// The low-latency region: `num_rdma_bytes` of the window, which callers can see.
+// The layout of the low-latency region: the `num_rdma_bytes` of the window, which callers can also access as a tensor.
 //
-//   | Ledger | phase 0 | phase 1 | phase 2 |
+//   | LowLatencyState | phase 0 | phase 1 | phase 2 |
 //
-// Call n, of either kind, writes into phase n mod 3 on its targets. A phase holds
+// Call n, whether a dispatch or a combine, writes into phase n mod 3 of its targets' regions.
+// kernels/low_latency/send.cuh explains why three phases are enough. A phase holds:
 //
-//   for a dispatch:  | share of source 0 | share of source 1 | ...      with  | counts | records | messages |  in each
-//   for a combine:   a row for each (token, top-k column)
+//   in a dispatch:  | segment of source 0 | segment of source 1 | ...
+//                   where each segment is | counts | routing records | one message for each token |
+//   in a combine:   one row for each (token, top-k column)
 //
-// Phases and shares lie where the region's size and the number of ranks put them, so the capacity may vary by call.
+// Where phases and segments start depends only on the region's size and the number of ranks, so the capacity may change
+// from one call to the next.
 //
-// A put can only be made from a window. So across nodes each phase also has a staging area, which callers cannot see:
+// The source of a network put must lie in the window. Across nodes each phase therefore also has a staging area, a send
+// buffer outside the region that holds:
 //
-//   for a dispatch:  | counts and records for rank 0 | for rank 1 | ... | our messages |
-//   for a combine:   as many rows as fit
+//   in a dispatch:  | counts and routing records for rank 0 | for rank 1 | ... | this rank's messages |
+//   in a combine:   as many rows as fit
 #pragma once
 
 #include <algorithm>
@@ -22,37 +26,41 @@
 namespace deep_ep {
 
 constexpr int kPhases = 3;
-constexpr int kMaxTopk = kWarpSize;  // Lane k of a warp looks after column k.
-constexpr int kScaleGroup = 128;     // Channels that share an FP8 scale.
+constexpr int kMaxTopk = kWarpSize;  // Lane k of a warp handles top-k column k.
+constexpr int kScaleGroup = 128;     // The number of channels that share an FP8 scale.
 
-// All state that ranks must agree on. All zeros is the state before the first call, so zeroing it everywhere resets.
+// The start of the region, with all the state that must stay consistent between ranks. It is all zeros before the first
+// call, so zeroing the region on every rank resets low-latency mode.
 struct LowLatencyState {
+  // Size hints count only this much for the state. The window adds whatever more it takes across nodes.
   static constexpr int kHintedBytes = 8192;
   static constexpr int kBytes = kRankBlocks * kHintedBytes;
+  // Request ids wrap around at this value. A request id links a send to its own receive.
   static constexpr int kRequests = 128;
 
-  // A flag has the number of a source's latest complete send to us, above a count of the next one's parts (flags.cuh).
-  // A network can deliver one send before another, so across nodes each phase has its own flags.
+  // The network can deliver a later send before an earlier one, so across nodes each phase has its own flags.
   static constexpr int kFlagPhases = kAcrossNodes ? kPhases : 1;
+  // The high bits of a flag hold the call number of the source's latest complete send to this rank. This many low bits
+  // count the increments of a send that is still arriving. See kernels/low_latency/flags.cuh.
   static constexpr int kCountBits = 24;
 
   struct RankBlock {
-    Flags sent[kFlagPhases];
-    Flags added[kFlagPhases];  // All that we have added to our flag on each remote rank.
+    Flags sent[kFlagPhases];   // Written by each source, and polled by this rank.
+    Flags added[kFlagPhases];  // The total that this rank has added to its flag on each remote rank.
     CallHeader header[kPhases][kWarpSize];
   };
 
   Health health;
-  uint64_t calls;
-  uint64_t decisions[kRankBlocks];        // Whose data the latest receive took.
-  uint64_t number_by_request[kRequests];  // Where a send leaves its call number for its own receive.
-  RankBlock rank_blocks[kRankBlocks];     // Last, so that a small group's state lies within even the smallest region.
+  uint64_t calls;                         // The call number of this rank's latest send.
+  uint64_t decisions[kRankBlocks];        // The ranks whose data the latest receive accepted.
+  uint64_t number_by_request[kRequests];  // Each send leaves its call number here for its receive.
+  RankBlock rank_blocks[kRankBlocks];     // Last, so that a small group's state fits even the smallest region.
 
-  __host__ __device__ uint64_t* sent(uint64_t call, int source) {
-    return &rank_blocks[rank_block_of(source)].sent[call % kFlagPhases].from[lane_of(source)];
+  __host__ __device__ uint64_t* sent(uint64_t call_number, int source) {
+    return &rank_blocks[rank_block_of(source)].sent[call_number % kFlagPhases].from[lane_of(source)];
   }
-  __host__ __device__ uint64_t* added(uint64_t call, int target) {
-    return &rank_blocks[rank_block_of(target)].added[call % kFlagPhases].from[lane_of(target)];
+  __host__ __device__ uint64_t* added(uint64_t call_number, int target) {
+    return &rank_blocks[rank_block_of(target)].added[call_number % kFlagPhases].from[lane_of(target)];
   }
   __host__ __device__ CallHeader& header(int phase, int source) {
     return rank_blocks[rank_block_of(source)].header[phase][lane_of(source)];
@@ -60,31 +68,35 @@ struct LowLatencyState {
 };
 static_assert(sizeof(LowLatencyState) <= LowLatencyState::kBytes);
 
-// What a source says about one (token, top-k column) to one destination.
+// What a source tells one destination about one (token, top-k column). A column whose expert is on that destination is
+// called a pair, and each pair gets one entry in the destination's ReturnList.
 struct alignas(8) RoutingRecord {
-  int16_t expert;    // Local to the destination, or -1.
-  uint16_t ordinal;  // Among the source's tokens for that expert.
-  uint32_t pair;     // Among the source's records that have an expert, in no particular order.
+  int16_t expert;    // The destination's local expert, or -1 if the column names none of its experts.
+  uint16_t ordinal;  // The token's position among the source's tokens for that expert.
+  uint32_t pair;     // The index among the source's pairs for this destination, assigned in no particular order.
 };
 
+// Whether a dispatch casts to FP8, and the form of its scales: any float, a power of two, or only the exponent byte.
 enum class Cast { kNone, kFp8, kFp8PowerOfTwo, kFp8Ue8m0 };
 
-// The sizes of a call that all ranks share.
+// The sizes and types of a call, which are the same on all ranks.
 struct Shape {
   int ranks;
-  int capacity;  // Tokens on each rank.
+  int capacity;  // The most tokens that one rank may send.
   int hidden;
   Experts experts;
   Element element;
   Cast cast;
 };
 
+// Computes addresses in this rank's region and staging areas for one Shape. All ranks have the same layout, so
+// Group::at turns such an address into the corresponding one on a peer.
 class Region {
  public:
-  // A staging area has the size of this many shares, or of a phase if that is less.
+  // A staging area is as large as this many segments, or as one phase if that is smaller.
   static constexpr int kStagedSegments = 32;
 
-  // Serves these sizes at any top-k.
+  // The size of a region that serves both dispatch and combine at these sizes, with any top-k.
   static size_t bytes_needed(int ranks, int capacity, int hidden, int local_experts) {
     const Region widest(nullptr, LowLatencyState::kBytes, nullptr,
                         {ranks, capacity, hidden, {local_experts, kMaxTopk}});
@@ -95,6 +107,7 @@ class Region {
            kPhases * round_up<size_t>(std::max({dispatch, combine, staged}), ranks * kLineBytes);
   }
 
+  // The total size of the three staging areas.
   static size_t staging_bytes(size_t region_bytes, int ranks) {
     return kPhases * segment_bytes(region_bytes, ranks) * std::min(ranks, kStagedSegments);
   }
@@ -117,26 +130,26 @@ class Region {
 
   __host__ __device__ LowLatencyState& state() const { return *reinterpret_cast<LowLatencyState*>(base_); }
 
-  // Tokens for each local expert, and after them the number of pairs.
+  // The source's token count for each local expert, followed by its number of pairs.
   __host__ __device__ int32_t* counts(int phase, int source) const {
     return reinterpret_cast<int32_t*>(segment(phase, source));
   }
-  // The same place in the next source's share.
+  // The address at the same offset as `at` in the next source's segment.
   __host__ __device__ const int32_t* in_next_segment(const int32_t* at) const {
     return reinterpret_cast<const int32_t*>(reinterpret_cast<const byte*>(at) + segment_bytes_);
   }
-  // [tokens][topk]
+  // The source's routing records, as [tokens][topk].
   __host__ __device__ RoutingRecord* records(int phase, int source) const {
     return records_after(counts(phase, source));
   }
   __host__ __device__ RoutingRecord* records_after(int32_t* counts) const {
     return reinterpret_cast<RoutingRecord*>(reinterpret_cast<byte*>(counts) + records_at_);
   }
-  // | row | scales |
+  // A message is a token's row, followed by its scales if it was cast to FP8.
   __host__ __device__ byte* message(int phase, int source, int token) const {
     return segment(phase, source) + messages_at_ + size_t(token) * message_stride_;
   }
-  // `slot` is token x topk + column.
+  // Where a combine writes an expert's output row. `slot` is token x topk + column.
   __host__ __device__ byte* returned_row(int phase, int slot) const {
     return segment(phase, 0) + size_t(slot) * row_bytes;
   }
@@ -150,14 +163,14 @@ class Region {
   __host__ __device__ byte* staged_row(int phase, int index) const { return staged(phase) + size_t(index) * row_bytes; }
   size_t staged_rows() const { return staged_bytes_ / row_bytes; }
 
-  // What a put carries.
+  // The size of the put that carries a source's counts and routing records.
   __host__ __device__ int routing_bytes(int records) const {
     return round_up<int>(records_at_ + sizeof(RoutingRecord) * records, kVectorBytes);
   }
   __host__ __device__ int message_bytes() const { return row_bytes + scale_words * kWordBytes; }
 
-  int row_bytes;  // As it travels.
-  int scale_words;
+  int row_bytes;    // The size of a row as it is sent, after any cast.
+  int scale_words;  // The number of 32-bit words of scales for each row.
 
  private:
   static size_t segment_bytes(size_t region_bytes, int ranks) {
@@ -174,18 +187,19 @@ class Region {
   byte *base_, *staging_;
 };
 
-// What a dispatch leaves for its combine: a dense list of the rows to send back. A row that one token names in two
-// columns is in it twice.
+// The dense list of rows that a combine must send back. The dispatch receive writes it, and the handle carries it to
+// the combine. The entries follow this struct in memory. If a token names an expert in two columns, its row is listed
+// twice.
 struct alignas(kVectorBytes) ReturnList {
   struct alignas(8) Entry {
-    uint32_t row;
-    uint32_t home : 8;
-    uint32_t slot : 24;
+    uint32_t row;         // The row of the dispatch's output, and so of the combine's input.
+    uint32_t source : 8;  // The rank that the token came from.
+    uint32_t slot : 24;   // Where the row goes on that rank: token x topk + column.
   };
 
   uint64_t id;       // The dispatch's call number.
-  GroupSet sources;  // Whose tokens it took.
-  uint32_t count;
+  GroupSet sources;  // The ranks whose tokens the dispatch accepted.
+  uint32_t count;    // The number of entries.
 
   static size_t most_entries(const Shape& shape) { return size_t(shape.ranks) * shape.capacity * shape.experts.topk; }
   static size_t bytes(const Shape& shape) { return sizeof(ReturnList) + sizeof(Entry) * most_entries(shape); }

@@ -1,5 +1,6 @@
-// Low-latency combine. The send pushes each expert's row to the slot of its (token, top-k column) on the token's home
-// rank. The receive weights and adds a token's slots in column order.
+// The two kernels of a low-latency combine. The send follows the return list that the dispatch wrote, and writes each
+// expert output row to the rank that the token came from, into the slot for its (token, top-k column). The receive
+// multiplies a token's slots by their weights and adds them in column order, so the result does not depend on timing.
 #pragma once
 
 #include "device/copy.cuh"
@@ -12,36 +13,38 @@ namespace deep_ep {
 
 namespace detail {
 
-// A warp's way of sending whole rows across nodes. It has every so-manyth row of the staging area to itself.
+// Sends whole rows for one warp, in a group that spans nodes. A row for a remote rank is put from the staging area. Of
+// W worker warps in the grid, warp w owns rows w, w + W, ... of that area, so warps need not coordinate.
 class RowSender {
  public:
-  __device__ void send(const LowLatencyCombineParams& p, const LowLatencyCall& call, int home, byte* slot,
+  __device__ void send(const LowLatencyCombineParams& p, const LowLatencyCall& call, int target, byte* slot,
                        const byte* row) {
     const Group& group = p.context.group;
-    if (group.is_mapped(home)) return copy_vectors(group.at(home, slot), row, p.region.row_bytes);
-    if (lap_ == p.staged_laps) {
-      network::quiet();  // Our earlier puts have read the rows that we are about to overwrite.
-      lap_ = 0;
+    if (group.is_mapped(target)) return copy_vectors(group.at(target, slot), row, p.region.row_bytes);
+    if (rows_used_ == p.staged_laps) {
+      network::quiet();  // Earlier puts must have read this warp's rows before they are overwritten.
+      rows_used_ = 0;
     }
-    byte* staged = p.region.staged_row(call.phase, lap_++ * gridDim.x * workers() + first_warp_item(gridDim.x));
+    byte* staged = p.region.staged_row(call.phase, rows_used_++ * gridDim.x * workers() + first_warp_item(gridDim.x));
     copy_vectors(staged, row, p.region.row_bytes);
-    put_counted(p, call.number, home, slot, staged, p.region.row_bytes);
+    put_counted(p, call.number, target, slot, staged, p.region.row_bytes);
   }
 
  private:
-  unsigned lap_ = 0;
+  unsigned rows_used_ = 0;  // How many of this warp's rows in the staging area a put may still be reading.
 };
 
 }  // namespace detail
 
-// A warp takes one piece of one entry of the return list at a time. Across nodes a row is one piece.
+// Each worker warp copies one chunk of one return list entry at a time. Across nodes a chunk is a whole row.
 template <bool kTraced>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
     combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
   __shared__ ControlChannel channel;
   if (!is_worker()) return control_send<kTraced>(p, channel, p.returns);
   const Chunking& chunking = p.send_chunking;
-  // Entries are read before the count is known, so possibly past it.
+  // Entries are loaded ahead of use, the first even before the count is known, so the index is clamped to the list's
+  // room.
   const auto entry_of = [&](unsigned item) {
     return p.returns->entries()[min(item / chunking.chunks_per_row, p.most_entries - 1)];
   };
@@ -57,30 +60,30 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
     RowChunk chunk(chunking, chunk_in_row);
     const ReturnList::Entry entry = next;
     next = entry_of(item += gridDim.x * workers());
-    if (!call.ranks.has(entry.home)) continue;
+    if (!call.ranks.has(entry.source)) continue;
     const byte* row = p.x + size_t{entry.row} * p.region.row_bytes;
     byte* slot = p.region.returned_row(call.phase, entry.slot);
     if constexpr (kAcrossNodes) {
-      sender.send(p, call, entry.home, slot, row);
+      sender.send(p, call, entry.source, slot, row);
     } else {
       chunk.load(row);
-      chunk.store(p.context.group.at(entry.home, slot));
+      chunk.store(p.context.group.at(entry.source, slot));
     }
-    if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, entry.home);
+    if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, entry.source);
   }
   ControlChannel::leave();
 }
 
 namespace detail {
 
-// One token's routing: lane k has column k.
-struct Columns {
-  static constexpr unsigned kNobody = ~0u;
+// One token's routing, held by a warp. Lane k has the weight of top-k column k, and the rank that owns its expert.
+struct TokenRouting {
+  static constexpr unsigned kNoRank = ~0u;
 
-  unsigned owner = kNobody;
+  unsigned owner = kNoRank;
   float weight = 0;
 
-  __device__ Columns(const LowLatencyCombineParams& p, unsigned token) {
+  __device__ TokenRouting(const LowLatencyCombineParams& p, unsigned token) {
     if (token >= p.tokens) return;
     if (lane() < p.topk) weight = p.weights[token * p.topk + lane()];
     const int64_t id = column_id(p, token);
@@ -88,17 +91,21 @@ struct Columns {
     if (is_expert(p, id)) owner = unsigned(id) / p.local_experts;
   }
 
-  __device__ unsigned named() const { return lanes_where(owner != kNobody); }
+  // A bit for each column that names an expert.
+  __device__ unsigned with_expert() const { return lanes_where(owner != kNoRank); }
+  // A bit for each column whose expert is on one of `ranks`.
   __device__ unsigned served_by(const GroupSet& ranks) const {
-    return lanes_where(owner != kNobody && ranks.has(owner));
+    return lanes_where(owner != kNoRank && ranks.has(owner));
   }
 };
 
-// This lane's vector of the weighted sum over `columns`. The others add zeros, which saves a branch for each.
+// Returns this lane's vector of a token's weighted sum over the columns whose bits are set in `columns`. `slot` points
+// to that vector in the slot of column 0, and lane k passes the weight of column k. The other columns add zeros, which
+// saves a branch for each. Called by a whole warp; lanes beyond the end of the row pass false for `in_row`.
 template <class T>
-__device__ uint4 weighted_sum(const Exchange& p, const byte* slot, unsigned columns, float weight, bool inside) {
+__device__ uint4 weighted_sum(const Exchange& p, const byte* slot, unsigned columns, float weight, bool in_row) {
   if (!(columns >> lane() & 1)) weight = 0;
-  if (!inside) columns = 0;
+  if (!in_row) columns = 0;
   VectorSum<T> sum;
 #pragma unroll 1
   for (int first = 0; first < p.topk; first += kVectorsPerLane) {
@@ -115,7 +122,8 @@ __device__ uint4 weighted_sum(const Exchange& p, const byte* slot, unsigned colu
 
 }  // namespace detail
 
-// A warp takes 32 vectors of one token at a time, a vector in each lane.
+// Each worker warp sums 32 vectors of one token at a time, with one vector in each lane. If the call has failed, it
+// writes NaN instead.
 template <bool kTraced, class T>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
     combine_receive_kernel(const __grid_constant__ LowLatencyCombineParams p) {
@@ -124,19 +132,21 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers +
   const Chunking& chunking = p.receive_chunking;
   LowLatencyCall call;
   unsigned item = first_warp_item(gridDim.x);
+  // The loop runs at least once, because even a warp without work must arrive at the control channel's barriers.
 #pragma unroll 1
-  for (bool admitted = false;; admitted = true) {  // Even a warp without work has to pass the door.
+  for (bool call_known = false;; call_known = true) {
     const unsigned token = item / chunking.chunks_per_row, at = item % chunking.chunks_per_row * kWarpSize + lane();
-    const detail::Columns columns(p, token);
-    if (!admitted) call.phase = channel.await_phase();
+    const detail::TokenRouting routing(p, token);
+    if (!call_known) call.phase = channel.await_phase();
 
-    // The first sum assumes that all ranks take part. If the doorman finds otherwise, it is taken again.
-    const unsigned served = admitted ? columns.served_by(call.ranks) : columns.named();
+    // A warp starts its first sum before the control warp has checked the senders, and assumes that all are accepted.
+    // If that proves wrong for this token, it repeats the sum.
+    const unsigned served = call_known ? routing.served_by(call.ranks) : routing.with_expert();
     const byte* slot = p.region.returned_row(call.phase, token * p.topk) + at * kVectorBytes;
-    const uint4 sum = detail::weighted_sum<T>(p, slot, served, columns.weight, at < chunking.vectors);
-    if (!admitted) {
+    const uint4 sum = detail::weighted_sum<T>(p, slot, served, routing.weight, at < chunking.vectors);
+    if (!call_known) {
       call = channel.await_call();
-      if (columns.served_by(call.ranks) != served) continue;
+      if (routing.served_by(call.ranks) != served) continue;
     }
 
     if (token < p.tokens && at < chunking.vectors) {

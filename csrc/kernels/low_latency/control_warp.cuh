@@ -1,6 +1,9 @@
-// In every low-latency block one warp, the doorman, deals with the other ranks while the workers' first loads are in
-// flight. With a cold cache, a round trip to memory costs a tenth of such a kernel's time, and so does fetching a few
-// hundred instructions. So the doorman asks for everything at once, and whatever is rare is a function of its own.
+// The warp roles of the low-latency send and receive kernels. The last warp of each block is the control warp, which
+// waits for other ranks and signals them (send.cuh, receive.cuh). The others are worker warps, which move rows and
+// issue their first loads while the control warp is still waiting.
+//
+// With a cold cache, one round trip to memory costs a tenth of such a kernel's time, and so does fetching a few hundred
+// instructions. The control warp therefore issues all of its loads together, and rare paths are __noinline__ functions.
 #pragma once
 
 #include "device/barrier.cuh"
@@ -11,17 +14,24 @@ namespace deep_ep {
 __device__ inline int workers() { return warps() - 1; }
 __device__ inline bool is_worker() { return warp() < workers(); }
 
+// What the control warp finds out about the current call and passes to the worker warps.
 struct LowLatencyCall {
-  uint64_t number;  // Of the call, from 1.
+  uint64_t number;  // The call number, which counts dispatches and combines from 1.
   int phase;
-  GroupSet ranks;      // That we send to, or that have sent to us.
-  bool ok;             // A receive has not failed; a send has not given up on anyone.
+  GroupSet ranks;      // In a send, the ranks to send to. In a receive, the ranks whose data is accepted.
+  bool ok;             // False if a receive has failed, or if a send has given up on any rank.
   CallRecord* record;  // Null unless the call is traced.
 };
 
-// In shared memory. Every warp's last barrier is one that it waits at, so that none exits with an arrival pending.
+// Passes values from the control warp to the worker warps through shared memory. A named barrier orders each write
+// before its reads, and also passes on the peers' data that the control warp has acquired. Every worker warp must match
+// each publish_* with exactly one await_*, even if it has no work.
+//
+// The last barrier of every warp is one that it waits at, so that no warp exits while its arrival is pending.
 class ControlChannel {
  public:
+  // Only a receive uses this, to let the workers start loading before the call headers have been checked. The control
+  // warp does not wait at this barrier.
   __device__ void publish_phase(int phase) {
     if (lane() == 0) phase_ = phase;
     arrive_at(kPhase, blockDim.x);
@@ -40,10 +50,11 @@ class ControlChannel {
     return call_;
   }
 
-  // By all warps of a send, and of a traced receive.
+  // The block's final barrier, after which the control warp knows that the workers have issued all of their writes. All
+  // warps call it in a send, and in a traced receive.
   __device__ static void leave() { wait_at(kLeave, blockDim.x); }
 
-  // A __syncthreads without the doorman.
+  // A __syncthreads for the worker warps only.
   __device__ static void sync_workers() { wait_at(kWorkers, blockDim.x - kWarpSize); }
 
  private:
@@ -53,16 +64,17 @@ class ControlChannel {
   LowLatencyCall call_;
 };
 
-// Returns the ranks of the band that were given up on.
+// Waits until `ready()` is true for every rank of a rank block, with one lane for each rank, and times the wait for the
+// trace. Returns the ranks that it gave up on. Called by the control warp.
 template <class Ready>
 __device__ RankSet await_rank_block(const Context& context, int rank_block, uint64_t& since_ns, Stopwatch& watch,
                                     Ready ready) {
   const auto give_up = [&](RankSet late) {
-    watch.note(lane_rank(rank_block));
+    watch.record_wait(lane_rank(rank_block));
     return should_give_up(context, late, lane_rank(rank_block), since_ns);
   };
   const RankSet late =
-      spin(context.group.everyone_in(rank_block), since_ns, [&] { return watch.saw(ready()); }, give_up);
+      spin(context.group.everyone_in(rank_block), since_ns, [&] { return watch.observe(ready()); }, give_up);
   watch.lap(lane_rank(rank_block));
   return late;
 }

@@ -1,5 +1,9 @@
-// Low-latency dispatch, the receive: fans each message out to the experts that want it. An expert's rows are ordered by
-// source rank and then token, since a row's place is the counts of earlier sources plus the ordinal in its record.
+// The receive kernel of a low-latency dispatch. It copies each message that dispatch_send.cuh wrote into this rank's
+// region to one output row for each local expert that the token names. It also writes the experts' row counts, and the
+// return list for the combine.
+//
+// An expert's rows are ordered by source rank and then by token. That needs no atomics, because a row's position is the
+// sum of the expert's counts from earlier sources plus the ordinal in the token's routing record.
 #pragma once
 
 #include "kernels/low_latency/receive.cuh"
@@ -9,38 +13,41 @@ namespace deep_ep {
 
 namespace detail {
 
-// A warp's work: one piece of one message. Tokens count slowest, so that a short batch is over early.
-struct Delivery {
+// One work item of a warp: one chunk of one message. Items are ordered by token, then source, then chunk, so that a
+// warp can stop at the first token index that no source has reached.
+struct ReceiveItem {
   unsigned token, source, chunk_in_row;
 
-  __device__ Delivery(const Exchange& p, unsigned item) {
+  __device__ ReceiveItem(const Exchange& p, unsigned item) {
     const unsigned message = item / p.receive_chunking.chunks_per_row;
     token = message / p.ranks, source = message % p.ranks, chunk_in_row = item % p.receive_chunking.chunks_per_row;
   }
 
-  // This lane's column. It is stale if the source has fewer tokens.
+  // Loads the routing record of this lane's top-k column. If the source sent fewer tokens than this, the record is
+  // stale and the caller must ignore it.
   __device__ RoutingRecord record(const Exchange& p, int phase) const {
     if (token >= p.shape.capacity || lane() >= p.topk) return {-1};
     return p.region.records(phase, source)[token * p.topk + lane()];
   }
 };
 
-// The phase is not yet known, but fetching from all three takes no longer than from one.
-__device__ inline void prefetch_routing(const Exchange& p, const Delivery& delivery) {
+// Prefetches the routing records of a warp's first item, and in warp w the counts from source w. The phase is not known
+// yet, so three lanes fetch one phase each, which takes no longer than fetching one.
+__device__ inline void prefetch_routing(const Exchange& p, const ReceiveItem& work) {
   const int source = warp(), phase = lane();
   if (phase >= kPhases) return;
-  if (delivery.token < p.shape.capacity)
-    prefetch_line(p.region.records(phase, delivery.source) + delivery.token * p.topk);
+  if (work.token < p.shape.capacity) prefetch_line(p.region.records(phase, work.source) + work.token * p.topk);
   if (source < p.ranks) {
     prefetch_line(p.region.counts(phase, source));
     prefetch_line(p.region.counts(phase, source) + p.local_experts);
   }
 }
 
-// How much each source sent, spread over the lanes.
-class Totals {
+// The number of tokens that each source has, and of pairs that it sent here (see RoutingRecord). Each lane holds the
+// numbers of one source in every rank block, so a whole warp must call the methods.
+class SourceTotals {
  public:
-  __device__ Totals(const Exchange& p, int phase) : rank_blocks_(p.context.group.rank_blocks()) {
+  __device__ SourceTotals(const Exchange& p, int phase) : rank_blocks_(p.context.group.rank_blocks()) {
     for (int rank_block = 0; rank_block < rank_blocks(); ++rank_block) {
       if (const int source = lane_rank(rank_block); source < p.ranks) {
         tokens_[rank_block] = p.region.state().header(phase, source).tokens;
@@ -49,6 +56,7 @@ class Totals {
     }
   }
 
+  // Zeroes the numbers of all other sources, whose data the receive does not accept.
   __device__ void keep_only(const GroupSet& sources) {
     for (int rank_block = 0; rank_block < rank_blocks(); ++rank_block) {
       if (!sources.rank_blocks[rank_block].has(lane())) tokens_[rank_block] = pairs_[rank_block] = 0;
@@ -63,6 +71,7 @@ class Totals {
     return __reduce_max_sync(kAllLanes, most);
   }
 
+  // The index in the return list at which the entries of `source` begin.
   __device__ unsigned pairs_before(int source) const {
     unsigned pairs = 0;
     for (int rank_block = 0; rank_block < rank_blocks(); ++rank_block)
@@ -77,6 +86,8 @@ class Totals {
   unsigned tokens_[kRankBlocks] = {}, pairs_[kRankBlocks] = {};
 };
 
+// The number of rows that `expert` gets from the accepted sources before `source`. The counts are loaded in batches so
+// that the loads overlap. Each lane may ask about a different expert.
 __device__ inline int rows_before(const Exchange& p, const LowLatencyCall& call, int source, int expert) {
   constexpr int kBatch = 8;
   static_assert(kWarpSize % kBatch == 0);
@@ -97,29 +108,34 @@ __device__ inline int rows_before(const Exchange& p, const LowLatencyCall& call,
   return rows;
 }
 
-// A delivery's data, in a warp's registers. It is loaded before the source is known to take part. If it does not, the
-// load has fetched stale bytes from its share, which are dropped.
-class Parcel {
+// The data of one ReceiveItem, held in a warp's registers. A warp loads its first item before the control warp has said
+// which sources are accepted. If this source is not, the load has read stale bytes from its segment, and fan_out drops
+// them.
+class MessageChunk {
  public:
-  __device__ Parcel(const LowLatencyDispatchParams& p, int phase, const Totals& totals, const Delivery& delivery,
-                    RoutingRecord record)
-      : delivery_(delivery),
+  __device__ MessageChunk(const LowLatencyDispatchParams& p, int phase, const SourceTotals& totals,
+                          const ReceiveItem& work, RoutingRecord record)
+      : work_(work),
         record_(record),
-        columns_(lanes_where(delivery.token < totals.tokens_of(delivery.source) && record.expert >= 0)),
-        chunk_(p.receive_chunking, delivery.chunk_in_row) {
+        columns_(lanes_where(work.token < totals.tokens_of(work.source) && record.expert >= 0)),
+        chunk_(p.receive_chunking, work.chunk_in_row) {
     if (!columns_) return;
-    const byte* message = p.region.message(phase, delivery.source, delivery.token);
+    const byte* message = p.region.message(phase, work.source, work.token);
     chunk_.load(message);
-    if (word() < p.region.scale_words) scale_ = reinterpret_cast<const uint32_t*>(message + p.region.row_bytes)[word()];
+    if (scale_word() < p.region.scale_words)
+      scale_ = reinterpret_cast<const uint32_t*>(message + p.region.row_bytes)[scale_word()];
   }
 
-  __device__ void fan_out(const LowLatencyDispatchParams& p, const LowLatencyCall& call, const Totals& totals) const {
-    const auto [token, source, chunk_in_row] = delivery_;
+  // Stores the chunk and its scales in the row of each local expert that the token names. The warp that has the token's
+  // first chunk also writes each row's source token and return list entry.
+  __device__ void fan_out(const LowLatencyDispatchParams& p, const LowLatencyCall& call,
+                          const SourceTotals& totals) const {
+    const auto [token, source, chunk_in_row] = work_;
     if (!columns_ || !call.ranks.has(source)) return;
     const bool wanted = columns_ >> lane() & 1;
-    const unsigned room = p.ranks * p.shape.capacity;
-    const unsigned place = wanted ? rows_before(p, call, source, record_.expert) + record_.ordinal : 0;
-    const unsigned row = record_.expert * room + place;
+    const unsigned rows_per_expert = p.ranks * p.shape.capacity;
+    const unsigned row_in_expert = wanted ? rows_before(p, call, source, record_.expert) + record_.ordinal : 0;
+    const unsigned row = record_.expert * rows_per_expert + row_in_expert;
     const unsigned earlier_pairs = totals.pairs_before(source);
     if (wanted && chunk_in_row == 0) {
       p.source_tokens[row] = token;
@@ -130,28 +146,30 @@ class Parcel {
 #pragma unroll 1
     for (unsigned columns = columns_; columns;) {
       const int column = lowest_bit(columns), expert = from_lane(column, int{record_.expert});
-      const unsigned at = from_lane(column, place);
+      const unsigned at = from_lane(column, row_in_expert);
       columns &= lanes_where(record_.expert != expert);  // An expert that is named twice gets one row.
-      chunk_.store(p.out + size_t{expert * room + at} * region.row_bytes);
-      if (word() < region.scale_words) p.scales[size_t{expert * region.scale_words + word()} * room + at] = scale_;
+      chunk_.store(p.out + size_t{expert * rows_per_expert + at} * region.row_bytes);
+      if (scale_word() < region.scale_words)
+        p.scales[size_t{expert * region.scale_words + scale_word()} * rows_per_expert + at] = scale_;
     }
   }
 
  private:
-  __device__ unsigned word() const {
-    return delivery_.chunk_in_row * kWarpSize + lane();
-  }  // A piece has at most 32 groups.
+  // The word of the token's scales that this lane copies. A chunk has at most 32 scale groups, so one word for each
+  // lane is enough.
+  __device__ unsigned scale_word() const { return work_.chunk_in_row * kWarpSize + lane(); }
 
-  Delivery delivery_;
+  ReceiveItem work_;
   RoutingRecord record_;
-  unsigned columns_;
+  unsigned columns_;  // A bit for each top-k column that names an expert of this rank.
   RowChunk chunk_;
   uint32_t scale_;
 };
 
-// By a block's workers. A warp takes an expert, and each lane its count from one source.
+// Writes each expert's row count and its range of rows from each source, and the header of the return list. Called by
+// the worker warps of one block: a warp takes one expert at a time, and each lane the count from one source.
 template <bool kTraced>
-__device__ void summarize(const LowLatencyDispatchParams& p, const LowLatencyCall& call, const Totals& totals) {
+__device__ void summarize(const LowLatencyDispatchParams& p, const LowLatencyCall& call, const SourceTotals& totals) {
 #pragma unroll 2
   for (int expert = warp(); expert < p.local_experts; expert += workers()) {
     int total = 0;
@@ -174,7 +192,7 @@ __device__ void summarize(const LowLatencyDispatchParams& p, const LowLatencyCal
 
 }  // namespace detail
 
-// The last block writes the counts, and the others the rows.
+// The last block writes the counts, and all other blocks copy rows.
 template <bool kTraced>
 __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
     dispatch_receive_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
@@ -182,12 +200,12 @@ __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers 
   if (!is_worker()) return control_receive<kTraced>(p, channel, nullptr);
   const unsigned blocks = gridDim.x - 1;
   unsigned item = first_warp_item(blocks);
-  detail::Delivery delivery(p, item);
+  detail::ReceiveItem work(p, item);
 
-  detail::prefetch_routing(p, delivery);
+  detail::prefetch_routing(p, work);
   const int phase = channel.await_phase();
-  detail::Totals totals(p, phase);
-  RoutingRecord record = delivery.record(p, phase);
+  detail::SourceTotals totals(p, phase);
+  RoutingRecord record = work.record(p, phase);
   if (blockIdx.x == blocks) {
     const LowLatencyCall call = channel.await_call();
     totals.keep_only(call.ranks);
@@ -195,13 +213,14 @@ __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers 
   } else {
     LowLatencyCall call;
 #pragma unroll 1
-    for (bool admitted = false;; admitted = true) {
-      const detail::Parcel parcel(p, phase, totals, delivery, record);
-      if (!admitted) call = channel.await_call(), totals.keep_only(call.ranks);
-      parcel.fan_out(p, call, totals);
-      delivery = {p, item += blocks * workers()};
-      if (delivery.token >= totals.most_tokens()) break;
-      record = delivery.record(p, phase);
+    for (bool call_known = false;; call_known = true) {
+      const detail::MessageChunk message_chunk(p, phase, totals, work, record);
+      // A warp waits for the accepted sources only after it has issued the loads of its first item.
+      if (!call_known) call = channel.await_call(), totals.keep_only(call.ranks);
+      message_chunk.fan_out(p, call, totals);
+      work = {p, item += blocks * workers()};
+      if (work.token >= totals.most_tokens()) break;
+      record = work.record(p, phase);
     }
   }
   if (kTraced) ControlChannel::leave();

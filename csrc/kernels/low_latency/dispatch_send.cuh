@@ -1,6 +1,11 @@
-// Low-latency dispatch, the send: a token is cast once, and pushed once to each rank that has one of its experts.
-// Meanwhile blocks of their own, the routers, tell each rank which row of which expert every token is to get.
-// What is for remote ranks goes into the staging area, and is put from there.
+// The send kernel of a low-latency dispatch. It fills this rank's segment in each target's region (layout/region.hpp),
+// which dispatch_receive.cuh then unpacks. Its blocks have two roles:
+//
+//   - The first `p.routers` blocks are routers. They write each target's token counts and routing records, from which
+//     the target computes the output rows of every token.
+//   - The other blocks cast each token once, and write it once to each rank that has any of its experts.
+//
+// Data for a remote rank is written to the staging area and put from there.
 #pragma once
 
 #include <type_traits>
@@ -13,8 +18,12 @@ namespace deep_ep {
 
 namespace detail {
 
-// Numbers the tokens of each of one rank's experts in ascending order. A bit for each (expert, token) makes that
-// independent of timing, and counts a token once even if it names an expert twice.
+// Computes the routing for one target rank: for each of the target's experts, it numbers this rank's tokens in
+// ascending order. It works on kTokens tokens at a time, with a bit in shared memory for each (expert, token). A
+// token's ordinal is the number of bits before its own, which does not depend on thread timing, and which counts a
+// token once even if it names an expert twice.
+//
+// All worker warps of a router block call prefetch, clear, mark and write_routing together.
 class Router {
   static constexpr int kWords = LowLatencyDispatchParams::kBitmapWords, kTokens = kWords * kWarpSize;
 
@@ -22,19 +31,19 @@ class Router {
   __device__ explicit Router(const LowLatencyDispatchParams& p)
       : p_(p), bits_(reinterpret_cast<uint32_t*>(shared_memory())), counts_(bits_ + p.local_experts * kWords) {}
 
-  // By the workers. Starts fetching the first ids.
+  // Starts fetching the expert ids of the first kTokens tokens.
   __device__ void prefetch() const {
     const unsigned offset = threadIdx.x * kLineBytes;
     if (offset < min(p_.tokens, kTokens) * p_.topk * p_.shape.experts.id_bytes()) prefetch_line(p_.ids + offset);
   }
 
-  // By the workers, before they meet at a barrier.
+  // Zeroes the bitmaps and counts. The workers must synchronize before they call mark.
   __device__ void clear() const {
 #pragma unroll 1
     for (int i = threadIdx.x; i < p_.local_experts * (kWords + 1) + 1; i += threads()) bits_[i] = 0;
   }
 
-  // By the workers, between two barriers. Sets the bits of the tokens from `first` on.
+  // Sets the bits of up to kTokens tokens from `first` on. The workers must synchronize before and after this.
   __device__ void mark(int target, int first) const {
 #pragma unroll 1
     for (unsigned at = first * p_.topk + threadIdx.x; at < end_of(first); at += threads()) {
@@ -45,11 +54,13 @@ class Router {
     }
   }
 
-  // By the workers, once the first tokens have been marked.
+  // Writes all routing records and counts to `target`. The caller has marked the first kTokens tokens and synchronized;
+  // this marks any further tokens itself.
   __device__ void write_routing(int target, const LowLatencyCall& call) const {
     const Group& group = p_.context.group;
-    int32_t* ours = p_.region.counts(call.phase, group.rank());
-    int32_t* counts = group.is_mapped(target) ? group.at(target, ours) : p_.region.staged_counts(call.phase, target);
+    int32_t* own_window_address = p_.region.counts(call.phase, group.rank());
+    int32_t* counts =
+        group.is_mapped(target) ? group.at(target, own_window_address) : p_.region.staged_counts(call.phase, target);
     RoutingRecord* records = p_.region.records_after(counts);
     uint32_t& pairs = counts_[p_.local_experts];
 
@@ -58,10 +69,10 @@ class Router {
       for (unsigned at = first * p_.topk + threadIdx.x; at < end_of(first); at += threads()) {
         const int expert = local_expert(at, target);
         records[at] = expert < 0 ? RoutingRecord{-1}
-                                 : RoutingRecord{int16_t(expert), uint16_t(before(expert, at / p_.topk - first)),
+                                 : RoutingRecord{int16_t(expert), uint16_t(ordinal_of(expert, at / p_.topk - first)),
                                                  atomicAdd(&pairs, 1)};
       }
-      ControlChannel::sync_workers();
+      ControlChannel::sync_workers();  // All ordinals must be computed before the bitmaps and counts change.
 
       const bool last = first + kTokens >= p_.tokens;
 #pragma unroll 1
@@ -73,15 +84,16 @@ class Router {
         if (last) counts[expert] = count;
       }
       if (last) break;
-      ControlChannel::sync_workers();
+      ControlChannel::sync_workers();  // The bitmaps must be clear before the next tokens are marked.
       mark(target, first + kTokens);
-      ControlChannel::sync_workers();
+      ControlChannel::sync_workers();  // All bits must be set before the next ordinals are computed.
     }
     if (threadIdx.x == 0) counts[p_.local_experts] = pairs;
 
     if (group.is_mapped(target)) return;
-    ControlChannel::sync_workers();
-    if (warp() == 0) put_counted(p_, call.number, target, ours, counts, p_.region.routing_bytes(p_.tokens * p_.topk));
+    ControlChannel::sync_workers();  // All workers must have written to the staging area before warp 0 puts it.
+    if (warp() == 0)
+      put_counted(p_, call.number, target, own_window_address, counts, p_.region.routing_bytes(p_.tokens * p_.topk));
   }
 
  private:
@@ -89,12 +101,14 @@ class Router {
   __device__ unsigned end_of(int first) const { return min(first + kTokens, p_.tokens) * p_.topk; }
   __device__ uint32_t& word(int expert, int index) const { return bits_[index * p_.local_experts + expert]; }
 
+  // The target's local expert that element `at` of the flattened ids names, or -1 if it names none.
   __device__ int local_expert(unsigned at, int target) const {
     const uint64_t expert = uint64_t(p_.shape.experts.read(p_.ids, at)) - target * p_.local_experts;
     return expert < p_.local_experts ? int(expert) : -1;
   }
 
-  __device__ int before(int expert, unsigned token) const {
+  // The number of earlier tokens that go to `expert`. `token` counts from the first token in the bitmaps.
+  __device__ int ordinal_of(int expert, unsigned token) const {
     int count = counts_[expert] + bits_below(word(expert, token / kWarpSize), token % kWarpSize);
 #pragma unroll 1
     for (int i = 0; i < token / kWarpSize; ++i) count += __popc(word(expert, i));
@@ -103,25 +117,27 @@ class Router {
 
   const LowLatencyDispatchParams& p_;
   uint32_t* bits_;
-  uint32_t* counts_;
+  uint32_t* counts_;  // Each expert's tokens before those in the bitmaps, followed by the number of pairs.
 };
 
-// One vector of a token as it travels. `T` is the type to cast from, or void for none.
+// One thread's 16-byte vector of a token, in the form in which it is sent. A block sends one chunk of a token at a
+// time, with a vector in each worker thread. `T` is the type to cast to FP8 from, or void to send the row unchanged.
 template <class T>
-class Outgoing {
+class TokenVector {
  public:
-  // A unit is one piece of a token, which a block sends with a vector in each thread.
+  // Loads and casts this thread's vector, and finds the ranks that have the token's experts. `chunk_index` is token x
+  // chunks_per_row + chunk_in_row. Called by whole warps.
   __device__ void load(const LowLatencyDispatchParams& p, unsigned chunk_index) {
     const Chunking& chunking = p.send_chunking;
     token_ = chunk_index / chunking.chunks_per_row;
     at_ = chunk_index % chunking.chunks_per_row * chunking.per_chunk + threadIdx.x;
-    inside_ = threadIdx.x < chunking.per_chunk && at_ < chunking.vectors;
+    in_row_ = threadIdx.x < chunking.per_chunk && at_ < chunking.vectors;
 
-    constexpr int kReads = std::is_void_v<T> ? 1 : 2;
+    constexpr int kReads = std::is_void_v<T> ? 1 : 2;  // Two 16-bit vectors make one FP8 vector.
     uint4 read[kReads] = {};
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
-      if (inside_)
+      if (in_row_)
         read[i] =
             load_vector(reinterpret_cast<const uint4*>(p.x) + (size_t{token_} * chunking.vectors + at_) * kReads + i);
     }
@@ -139,29 +155,32 @@ class Outgoing {
     check_expert(p, id, token_);
   }
 
+  // Stores the vector on each mapped target, and once in the staging area if any target is remote.
   __device__ void push(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
     const Group& group = p.context.group;
-    byte* ours = p.region.message(call.phase, group.rank(), token_);
-    bool goes_far = false;
-    for_each_target(p, call, inside_, [&](int target) {
-      if (group.is_mapped(target)) return store(p, group.at(target, ours));
-      goes_far = true;
+    byte* own_window_address = p.region.message(call.phase, group.rank(), token_);
+    bool has_remote_target = false;
+    for_each_target(p, call, in_row_, [&](int target) {
+      if (group.is_mapped(target)) return store(p, group.at(target, own_window_address));
+      has_remote_target = true;
     });
-    if (goes_far) store(p, p.region.staged_message(call.phase, token_));
+    if (has_remote_target) store(p, p.region.staged_message(call.phase, token_));
   }
 
-  __device__ void record(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
-    if (at_ >= kWarpSize) return;  // That leaves the first warp of the first piece.
+  // Counts the token in the trace, once for each target.
+  __device__ void trace(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
+    if (at_ >= kWarpSize) return;  // Only the first warp of the token's first chunk counts.
     for (int rank_block = 0; rank_block < p.context.group.rank_blocks(); ++rank_block) {
       if ((ranks_.rank_blocks[rank_block] & call.ranks.rank_blocks[rank_block]).has(lane()))
         record_row(*call.record, lane_rank(rank_block));
     }
   }
 
-  // By the workers, once they have pushed all pieces of the token. They take its remote ranks in turn.
+  // Puts the token from the staging area to its remote targets, which are distributed over the warps round-robin. All
+  // worker warps call this after they have pushed every chunk of the token.
   __device__ void put(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
     const Group& group = p.context.group;
-    ControlChannel::sync_workers();
+    ControlChannel::sync_workers();  // The whole message must be in the staging area before any warp puts it.
     int puts = 0;
     for_each_target(p, call, true, [&](int target) {
       if (group.is_mapped(target) || puts++ % workers() != warp()) return;
@@ -182,6 +201,7 @@ class Outgoing {
     }
   }
 
+  // Stores the vector into a message. After a cast, the first thread of each scale group also stores the scale.
   __device__ void store(const LowLatencyDispatchParams& p, byte* message) const {
     store_vector(reinterpret_cast<uint4*>(message) + at_, value_.vector);
     if (std::is_void_v<T> || at_ % Quantized::kLanesPerGroup != 0) return;
@@ -194,12 +214,14 @@ class Outgoing {
     }
   }
 
-  unsigned token_, at_;
-  bool inside_;
-  GroupSet ranks_;
+  unsigned token_, at_;  // `at_` is the vector's index in the row.
+  bool in_row_;          // False if this thread lies beyond the end of the chunk or the row.
+  GroupSet ranks_;       // The ranks that have any of the token's experts.
   Quantized value_;
 };
 
+// The work of a router block's worker warps. Block b handles targets b, b + p.routers, and so on. It marks the first
+// target's tokens while the control warp is still waiting for the phase.
 __device__ inline void route_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
   const Router router(p);
   router.prefetch();
@@ -207,32 +229,36 @@ __device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Con
 #pragma unroll 1
   for (int target = blockIdx.x;;) {
     router.clear();
-    ControlChannel::sync_workers();
+    ControlChannel::sync_workers();  // The bitmaps must be clear before any bit is set.
     router.mark(target, 0);
+    // All bits must be set before write_routing reads them. For the first target, await_call is that barrier.
     target == blockIdx.x ? void(call = channel.await_call()) : ControlChannel::sync_workers();
     if (call.ranks.has(target)) router.write_routing(target, call);
     if ((target += p.routers) >= p.ranks) return;
-    ControlChannel::sync_workers();
+    ControlChannel::sync_workers();  // All workers must be done with this target before shared memory is cleared.
   }
 }
 
+// The work of the worker warps in a block that sends tokens. It loads and casts its first chunk while the control warp
+// is still waiting for the phase.
 template <bool kTraced, class T>
 __device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
-  // Across nodes a block takes all pieces of a token, so that it crosses in one put.
-  const unsigned run = kAcrossNodes ? unsigned{p.send_chunking.chunks_per_row} : 1,
-                 first = (blockIdx.x - p.routers) * run;
+  // Across nodes one block takes all chunks of a token, so that the token crosses the network in one put.
+  const unsigned chunks_per_step = kAcrossNodes ? unsigned{p.send_chunking.chunks_per_row} : 1,
+                 first = (blockIdx.x - p.routers) * chunks_per_step;
   LowLatencyCall call;
 #pragma unroll 1
   for (unsigned start = first; start < p.tokens * p.send_chunking.chunks_per_row;
-       start += (gridDim.x - p.routers) * run) {
-    Outgoing<T> outgoing;
-    for (unsigned chunk_in_row = 0; chunk_in_row < run; ++chunk_in_row) {
-      outgoing.load(p, start + chunk_in_row);
-      if (start + chunk_in_row == first) call = channel.await_call();  // Every block has a first.
-      outgoing.push(p, call);
-      if (kTraced) outgoing.record(p, call);
+       start += (gridDim.x - p.routers) * chunks_per_step) {
+    TokenVector<T> token_vector;
+    for (unsigned chunk_in_row = 0; chunk_in_row < chunks_per_step; ++chunk_in_row) {
+      token_vector.load(p, start + chunk_in_row);
+      // The host launches no more blocks than there is work for, so every block gets here exactly once.
+      if (start + chunk_in_row == first) call = channel.await_call();
+      token_vector.push(p, call);
+      if (kTraced) token_vector.trace(p, call);
     }
-    if (kAcrossNodes) outgoing.put(p, call);
+    if (kAcrossNodes) token_vector.put(p, call);
   }
 }
 

@@ -1,11 +1,14 @@
-// How a rank tells another that a send is complete.
+// How a rank tells a target that a low-latency send is complete.
 //
-// A flag ends up at the call's number << kCountBits, and gets there only once all of the data has landed:
+// Each source has a flag in the target's LowLatencyState. The flag reaches call_number << kCountBits only once all of
+// the send's data has arrived. It gets there in one of three ways:
 //
-//   - on one node, each block adds a share behind its own data, and the shares make up one call;
-//   - where GPUs have no atomics on each other's memory, the last block stores the whole value;
-//   - over the network nothing keeps a flag behind the data, and a fence would hold the kernel until all of it had
-//     landed. So every put adds 1, and the last adds whatever is then missing, in whichever order they land.
+//   - On one node, each block adds an increment after its own data, and the increments sum to 1 << kCountBits.
+//   - If the GPUs lack atomics on each other's memory, the last block to finish stores the whole value. A group that
+//     spans nodes also does this for the ranks within a node.
+//   - The network does not order a flag after earlier puts, and a fence would keep the kernel running until they had
+//     all landed. So each put adds 1 to the flag as it lands, and a final signal adds the remainder. In whichever order
+//     they land, the flag reaches its value only with the last of them.
 #pragma once
 
 #include "kernels/low_latency/params.hpp"
@@ -13,43 +16,48 @@
 
 namespace deep_ep {
 
-// By one thread. The number in the flag that `source` would set for `call`.
-__device__ inline uint64_t latest_send(LowLatencyState& state, uint64_t number, int source) {
-  return load_acquire(state.sent(number, source)) >> LowLatencyState::kCountBits;
+// Returns the number of the latest complete send from `source`, and acquires that send's data. `call_number` only
+// selects which phase's flag to read across nodes. Called by one thread.
+__device__ inline uint64_t latest_send(LowLatencyState& state, uint64_t call_number, int source) {
+  return load_acquire(state.sent(call_number, source)) >> LowLatencyState::kCountBits;
 }
 
-// Sends data of the current call to a remote rank, from the staging area.
-__device__ inline void put_counted(const Exchange& p, uint64_t number, int target, void* to, const void* from,
+// Puts bytes from the staging area to a remote rank. The put adds 1 to this rank's flag there, and is counted in
+// `state.added` for completing_signal. Called by a whole warp.
+__device__ inline void put_counted(const Exchange& p, uint64_t call_number, int target, void* to, const void* from,
                                    int bytes) {
   const Group& group = p.context.group;
   LowLatencyState& state = p.region.state();
-  if (lane() == 0) fetch_add(state.added(number, target), 1);
-  release_writes();  // The staged bytes, to the network card.
-  network::put_by_warp(to, from, bytes, {state.sent(number, group.rank()), 1, network::Signal::kAdd},
+  if (lane() == 0) fetch_add(state.added(call_number, target), 1);
+  release_writes();  // The network card must see the bytes in the staging area before it gets the put.
+  network::put_by_warp(to, from, bytes, {state.sent(call_number, group.rank()), 1, network::Signal::kAdd},
                        group.topology.pe[target]);
 }
 
-// By one thread, which has acquired the count of puts. The signal that completes `call` on a remote rank.
-__device__ inline network::Signal completing_signal(const Group& group, LowLatencyState& state, uint64_t number,
+// Returns the signal that, together with the puts counted so far, brings the flag on a remote rank to its final value.
+// Called by one thread, which must have acquired every block's additions to `state.added`.
+__device__ inline network::Signal completing_signal(const Group& group, LowLatencyState& state, uint64_t call_number,
                                                     int target) {
-  const uint64_t total = number << LowLatencyState::kCountBits,
-                 missing = total - load_relaxed(state.added(number, target));
-  store_relaxed(state.added(number, target), total);
-  return {state.sent(number, group.rank()), missing, network::Signal::kAdd};
+  const uint64_t total = call_number << LowLatencyState::kCountBits,
+                 missing = total - load_relaxed(state.added(call_number, target));
+  store_relaxed(state.added(call_number, target), total);
+  return {state.sent(call_number, group.rank()), missing, network::Signal::kAdd};
 }
 
-// By one thread of each block.
-__device__ inline void add_increment(const Group& group, LowLatencyState& state, uint64_t number, int target) {
+// Adds this block's increment to the flag on `target`. Block 0 adds the remainder, so that the increments have the same
+// sum for any grid. Called by one thread of each block.
+__device__ inline void add_increment(const Group& group, LowLatencyState& state, uint64_t call_number, int target) {
   const uint64_t increment = blockIdx.x == 0 ? (1 << LowLatencyState::kCountBits) - (gridDim.x - 1) : 1;
-  add_to_peer(group.at(target, state.sent(number, group.rank())), increment);
+  add_to_peer(group.at(target, state.sent(call_number, group.rank())), increment);
 }
 
-// By one thread.
-__device__ inline void raise_flag(const Group& group, LowLatencyState& state, uint64_t number, int target) {
+// Brings this rank's flag on `target` to its final value in one step. It has no fence, so the caller must already have
+// released the data. Called by one thread.
+__device__ inline void raise_flag(const Group& group, LowLatencyState& state, uint64_t call_number, int target) {
   if (group.is_mapped(target)) {
-    store_relaxed(group.at(target, state.sent(number, group.rank())), number << LowLatencyState::kCountBits);
+    store_relaxed(group.at(target, state.sent(call_number, group.rank())), call_number << LowLatencyState::kCountBits);
   } else {
-    network::signal(completing_signal(group, state, number, target), group.topology.pe[target]);
+    network::signal(completing_signal(group, state, call_number, target), group.topology.pe[target]);
   }
 }
 

@@ -1,4 +1,6 @@
-// Who takes part: masks, and the clean that brings ranks back into step. Both kernels are one warp.
+// Which ranks take part in low-latency calls. A masked rank is neither sent to nor waited for. mask_kernel changes or
+// reads the mask, and clean_kernel resets the low-latency state on all unmasked ranks together. Each runs as one warp,
+// and every function here is called by a whole warp.
 #pragma once
 
 #include "kernels/low_latency/flags.cuh"
@@ -14,59 +16,66 @@ __device__ inline RankSet unmasked_in(const Group& group, int rank_block) {
   return group.everyone_in(rank_block) - masked_in(group, rank_block);
 }
 
-// A masked rank may be alive and merely slow. It must not then write into slots that later calls have given to others,
-// so it gets an eviction word, which its sends check first.
+// Masks `ranks`, and sets this rank's eviction word on each of them. A masked rank may be alive and merely slow, and
+// could then overwrite memory that later calls are using. Every send therefore checks its eviction words before it
+// writes.
 __device__ __noinline__ inline void mask(const Group& group, int rank_block, RankSet ranks) {
   Membership& membership = group.control().membership;
   if (lane() == 0) atomicOr(&membership.masked.rank_blocks[rank_block].bits, ranks.bits);
   signal(group, membership.evicted, rank_block, ranks, 1);
 }
 
+// Reports the current mask in `p.status`, then masks `p.mask` and unmasks `p.unmask`.
 __global__ void mask_kernel(const __grid_constant__ MaskParams p) {
   const Group& group = p.context.group;
   Membership& membership = group.control().membership;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
-    const RankSet before = unmasked_in(group, rank_block), returning = p.unmask.rank_blocks[rank_block] - before;
-    __syncwarp();
-    mask(group, rank_block, p.mask.rank_blocks[rank_block] & before);
-    if (p.status && lane_rank(rank_block) < group.size()) p.status[lane_rank(rank_block)] = !before.has(lane());
-    if (!returning.any()) continue;
+    const RankSet was_unmasked = unmasked_in(group, rank_block),
+                  to_unmask = p.unmask.rank_blocks[rank_block] - was_unmasked;
+    __syncwarp();  // All lanes must read the mask before lane 0 changes it.
+    mask(group, rank_block, p.mask.rank_blocks[rank_block] & was_unmasked);
+    if (p.status && lane_rank(rank_block) < group.size()) p.status[lane_rank(rank_block)] = !was_unmasked.has(lane());
+    if (!to_unmask.any()) continue;
 
-    if (lane() == 0) atomicAnd(&membership.masked.rank_blocks[rank_block].bits, ~returning.bits);
-    // A rank that has kept making calls is still in step, and its next send needs to know that we are too.
-    if (returning.has(lane())) raise_flag(group, *p.state, p.state->calls, lane_rank(rank_block));
-    network::fence();  // The eviction must not land after its repeal,
-    signal(group, membership.evicted, rank_block, returning, 0);
-    network::fence();  // nor that after the next eviction.
+    if (lane() == 0) atomicAnd(&membership.masked.rank_blocks[rank_block].bits, ~to_unmask.bits);
+    // An unmasked rank that has kept making calls is at the same call number, but got no flags from this rank while it
+    // was masked. Its next send waits for the flag of the latest call, so raise that flag.
+    if (to_unmask.has(lane())) raise_flag(group, *p.state, p.state->calls, lane_rank(rank_block));
+    network::fence();  // An earlier eviction must land before the signal that clears it.
+    signal(group, membership.evicted, rank_block, to_unmask, 0);
+    network::fence();  // The clearing signal must land before any later eviction.
   }
 }
 
 namespace detail {
 
-// A barrier that remembers nothing, so that one which times out does not put the next out of step: the waiter clears
-// the words that it has seen, and takes its own back from those who did not come. They are removed from `ranks`.
-__device__ inline bool meet(const Context& context, GroupFlags& words, GroupSet& ranks, bool& abandoned) {
+// A barrier among `ranks`, on one word for each peer that is 0 or 1. Removes the ranks that did not arrive from
+// `ranks`, and returns whether all arrived. Sets `abandoned` if the host asks to stop.
+//
+// A counting barrier would stay out of step after one time-out. This one leaves no state behind: each rank clears the
+// words that it has seen, and withdraws its own word from the ranks that did not arrive.
+__device__ inline bool clean_barrier(const Context& context, GroupFlags& words, GroupSet& ranks, bool& abandoned) {
   const Group& group = context.group;
-  release_writes();  // What we have sent or zeroed so far is in place before a peer passes,
-  network::fence();  // over the network too.
+  release_writes();  // Everything that this rank has sent or zeroed must be in place before a peer passes.
+  network::fence();  // Earlier puts must also land before the barrier's signal.
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block)
     signal(group, words, rank_block, ranks.rank_blocks[rank_block], 1);
 
   bool complete = true;
   uint64_t since_ns = 0;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
-    uint64_t* theirs = words.from(lane_rank(rank_block));
+    uint64_t* peer_word = words.from(lane_rank(rank_block));
     const RankSet absent = spin(
-        ranks.rank_blocks[rank_block], since_ns, [&] { return load_acquire(theirs) != 0; },
+        ranks.rank_blocks[rank_block], since_ns, [&] { return load_acquire(peer_word) != 0; },
         [&](RankSet) {
-          return (abandoned = abandoned || is_abandoned(context)) || has_passed(since_ns, context.timeout_ns);
+          return (abandoned = abandoned || is_abandoned(context)) || has_elapsed(since_ns, context.timeout_ns);
         });
     ranks.rank_blocks[rank_block] = ranks.rank_blocks[rank_block] - absent;
-    if (ranks.rank_blocks[rank_block].has(lane())) store_relaxed(theirs, 0);
+    if (ranks.rank_blocks[rank_block].has(lane())) store_relaxed(peer_word, 0);
     if (!absent.any()) continue;
-    network::fence();  // Our word must not land after its withdrawal,
+    network::fence();  // This rank's word must land before its withdrawal.
     signal(group, words, rank_block, absent, 0);
-    network::quiet();  // nor still stand when the absent come to a later barrier.
+    network::quiet();  // The withdrawal must land before an absent rank enters a later barrier.
     complete = false;
   }
   return complete;
@@ -74,29 +83,32 @@ __device__ inline bool meet(const Context& context, GroupFlags& words, GroupSet&
 
 }  // namespace detail
 
-// The first barrier keeps us from zeroing under a peer's last send, and the second keeps our next send from arriving
-// before a peer has zeroed. Both are outside the region, which may hold anything.
+// Zeroes the low-latency state between two barriers. The first keeps a rank from zeroing while a peer's last send is
+// still arriving. The second keeps a rank's next send from arriving before the peer has zeroed. The barriers' words lie
+// outside the region, because the caller may have filled the region with anything.
 __global__ void clean_kernel(const __grid_constant__ CleanParams p) {
   const Group& group = p.context.group;
   Membership& membership = group.control().membership;
   GroupSet present{};
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     present.rank_blocks[rank_block] = unmasked_in(group, rank_block);
-    store_relaxed(membership.zeroed.from(lane_rank(rank_block)), 0);  // A peer's answer to a clean that we gave up on.
+    // A peer may have set this word during an earlier clean that this rank gave up on.
+    store_relaxed(membership.zeroed.from(lane_rank(rank_block)), 0);
   }
 
   bool abandoned = false;
-  const bool complete = detail::meet(p.context, membership.cleaning, present, abandoned);
+  const bool complete = detail::clean_barrier(p.context, membership.cleaning, present, abandoned);
   for (int i = lane(); i < sizeof(LowLatencyState) / kVectorBytes; i += kWarpSize)
     reinterpret_cast<uint4*>(p.state)[i] = {};
-  __syncwarp();
-  if (!abandoned && (complete || p.context.shrink)) detail::meet(p.context, membership.zeroed, present, abandoned);
-  // Peers are not told: a notice would land in their regions, which may be scratch.
+  __syncwarp();  // All lanes must finish zeroing before any lane records a failure in the state.
+  if (!abandoned && (complete || p.context.shrink))
+    detail::clean_barrier(p.context, membership.zeroed, present, abandoned);
+  // Peers get no failure signal, because it would land in their regions, which they may be using as scratch memory.
   if (abandoned) return fail(p.context, {Cause::kAbandoned}, group.rank());
 
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const RankSet absent = unmasked_in(group, rank_block) - present.rank_blocks[rank_block];
-    __syncwarp();
+    __syncwarp();  // All lanes must read the mask before lane 0 changes it.
     if (!absent.any()) continue;
     p.context.shrink ? mask(group, rank_block, absent)
                      : fail(p.context, {Cause::kTimeout, absent, rank_block}, group.rank());

@@ -1,5 +1,8 @@
-// Each low-latency kernel's one parameter. These kernels last a few microseconds, in which every instruction before the
-// first load shows, so the host works out whatever it can.
+// The parameter structs of the low-latency kernels, which host/low_latency.cpp plans.
+//
+// A dispatch or combine is two kernels: a send that writes into the peers' regions, and a receive that reads this
+// rank's region. Each lasts a few microseconds, so that every instruction before the first load is measurable. The host
+// therefore precomputes whatever it can.
 #pragma once
 
 #include "kernels/context.hpp"
@@ -7,10 +10,10 @@
 
 namespace deep_ep {
 
-// A row of `vectors` cut into even pieces, one for each warp or block that works on it.
+// Splits a row into chunks of about equal size, each of which one warp or one block handles.
 struct Chunking {
-  int vectors;
-  int per_chunk;  // A multiple of the warp size.
+  int vectors;    // The length of the row, in 16-byte vectors.
+  int per_chunk;  // The vectors in a chunk: a multiple of the warp size.
   Divisor chunks_per_row;
 
   static Chunking of(int row_bytes, int most_per_chunk) {
@@ -19,41 +22,41 @@ struct Chunking {
   }
 };
 
-// What a lane has in flight when it copies or sums rows.
+// The number of vector loads that a lane has in flight when it copies or sums rows.
 constexpr int kVectorsPerLane = 8;
 
-// The send and the receive of a call get the same parameters.
+// The parameters that dispatch and combine have in common. A call's send and receive get the same values.
 struct Exchange {
   Context context;
   Region region;
   Shape shape;
   Divisor ranks, local_experts, topk;
   Chunking send_chunking, receive_chunking;
-  bool peer_atomics;
+  bool peer_atomics;  // Whether the GPUs support atomics on each other's memory.
 
-  int request_id;
-  int tokens;
-  const byte* x;
-  const byte* ids;  // [tokens][topk]
-  ReturnList* returns;
-  int64_t* wait_cycles;  // [ranks], added to; or null
+  int request_id;        // Lets the receive find the call number that its send used.
+  int tokens;            // The number of this rank's own tokens.
+  const byte* x;         // The input rows: tokens in a dispatch, and expert outputs in a combine.
+  const byte* ids;       // [tokens][topk] expert ids, int32 or int64.
+  ReturnList* returns;   // Written by a dispatch, and read by its combine.
+  int64_t* wait_cycles;  // [ranks], or null. The receive adds the cycles that it waited for each rank.
 };
 
-// "Rows" below is ranks x capacity, the room that each expert has.
+// In the shapes below, `rows` is ranks x capacity: the most rows that one expert can receive.
 struct LowLatencyDispatchParams : Exchange {
-  static constexpr int kBitmapWords = 8;      // Tokens are numbered 32 x this many at a time.
-  static constexpr int kMaxSendWorkers = 15;  // Warps, not counting the doorman. Two such blocks fit an SM.
+  static constexpr int kBitmapWords = 8;      // A router numbers 32 x this many tokens at a time.
+  static constexpr int kMaxSendWorkers = 15;  // Warps besides the control warp. Two such blocks fit an SM.
   static constexpr int kMaxReceiveWorkers = 19;
 
-  int routers;             // The send's first blocks.
-  byte* out;               // [local experts][rows][row]
+  int routers;             // How many of the send's blocks, from block 0 on, are routers.
+  byte* out;               // [local experts][rows][row bytes]
   uint32_t* scales;        // [local experts][scale words][rows]
-  int32_t* counts;         // [local experts]
-  int32_t* source_tokens;  // [local experts][rows]
-  int64_t* ranges;         // [local experts][ranks]: first row << 32 | count
-  int32_t* total_counts;   // [local experts], added to; or null
+  int32_t* counts;         // [local experts]: the rows that each expert received.
+  int32_t* source_tokens;  // [local experts][rows]: each row's token index on its source rank.
+  int64_t* ranges;         // [local experts][ranks]: first row << 32 | number of rows.
+  int32_t* total_counts;   // [local experts], or null. The receive adds `counts` to it.
 
-  // | bitmap of each expert | count of each expert | count of pairs |
+  // A router's shared memory holds | a bitmap for each expert | a count for each expert | the number of pairs |.
   static int router_shared_bytes(int local_experts) { return kWordBytes * (local_experts * (kBitmapWords + 1) + 1); }
 };
 
@@ -61,10 +64,10 @@ struct LowLatencyCombineParams : Exchange {
   static constexpr int kMaxSendWorkers = 16;
   static constexpr int kMaxReceiveWorkers = 31;
 
-  unsigned most_entries;  // That the return list has room for.
-  unsigned staged_laps;   // Rows that each warp can stage before it has to reuse one.
+  unsigned most_entries;  // The number of entries that the return list has room for.
+  unsigned staged_laps;   // Across nodes, the rows of the staging area that each worker warp owns.
   const float* weights;   // [tokens][topk]
-  byte* out;              // [tokens][row]
+  byte* out;              // [tokens][row bytes]
 };
 
 struct CleanParams {
@@ -75,8 +78,8 @@ struct CleanParams {
 struct MaskParams {
   Context context;
   LowLatencyState* state;
-  GroupSet mask, unmask;
-  int32_t* status;  // [ranks], or null
+  GroupSet mask, unmask;  // The ranks to mask and to unmask.
+  int32_t* status;        // [ranks], or null. Receives 1 for each rank that was masked before this update, else 0.
 };
 
 }  // namespace deep_ep

@@ -1,12 +1,20 @@
-// How a low-latency send begins and ends. There are no acknowledgements, because they would land in a peer's region
-// after it has finished and perhaps reused it as scratch. Instead:
+// The control warp's part of a low-latency send, for both dispatch and combine. It waits until the call's phase is free
+// on every target, lets the worker warps write, and then raises this rank's flag on each target (flags.cuh).
 //
-//   - every call flags every unmasked rank, with data or without;
-//   - the host runs the receive of call n - 2 before send n;
-//   - so a peer's flag n - 1 proves that it has received n - 3, and phase n mod 3 is free there, as is our
-//     staging area of that phase.
+// Send n overwrites phase n mod 3, which call n - 3 used last. So each target must have finished receive n - 3. Targets
+// do not acknowledge that, because an acknowledgement could land in a region that its owner has finished with and is
+// using as scratch memory. The flags of later sends prove it instead:
 //
-// A send therefore waits only for the previous call's flags, and not at all if that call's receive has run.
+//   1. On every rank, the host runs the receive of call m - 2 before the send of call m.
+//   2. So a peer that has made send n - 1 has finished receive n - 3.
+//   3. Every send raises its flag on every unmasked rank, even one that it has no data for.
+//   4. So once this rank sees a peer's flag for call n - 1, the phase is free on that peer.
+//
+// The same flags prove that this rank's staging area for the phase is free, since the peers have received all the puts
+// that call n - 3 made from it.
+//
+// A send therefore waits only for the previous call's flags. If this rank has already run the receive of that call, it
+// has seen those flags, and the send does not wait at all.
 #pragma once
 
 #include "kernels/low_latency/control_warp.cuh"
@@ -15,21 +23,27 @@ namespace deep_ep {
 
 namespace detail {
 
-// Returns the ranks of the band that the send can still go to.
+// Handles a wait that ended in a failure or a time-out, and returns those of `ranks` that the send can still go to. If
+// the mode has not failed, then `context.shrink` is set and the late ranks are masked.
 __device__ __noinline__ inline RankSet give_up_sending(const Context& context, int rank_block, RankSet ranks,
                                                        RankSet late) {
   if (lanes_where(has_failed(context))) {
-    fail(context, {Cause::kOverwritten}, context.group.rank());  // Does nothing if the failure was one of ours.
+    // If a kernel set the failure word, this does nothing. Any other nonzero value means that the caller has
+    // overwritten the region.
+    fail(context, {Cause::kOverwritten}, context.group.rank());
     return {};
   }
   mask(context.group, rank_block, late);
   return ranks - late;
 }
 
+// The ranks of a rank block that no block of this send has given up on.
 __device__ __noinline__ inline RankSet still_reachable(const Context& context, int rank_block) {
   return lanes_where(has_failed(context)) ? RankSet{} : unmasked_in(context.group, rank_block);
 }
 
+// Waits until every unmasked peer has raised its flag for the previous call, which frees this call's phase as explained
+// above. Returns the call's number, phase and targets. Called by the control warp of every block.
 __device__ inline LowLatencyCall await_free_phase(const Exchange& p, Stopwatch& watch) {
   const Group& group = p.context.group;
   LowLatencyState& state = p.region.state();
@@ -43,7 +57,8 @@ __device__ inline LowLatencyCall await_free_phase(const Exchange& p, Stopwatch& 
       failed = load_relaxed(&state.health.failed);
       masked = masked_in(group, rank_block);
       const uint64_t evicted = load_relaxed(group.control().membership.evicted.from(lane_rank(rank_block)));
-      // A peer cannot be further than this call. If it claims to be, it has gone on without us.
+      // The flag must show the previous call or this one, since a peer cannot get further without this rank. A peer
+      // that is further, or that has set the eviction word, has masked this rank and must not be written to.
       const bool is_free = latest_send(state, previous, lane_rank(rank_block)) - previous <= 1 && !evicted;
       return is_free | masked.has(lane()) | (failed != 0);
     });
@@ -57,50 +72,61 @@ __device__ inline LowLatencyCall await_free_phase(const Exchange& p, Stopwatch& 
   return call;
 }
 
-__device__ inline CallHeader header_for(const Exchange& p, const LowLatencyCall& call, const ReturnList& answered,
+// The call header for `target`. In a combine, its `route` is the id of the dispatch that is being returned, or 0 if
+// that dispatch did not accept the target's tokens. In a dispatch, `returns` is empty and `route` is 0.
+__device__ inline CallHeader header_for(const Exchange& p, const LowLatencyCall& call, const ReturnList& returns,
                                         int target) {
-  return {p.context.signature, call.number, answered.sources.has(target) ? answered.id : 0, 0, p.tokens};
+  return {p.context.signature, call.number, returns.sources.has(target) ? returns.id : 0, 0, p.tokens};
 }
 
-// By one thread. A remote rank's hello travels with its flag.
+// Sends the call header to a remote rank, in a put whose signal completes the flag. Called by one thread.
 __device__ inline void put_header(const Exchange& p, const LowLatencyCall& call, const CallHeader& header, int target) {
   const Group& group = p.context.group;
   LowLatencyState& state = p.region.state();
   CallHeader& staged = link_control(group).headers_out[call.phase][target] = header;
-  fence_release();  // The hello, to the network card. It also acquires the other blocks' counts of their puts.
+  // Releases the header to the network card, and acquires the other blocks' put counts for completing_signal.
+  fence_release();
   network::put_by_thread(&state.header(call.phase, group.rank()), &staged, sizeof(CallHeader),
                          completing_signal(group, state, call.number, target), group.topology.pe[target]);
 }
 
-// By one thread, once every block has read the ledger.
-__device__ inline void advance_state(const Exchange& p, const LowLatencyCall& call, uint64_t record) {
+// Stores the call number for the next send and for this call's receive. Called by one thread of the grid, and only
+// after every block has read the previous number.
+__device__ inline void advance_state(const Exchange& p, const LowLatencyCall& call, uint64_t record_number) {
   LowLatencyState& state = p.region.state();
   state.calls = state.number_by_request[p.request_id] = call.number;
-  if (call.record) p.context.trace->number_by_request[p.request_id] = record, p.context.trace->calls = record + 1;
+  if (call.record)
+    p.context.trace->number_by_request[p.request_id] = record_number, p.context.trace->calls = record_number + 1;
 }
 
-// Each block adds its share to the flags. A rank that any block has given up on is left with a flag that falls short.
-__device__ inline void close_by_increments(const Exchange& p, const LowLatencyCall& call, uint64_t record) {
+// Ends a send by having each block add its increment to the flag on every target. If any block has given up on a rank,
+// the flag there stays short of the call number, so that rank never accepts incomplete data.
+__device__ inline void close_by_increments(const Exchange& p, const LowLatencyCall& call, uint64_t record_number) {
   const Group& group = p.context.group;
-  uint32_t* begun = &group.control().membership.begun_blocks;
-  const uint32_t earlier = lane() == 0 ? take_number(begun) : 0;  // The answer travels while the workers send.
+  uint32_t* begun_blocks = &group.control().membership.begun_blocks;
+  // Counts the blocks that have read the state, so that the last of them can advance it. The atomic is issued here so
+  // that its latency overlaps with the workers' stores.
+  const uint32_t earlier_blocks = lane() == 0 ? take_number(begun_blocks) : 0;
   ControlChannel::leave();
-  fence_release();  // This block's data has reached the peers before its share does.
+  fence_release();  // This block's data must reach the peers before its increment does.
   if (call.ranks.has(lane())) add_increment(group, p.region.state(), call.number, lane());
-  if (lane() == 0 && earlier == gridDim.x - 1) *begun = 0, advance_state(p, call, record);
+  if (lane() == 0 && earlier_blocks == gridDim.x - 1) *begun_blocks = 0, advance_state(p, call, record_number);
 }
 
-// The last block to finish sets the flags. That takes a round trip to memory longer, but needs no atomics on a peer.
-__device__ inline void close_by_last_block(const Exchange& p, const LowLatencyCall& call, const ReturnList& answered,
-                                           uint64_t record) {
+// Ends a send by having the last block to finish raise all flags. This takes one more round trip to memory than
+// close_by_increments, but needs no atomics on a peer's memory.
+__device__ inline void close_by_last_block(const Exchange& p, const LowLatencyCall& call, const ReturnList& returns,
+                                           uint64_t record_number) {
   const Group& group = p.context.group;
   uint64_t* finished = &group.control().membership.finished_blocks;
-  // The high half counts the blocks that gave up on a rank, which then does not have all of its data.
-  const uint64_t ours = uint64_t{!call.ok} << 32 | 1;
+  // The counter's low half counts finished blocks. Its high half counts the blocks that gave up on a rank; such a rank
+  // lacks some of its data and must not get a flag.
+  const uint64_t contribution = uint64_t{!call.ok} << 32 | 1;
 
   ControlChannel::leave();
-  fence_release();  // This block's data has reached the mapped peers before it is counted, and so before the flags.
-  const uint64_t total = from_lane(0, lane() == 0 ? fetch_add(finished, ours) : 0) + ours;
+  // This block's data must reach the mapped peers before the block is counted, and so before the flags.
+  fence_release();
+  const uint64_t total = from_lane(0, lane() == 0 ? fetch_add(finished, contribution) : 0) + contribution;
   if (uint32_t(total) != gridDim.x) return;
 
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
@@ -108,38 +134,39 @@ __device__ inline void close_by_last_block(const Exchange& p, const LowLatencyCa
                                       : call.ranks.rank_blocks[rank_block];
     if (const int target = lane_rank(rank_block); ranks.has(lane())) {
       group.is_mapped(target) ? raise_flag(group, p.region.state(), call.number, target)
-                              : put_header(p, call, header_for(p, call, answered, target), target);
+                              : put_header(p, call, header_for(p, call, returns, target), target);
     }
   }
-  if (lane() == 0) *finished = 0, advance_state(p, call, record);
+  if (lane() == 0) *finished = 0, advance_state(p, call, record_number);
 }
 
 }  // namespace detail
 
-// The doorman's whole job in a send. A combine gives the return list that it answers.
+// Everything that the control warp does in a send. A combine passes its return list, and a dispatch passes null.
 template <bool kTraced>
-__device__ void control_send(const Exchange& p, ControlChannel& channel, const ReturnList* answered) {
+__device__ void control_send(const Exchange& p, ControlChannel& channel, const ReturnList* returns) {
   const Group& group = p.context.group;
-  const ReturnList list = answered ? *answered : ReturnList{};
-  const uint64_t record = kTraced ? load_relaxed(&p.context.trace->calls) : 0;
-  Stopwatch watch(p.context, kTraced, kFirstSpan, record, true);
+  const ReturnList list = returns ? *returns : ReturnList{};
+  const uint64_t record_number = kTraced ? load_relaxed(&p.context.trace->calls) : 0;
+  Stopwatch watch(p.context, kTraced, kFirstSpan, record_number, true);
   LowLatencyCall call = detail::await_free_phase(p, watch);
-  if (kTraced) call.record = &record_of(p.context, record);
+  if (kTraced) call.record = &record_of(p.context, record_number);
   channel.publish_call(call);
+  // Block 0 writes the call header to the mapped targets. Remote targets get theirs from put_header.
   for (int rank_block = 0; blockIdx.x == 0 && rank_block < group.rank_blocks(); ++rank_block) {
     if (const int target = lane_rank(rank_block); call.ranks.has(target) && group.is_mapped(target)) {
       *group.at(target, &p.region.state().header(call.phase, group.rank())) = detail::header_for(p, call, list, target);
     }
   }
   if (kTraced && blockIdx.x == 0) {
-    open_record(p.context, record, call.number, p.tokens);
+    open_record(p.context, record_number, call.number, p.tokens);
     call.record->row_bytes = p.region.row_bytes + p.region.scale_words * kWordBytes;
   }
   __syncwarp();
   if (!kAcrossNodes && p.peer_atomics) {
-    detail::close_by_increments(p, call, record);
+    detail::close_by_increments(p, call, record_number);
   } else {
-    detail::close_by_last_block(p, call, list, record);
+    detail::close_by_last_block(p, call, list, record_number);
   }
   if (kTraced && lane() == 0) record_end(*call.record, kFirstSpan, false);
 }

@@ -1,4 +1,4 @@
-// What the low-latency kernels' warps have in common.
+// Helpers that the worker warps of low-latency dispatch and combine share.
 #pragma once
 
 #include "kernels/failure.cuh"
@@ -6,10 +6,12 @@
 
 namespace deep_ep {
 
-// Work is dealt to warps across blocks first, so that a small batch still spreads over all SMs.
+// The index of this warp's first work item. Consecutive items go to different blocks, so that a small batch still
+// spreads over all SMs.
 __device__ inline unsigned first_warp_item(unsigned blocks) { return warp() * blocks + blockIdx.x; }
 
-// The expert in this lane's column of a token, or -1. Behind a branch, its load would wait for the caller's others.
+// Returns the expert id in this lane's top-k column of `token`, or -1 in lanes beyond top-k. It reads int32 and int64
+// ids without branching, because a load behind a branch would not overlap with the caller's other loads.
 __device__ inline int64_t column_id(const Exchange& p, unsigned token) {
   const bool wide = p.shape.experts.wide;
   const unsigned at = token * p.topk + min(unsigned(lane()), p.topk - 1);
@@ -20,12 +22,14 @@ __device__ inline int64_t column_id(const Exchange& p, unsigned token) {
 
 __device__ inline bool is_expert(const Exchange& p, int64_t id) { return uint64_t(id) < p.ranks * p.local_experts; }
 
+// Reports an id that is neither an expert nor -1. Callers treat such an id as -1 and finish the call, so that no peer
+// is left waiting.
 __device__ inline void check_expert(const Exchange& p, int64_t id, int token) {
   if (!is_expert(p, id) && id != -1)
     report_bad_input(p.context, {BadInput::kNoSuchExpert, token, int(p.ranks * p.local_experts), id});
 }
 
-// Up to kVectorsPerLane x 32 vectors of a row, in a warp's registers.
+// One chunk of a row, held in a warp's registers: up to kVectorsPerLane vectors in each lane.
 class RowChunk {
  public:
   __device__ RowChunk(const Chunking& chunking, unsigned chunk_in_row)
