@@ -1,5 +1,5 @@
-// Python passes addresses, sizes and stream handles as integers. Nothing here knows torch, so one build serves every
-// version of it.
+// What the pybind11 bindings of both modules share. Python passes addresses, sizes and stream handles as integers.
+// Nothing here depends on torch, so one build serves every version of it.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -30,16 +30,19 @@ inline Signature as_signature(const SignatureWords& words) {
   return signature;
 }
 
-// A launch blocks when the GPU's queue is full, which a late peer can cause. Other threads must run meanwhile.
-inline const py::call_guard<py::gil_scoped_release> kUnlocked{};
+// A launch blocks when the GPU's queue is full, which a late peer can cause. Other Python threads must be able to run
+// meanwhile.
+inline const py::call_guard<py::gil_scoped_release> kReleaseGil{};
 
-// Both modules have a type of each name, and may be loaded together.
+// Binds a class for this module only. Both modules bind classes of the same names, and one process may load both.
 template <class... T>
 py::class_<T...> local_class(py::module_& module, const char* name) {
   return {module, name, py::module_local()};
 }
 
-void bind_common(py::module_& module);  // All of these, and what the module says about itself:
+// Sets the attributes that describe the module's build, and calls the four functions below.
+void bind_common(py::module_& module);
+
 void bind_window(py::module_& module);
 void bind_normal(py::module_& module);
 void bind_low_latency(py::module_& module);

@@ -1,10 +1,11 @@
+// Binds everything that the core and nvshmem modules have in common.
 #include "bindings/bindings.hpp"
 #include "host/kernels.hpp"
 
 namespace deep_ep {
 
-// For the wheel audit: each kernel's most threads, most dynamic shared memory, and the blocks that must fit an SM.
-// Those of dispatch and combine follow from their geometry.
+// For the wheel audit. Maps each kernel to its most threads, its most dynamic shared memory, and the number of its
+// blocks that must fit on one SM. Normal-mode dispatch and combine are left out, because their geometry gives theirs.
 static py::dict launch_bounds() {
   using Dispatch = LowLatencyDispatchParams;
   using Combine = LowLatencyCombineParams;

@@ -1,4 +1,4 @@
-// deep_ep._core. Importing it makes no CUDA call.
+// The entry point of the core module, deep_ep._core. Importing it makes no CUDA call.
 #include "bindings/bindings.hpp"
 #include "host/ipc.hpp"
 
@@ -8,7 +8,7 @@ using namespace pybind11::literals;
 PYBIND11_MODULE(_core, module) {
   bind_common(module);
   local_class<SharedMemory>(module, "SharedMemory")
-      .def(py::init<int, size_t>(), "device"_a, "bytes"_a, kUnlocked)
+      .def(py::init<int, size_t>(), "device"_a, "bytes"_a, kReleaseGil)
       .def("handle", [](const SharedMemory& memory) { return py::bytes(memory.handle()); })
       .def(
           "connect",
@@ -17,5 +17,5 @@ PYBIND11_MODULE(_core, module) {
             for (byte* window : memory.connect(rank, handles)) addresses.push_back(Address(window));
             return addresses;
           },
-          "rank"_a, "handles"_a, kUnlocked);
+          "rank"_a, "handles"_a, kReleaseGil);
 }

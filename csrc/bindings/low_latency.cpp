@@ -1,3 +1,4 @@
+// Binds low-latency mode: its sizes, its plans and their launches.
 #include "host/low_latency.hpp"
 
 #include "bindings/bindings.hpp"
@@ -8,7 +9,8 @@ using namespace pybind11::literals;
 
 namespace {
 
-// Takes addresses in turn from the tuple that backends/native/low_latency.py makes. Those past its end are null.
+// Fills pointers, in order, from the tuple of addresses that deep_ep/_backends/native/low_latency.py builds. Pointers
+// beyond the end of the tuple become null.
 class Addresses {
  public:
   explicit Addresses(const py::tuple& values) : values_(values) {}
@@ -38,7 +40,8 @@ void fill(LowLatencyCombineParams& p, Addresses addresses) {
   addresses.fill(p.wait_cycles, p.x, p.ids, p.returns, p.out, p.weights);
 }
 
-// One crossing from Python, and no object made, for either half of a call or both.
+// Launches a call's send, its receive, or both. To keep the host's time short, that takes a single call from Python and
+// creates no Python object.
 template <class Params>
 void launch(const Plan<Params>& plan, const py::tuple& addresses, uint64_t call, Address stream, bool send,
             bool receive) {
@@ -72,6 +75,7 @@ void bind_low_latency(py::module_& module) {
   local_class<Shape>(module, "Shape")
       .def(py::init<int, int, int, Experts, Element, Cast>(), "ranks"_a, "capacity"_a, "hidden"_a, "experts"_a,
            "element"_a, "cast"_a);
+  // Returns a `num_rdma_bytes`, which allows only for the core module's state. WindowLayout::of adds the rest.
   module.def("region_bytes_needed", [](int ranks, int capacity, int hidden, int local_experts) {
     return Region::bytes_needed(ranks, capacity, hidden, local_experts) - LowLatencyState::kBytes +
            LowLatencyState::kHintedBytes;
@@ -97,17 +101,17 @@ void bind_low_latency(py::module_& module) {
           [](const LowLatencyMode& mode, Address stream, const SignatureWords& signature) {
             mode.clean(as_stream(stream), as_signature(signature));
           },
-          kUnlocked)
+          kReleaseGil)
       .def(
           "update_mask",
           [](const LowLatencyMode& mode, Address stream, const std::vector<int>& mask, const std::vector<int>& unmask,
              Address status) {
             mode.update_mask(as_stream(stream), as_set(mask), as_set(unmask), pointer<int32_t>(status));
           },
-          kUnlocked)
+          kReleaseGil)
       .def(
           "has_failed", [](const LowLatencyMode& mode, Address stream) { return mode.has_failed(as_stream(stream)); },
-          kUnlocked);
+          kReleaseGil);
 }
 
 }  // namespace deep_ep

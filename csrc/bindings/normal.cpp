@@ -1,3 +1,4 @@
+// Binds normal mode: routes, row layouts, launch geometry and the launches.
 #include "host/normal.hpp"
 
 #include "bindings/bindings.hpp"
@@ -6,8 +7,8 @@ namespace deep_ep {
 
 using namespace pybind11::literals;
 
-// The GPU idles while the host gets from a dispatch's counts to its launch. So what changes with each call comes as
-// plain tuples, which take a fraction of the time of a bound object.
+// The GPU is idle from the arrival of a dispatch's counts until its launch. So arguments that change with each call are
+// passed as plain tuples, which take a fraction of the time of a bound object.
 using MatrixFields = std::tuple<Address, int64_t, int64_t, int>;
 using PayloadFields = std::array<MatrixFields, 4>;
 using RequestFields = std::tuple<Address, SignatureWords, int>;
@@ -124,8 +125,8 @@ static void count(const NormalMode& mode, const RequestFields& request, const Ro
       {{}, route, experts, pointer<bool>(membership), pointer<int32_t>(per_expert), pointer(ids), request_id, groups});
 }
 
-// The number of rows, that of entries, the tokens of each local expert, and whether the route has room; or None. The
-// rows become the route's capacity.
+// Waits for the count kernel, and returns (rows, entries, tokens of each local expert, whether the route has room for
+// them). It also sets the route's capacity to the rows. Returns None if normal mode fails or `seconds` pass first.
 static std::optional<std::tuple<int, int, std::vector<int>, bool>> await_counts(const NormalMode& mode, Route& route,
                                                                                 uint64_t request_id, int local_experts,
                                                                                 double seconds) {
@@ -141,7 +142,7 @@ static void place(const NormalMode& mode, const RequestFields& request, const Ro
   mode.place(as_request(request), route, is_guess);
 }
 
-// Without an arrangement the rows are compact.
+// Here and in combine, no `row_layout` means compact rows, as many as the route's capacity.
 static void dispatch(const NormalMode& mode, const RequestFields& request, const Route& route, const PayloadFields& in,
                      const PayloadFields& out, Experts experts, const std::optional<RowLayout>& row_layout) {
   mode.dispatch(as_request(request), route, as_payload(in), as_payload(out), experts,
@@ -163,13 +164,13 @@ void bind_normal(py::module_& module) {
   bind_geometry(module);
   local_class<NormalMode>(module, "NormalMode")
       .def(py::init<std::shared_ptr<Window>, Limits>(), "window"_a, "limits"_a)
-      .def("layout", &layout, kUnlocked)
-      .def("assign_ordinals", &assign_ordinals, kUnlocked)
-      .def("count", &count, kUnlocked)
-      .def("await_counts", &await_counts, kUnlocked)
-      .def("place", &place, kUnlocked)
-      .def("dispatch", &dispatch, kUnlocked)
-      .def("combine", &combine, kUnlocked);
+      .def("layout", &layout, kReleaseGil)
+      .def("assign_ordinals", &assign_ordinals, kReleaseGil)
+      .def("count", &count, kReleaseGil)
+      .def("await_counts", &await_counts, kReleaseGil)
+      .def("place", &place, kReleaseGil)
+      .def("dispatch", &dispatch, kReleaseGil)
+      .def("combine", &combine, kReleaseGil);
 }
 
 }  // namespace deep_ep

@@ -1,4 +1,4 @@
-// The nvshmem module. Importing it needs NVSHMEM's host library, but makes no call to it or to CUDA.
+// The entry point of the nvshmem module. Importing it needs NVSHMEM's host library, but makes no NVSHMEM or CUDA call.
 #include <non_abi/nvshmem_version.h>
 
 #include "bindings/bindings.hpp"
@@ -8,7 +8,7 @@
 using namespace deep_ep;
 using namespace pybind11::literals;
 
-// Waits until all that this rank has sent has landed.
+// Waits until everything that this rank has sent has landed.
 static void drain_network(int device) {
   const DeviceGuard guard(device);
   kDrainKernel.launch({1, kWarpSize}, cudaStreamPerThread, {});
@@ -19,8 +19,8 @@ PYBIND11_MODULE(_nvshmem, module) {
   bind_common(module);
   module.attr("nvshmem_version") =
       py::make_tuple(NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION, NVSHMEM_VENDOR_PATCH_VERSION);
-  module.def("join_network", &join_network, kUnlocked);
-  module.def("drain_network", &drain_network, "device"_a, kUnlocked);
+  module.def("join_network", &join_network, kReleaseGil);
+  module.def("drain_network", &drain_network, "device"_a, kReleaseGil);
   module.def("message_bytes", [](int ranks, int local_experts) {
     return py::dict("header"_a = sizeof(CallHeader), "counts"_a = Handshake::bytes_with_counts(ranks, local_experts),
                     "bitmap"_a = sizeof(LinkControl::NodeBitmaps) / kWarpSize, "bitmap_tokens"_a = Numbering::kTokens);

@@ -1,3 +1,4 @@
+// Binds what Python needs in order to read the trace rings: their sizes, and a way to copy them from the device.
 #include "layout/trace.hpp"
 
 #include "bindings/bindings.hpp"
@@ -15,7 +16,7 @@ void bind_trace(py::module_& module) {
           [](const DeviceReader& reader, Address to, Address from, size_t bytes) {
             reader.copy(pointer(to), pointer(from), bytes);
           },
-          kUnlocked);
+          kReleaseGil);
 }
 
 }  // namespace deep_ep

@@ -1,3 +1,4 @@
+// Binds the window, its layout, the device queries, and the failure and bad-input records.
 #include "host/window.hpp"
 
 #include "bindings/bindings.hpp"
@@ -59,7 +60,7 @@ static void bind_basics(py::module_& module) {
       .def_readonly("blocks", &Limits::blocks);
   module.def("query_limits", &query_limits, "device"_a, "sharers"_a);
   module.def("has_atomics_on", &has_atomics_on, "device"_a, "peer"_a);
-  module.def("load_kernels", &load_kernels, "device"_a, kUnlocked);
+  module.def("load_kernels", &load_kernels, "device"_a, kReleaseGil);
 }
 
 static void bind_records(py::module_& module) {
@@ -91,6 +92,7 @@ void bind_window(py::module_& module) {
   bind_records(module);
   bind_layout(module);
   local_class<Window, std::shared_ptr<Window>>(module, "Window")
+      // keep_alive ties `owner` (argument 9, counting self as 1) to the Window, so the memory outlives it.
       .def(py::init(&open_window), "device"_a, "rank"_a, "nodes"_a, "pes"_a, "addresses"_a, "layout"_a, "timeout"_a,
            "owner"_a, py::keep_alive<1, 9>())
       .def_property_readonly("ring_address", [](const Window& window) { return Address(window.ring()); })

@@ -1,12 +1,14 @@
-// Barriers within a block. They only ever wait for its own copies and warps, so they need no deadline.
+// Barriers within a block. They wait only for the block's own warps and copies, never for a peer, so they need no
+// time-out.
 #pragma once
 
 #include "device/memory.cuh"
 
 namespace deep_ep {
 
-// The block's numbered barriers, for warps that are in different code. Each completes when `threads` have arrived or
-// are waiting, and then the waiters see what all of them wrote.
+// The block's numbered hardware barriers, which synchronize warps that run different code. A barrier completes once
+// `threads` threads have called either function, and the waiters then see what all of them wrote. arrive_at does not
+// wait.
 __device__ inline void arrive_at(int barrier, int threads) {
   asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -15,18 +17,18 @@ __device__ inline void wait_at(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// An mbarrier, in shared memory.
+// An mbarrier. The object must be in shared memory.
 class Barrier {
  public:
-  // One thread, before a __syncthreads.
+  // Called by one thread, which must synchronize with the barrier's other users before they touch it.
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  // One thread. Releases its earlier accesses to the waiters.
+  // Counts one arrival for the calling thread, and releases its earlier memory accesses to the waiters.
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
-  // Returns once the barrier has completed for the n-th time, counted from 0, with n mod 2 == `parity`.
+  // Waits for the barrier's n-th completion, counted from 0, where `parity` is n mod 2.
   __device__ void wait(unsigned parity) const {
     while (!passed(parity)) {
     }
@@ -40,7 +42,7 @@ class Barrier {
     asm volatile(
         "{ .reg .pred p;"
 #if DEEP_EP_SM90
-        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"  // Sleeps instead of spinning.
+        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"  // Suspends the thread instead of spinning.
 #else
         "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
 #endif

@@ -1,11 +1,13 @@
-// Row copies between global and shared memory, each made by a warp. This is the only place where the architectures
-// differ: sm90 hands a row to the copy engine (TMA) in one instruction, while sm80 and sm86 load it with cp.async and
-// store it in 16-byte vectors. Either way loads are asynchronous and take no registers.
+// Row copies between global and shared memory. Every function is called by a whole warp.
 //
-//   copy_in        starts a load, and arrives on `landed` once it and the words requested before it are there
-//   copy_out       starts a store
-//   await_reads    the warp's stores have read their shared memory, which may now be overwritten
-//   await_writes   they have reached global memory, so that a fence_release covers them
+// sm90 hands a row to the copy engine (TMA) in one instruction. sm80 and sm86 load it with cp.async and store it in
+// 16-byte vectors. On both, loads are asynchronous and use no registers for the data, and the interface is the same:
+//
+//   copy_in        starts a load into shared memory. The barrier `landed` completes once the row, and any words
+//                  requested before it with copy_words_in, have arrived.
+//   copy_out       starts a store from shared memory.
+//   await_reads    waits until the warp's stores have read their shared memory, which may then be overwritten.
+//   await_writes   waits until the warp's stores have reached global memory, so that a fence_release covers them.
 #pragma once
 
 #include "device/barrier.cuh"
@@ -22,7 +24,7 @@ __device__ inline void hold_until_copied(Barrier& landed) {
 
 }  // namespace detail
 
-// Straight from global to global memory, through registers: for warps that have no stage.
+// Copies from global to global memory through registers, for warps that have no stage.
 __device__ inline void copy_vectors(byte* to, const byte* from, int bytes) {
   constexpr int kBatch = 4, kStep = kWarpSize * kVectorBytes;
 #pragma unroll 1
@@ -39,7 +41,7 @@ __device__ inline void copy_vectors(byte* to, const byte* from, int bytes) {
   }
 }
 
-// Likewise one row of a narrow matrix, at any strides.
+// Copies one row of a narrow matrix with any strides, such as a token's weights, to contiguous memory.
 __device__ inline void copy_words(byte* to, const Matrix& from, int64_t row) {
 #pragma unroll 1
   for (int word = lane(); word < from.words(); word += kWarpSize) {
@@ -47,7 +49,8 @@ __device__ inline void copy_words(byte* to, const Matrix& from, int64_t row) {
   }
 }
 
-// Requests one row of a narrow matrix, at any strides. A copy_in on the same barrier must follow.
+// Starts to load one row of a narrow matrix with any strides into shared memory. A copy_in on the same barrier must
+// follow, because only that arrives on the barrier.
 __device__ inline void copy_words_in(byte* to, const Matrix& from, int64_t row, Barrier& landed) {
   if (lane() >= from.words()) return;
 #pragma unroll 1
@@ -63,7 +66,8 @@ __device__ inline void copy_words_in(byte* to, const Matrix& from, int64_t row, 
 
 namespace detail {
 
-// The copy engine is a separate "proxy": barriers and flags order its accesses with ordinary ones only across these.
+// TMA accesses memory through the async proxy. Barriers and flags order those accesses with ordinary loads and stores
+// only if one of these fences lies between them.
 __device__ inline void fence_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 __device__ inline void fence_proxy_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -72,8 +76,8 @@ __device__ inline void fence_proxy_shared() { asm volatile("fence.proxy.async.sh
 __device__ inline void copy_in(byte* to, const byte* from, int bytes, Cache cache, Barrier& landed) {
   __syncwarp();
   if (lane() != 0) return;
-  detail::fence_proxy_global();  // After the flag that announced the source.
-  detail::fence_proxy_shared();  // After ordinary reads of what we overwrite.
+  detail::fence_proxy_global();  // Orders the load after the flag that announced its source.
+  detail::fence_proxy_shared();  // Orders the load after ordinary reads of the shared memory that it overwrites.
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(landed.address()), "r"(bytes) : "memory");
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
@@ -84,8 +88,8 @@ __device__ inline void copy_in(byte* to, const byte* from, int bytes, Cache cach
 
 __device__ inline void copy_out(byte* to, const byte* from, int bytes, Cache cache) {
   if (lane() != 0) return;
-  detail::fence_proxy_global();  // After the flag that freed the target.
-  detail::fence_proxy_shared();  // After copy_words_in, whose writes are ordinary ones.
+  detail::fence_proxy_global();  // Orders the store after the flag that freed its target.
+  detail::fence_proxy_shared();  // Orders the store after copy_words_in, whose writes are ordinary ones.
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to),
                "r"(shared_address(from)), "r"(bytes), "l"(cache.policy)
                : "memory");
@@ -99,7 +103,7 @@ __device__ inline void await_reads() {
 
 __device__ inline void await_writes() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-  detail::fence_proxy_global();  // Before the flag that will announce them.
+  detail::fence_proxy_global();  // Orders the stores before the flag that will announce them.
   __syncwarp();
 }
 

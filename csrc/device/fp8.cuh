@@ -12,7 +12,7 @@ namespace deep_ep {
 
 constexpr float kLargestFp8 = 448;
 
-// Two values, rounded to nearest-even and saturated, in the low 16 bits.
+// Casts two values, rounding to nearest-even and saturating, and returns them in the low 16 bits.
 __device__ inline uint32_t to_fp8(float2 values) {
 #if DEEP_EP_SM90
   return __nv_cvt_float2_to_fp8x2(values, __NV_SATFINITE, __NV_E4M3);
@@ -32,6 +32,7 @@ __device__ inline uint32_t to_fp8(float2 values) {
 #endif
 }
 
+// One lane's 16 FP8 values, and the scale of the group that they belong to.
 struct Quantized {
   static constexpr int kLanesPerGroup = kScaleGroup / kVectorBytes;
 
@@ -39,7 +40,8 @@ struct Quantized {
   float scale;
 };
 
-// Each lane brings 16 channels, and neighbouring lanes make up a group.
+// Quantizes 16 channels of type T in each lane, given as two vectors. Called by a whole warp, in which each run of
+// kLanesPerGroup lanes shares a scale. `power_of_two` rounds the scale up to a power of two.
 template <class T>
 __device__ Quantized quantize(uint4 low, uint4 high, bool power_of_two) {
   const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -55,7 +57,7 @@ __device__ Quantized quantize(uint4 low, uint4 high, bool power_of_two) {
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
   }
 
-  // DeepEP's rounding: the scale is a product, and the factor a quotient.
+  // To round as DeepEP does, the scale is computed by a multiplication and the factor by a division.
   float scale = __fmul_rn(largest, 1 / kLargestFp8);
   if (power_of_two) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
   const float factor = power_of_two ? __frcp_rn(scale) : __fdiv_rn(kLargestFp8, largest);

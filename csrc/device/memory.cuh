@@ -1,5 +1,5 @@
-// Single loads, stores and fences, each by one thread. Whatever crosses ranks has system scope, because a peer may be
-// another GPU.
+// Single loads, stores, atomics and fences in inline PTX. Each acts for the calling thread alone. Whatever crosses
+// ranks has system scope, because a peer may be on another GPU.
 #pragma once
 
 #include "layout/basics.hpp"
@@ -38,24 +38,25 @@ __device__ inline void store_relaxed(uint32_t* to, uint32_t value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
-// Whoever sees a later store of this thread also sees its earlier ones, and those of the threads that it has met at a
-// barrier.
+// Whoever sees a later store of this thread also sees its earlier stores, and those of the threads that it has
+// synchronized with at a barrier. The fence has system scope, and is an acquire fence too.
 __device__ inline void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-// Returns the counter and adds one, without waiting for the answer until it is used. The odd limit keeps ptxas from
-// turning this into a warp-wide `add`, which would wait at once.
+// Adds one to a counter and returns the old value. The thread does not stall until it uses the result. The unusual
+// wrap-around limit keeps ptxas from turning this into a warp-aggregated `add`, which would stall at once.
 __device__ inline uint32_t take_number(uint32_t* counter) {
   uint32_t number;
   asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xfffffffe;" : "=r"(number) : "l"(counter));
   return number;
 }
 
-// For the other blocks of our GPU: whoever acquires it also sees what a fence_release would cover.
+// A release store for the other blocks of this GPU. A block that acquires the value also sees the writes that a
+// fence_release would cover.
 __device__ inline void store_release_gpu(uint64_t* to, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
-// Between blocks of one GPU. Both return the old value.
+// This and compare_and_swap are relaxed atomics between the blocks of one GPU. Both return the old value.
 __device__ inline uint64_t fetch_add(uint64_t* to, uint64_t value) {
   asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(to) : "memory");
   return value;
@@ -65,11 +66,12 @@ __device__ inline uint64_t compare_and_swap(uint64_t* at, uint64_t expected, uin
   return atomicCAS(reinterpret_cast<unsigned long long*>(at), expected, value);
 }
 
-// Nothing waits for these. The float must not be negative, for its bits to compare as it does.
+// An atomic maximum within one GPU. Like add_to, it returns nothing, so the thread does not wait for it.
 __device__ inline void raise_to(uint64_t* at, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 
+// Floats are compared by their bits, so neither value may be negative.
 __device__ inline void raise_to(float* at, float value) {
   asm volatile("red.relaxed.gpu.global.max.u32 [%0], %1;" ::"l"(at), "r"(__float_as_uint(value)) : "memory");
 }
@@ -78,7 +80,7 @@ __device__ inline void add_to(uint32_t* at, uint32_t value) {
   asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
 }
 
-// Only where the GPUs have atomics on each other's memory, which those on PCIe usually lack.
+// An atomic addition in a peer's window. It needs native atomics between the two GPUs, which PCIe cards usually lack.
 __device__ inline void add_to_peer(uint64_t* at, uint64_t value) {
   asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
@@ -89,8 +91,9 @@ __device__ inline uint64_t now_ns() {
   return time;
 }
 
-// What the L2 cache should do with data. The callers' tensors stream through once; marking them so is what keeps the
-// rings, which are written and read again within microseconds, out of DRAM.
+// An L2 eviction policy. The caller's tensors are touched only once, so they use stream(), which evicts them first.
+// That leaves the cache to the rings, which use keep(): a slot is read microseconds after it is written, and need not
+// go through DRAM.
 struct Cache {
   uint64_t policy;
 
@@ -119,7 +122,7 @@ __device__ inline void store_vector(void* to, uint4 value) {
                : "memory");
 }
 
-// Past L1, for data that is read once.
+// Does not allocate in L1, because the data is read only once.
 __device__ inline uint4 load_vector(const void* from) {
   uint4 value;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -140,6 +143,7 @@ __device__ inline uint4 load_vector(const void* from, Cache cache) {
 
 __device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
+// The start of the block's dynamic shared memory.
 __device__ inline byte* shared_memory() {
   extern __shared__ __align__(kLineBytes) byte memory[];
   return memory;
@@ -149,8 +153,9 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Between warps of one block, on a word in shared memory. Both return the old value. An acquiring load and a releasing
-// store would do for the hardware, but racecheck cannot tell those from a race.
+// An acquiring exchange and a releasing compare-and-swap, with which the warps of one block pass a word through shared
+// memory. Both return the old value. An acquiring load and a releasing store would be enough for the hardware, but
+// compute-sanitizer's racecheck cannot tell those from a race.
 __device__ inline uint64_t swap_and_acquire_block(uint64_t* at, uint64_t value) {
   asm volatile("atom.acquire.cta.shared.exch.b64 %0, [%1], %0;" : "+l"(value) : "r"(shared_address(at)) : "memory");
   return value;

@@ -1,18 +1,19 @@
-// A queue of stages in shared memory that one warp fills and several read. Each warp keeps its own cursor.
+// A circular queue of stages in shared memory. One warp, the writer, fills the stages, and several reader warps each
+// read all of them. Every warp has its own Pipeline object, which holds its position, and calls it as a whole warp.
 #pragma once
 
 #include "device/stage.cuh"
 
 namespace deep_ep {
 
-// `Note` is what the writer tells the readers about each stage.
-template <class Note>
+// `Metadata` is what the writer tells the readers about each stage.
+template <class Metadata>
 class Pipeline {
  public:
   __device__ Pipeline(const StageLayout& layout, int first_stage, int depth)
       : layout_(layout), first_(first_stage), end_(first_stage + depth), stage_(first_stage) {}
 
-  // By the writer, before a __syncthreads.
+  // Called by the writer, before a __syncthreads. `readers` is the number of reader warps.
   __device__ void init(int readers) const {
     for (int stage = first_ + lane(); stage < end_; stage += kWarpSize) {
       header(stage).landed.init(1);
@@ -20,31 +21,32 @@ class Pipeline {
     }
   }
 
-  // The writer's turn at the next stage: `load(data, landed)` must make exactly one copy_in.
+  // Called by the writer. Waits until all readers have left the next stage, and then starts to fill it.
+  // `load(data, landed)` must make exactly one copy_in.
   template <class Load>
-  __device__ void push(const Note& note, Load load) {
+  __device__ void push(const Metadata& metadata, Load load) {
     Header& next = header(stage_);
-    next.drained.wait(parity_ ^ 1);  // Passes at once on the first lap.
-    if (lane() == 0) next.note = note;
+    next.drained.wait(parity_ ^ 1);  // Returns at once on the first pass through the stages.
+    if (lane() == 0) next.metadata = metadata;
     load(data(), next.landed);
     advance();
   }
 
-  // A stage that carries only its note.
-  __device__ void push(const Note& note) {
-    push(note, [](byte*, Barrier& landed) {
+  // Pushes a stage that has metadata but no data.
+  __device__ void push(const Metadata& metadata) {
+    push(metadata, [](byte*, Barrier& landed) {
       if (lane() == 0) landed.arrive();
     });
   }
 
-  // A reader's turn: waits for the next stage, whose data() stays valid until pop().
-  __device__ Note front() const {
+  // Called by a reader. Waits for the next stage, whose data() then stays valid until pop().
+  __device__ Metadata front() const {
     header(stage_).landed.wait(parity_);
-    return header(stage_).note;
+    return header(stage_).metadata;
   }
 
   __device__ void pop() {
-    header(stage_).drained.arrive();  // Each lane for its own reads, which racecheck can follow.
+    header(stage_).drained.arrive();  // Each lane arrives for its own reads, so that racecheck can follow the ordering.
     advance();
   }
 
@@ -52,8 +54,8 @@ class Pipeline {
 
  private:
   struct Header {
-    Barrier landed, drained;
-    Note note;
+    Barrier landed, drained;  // They complete when the data has arrived, and when all readers have popped the stage.
+    Metadata metadata;
   };
   static_assert(sizeof(Header) <= StageLayout::kHeaderBytes);
 

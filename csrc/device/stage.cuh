@@ -1,4 +1,4 @@
-// A stage is the shared memory that one packet passes through. A block has as many loads in flight as it has stages.
+// A stage is room for one packet in shared memory. A block can have as many loads in flight as it has stages.
 #pragma once
 
 #include "device/copy.cuh"
@@ -6,7 +6,8 @@
 
 namespace deep_ep {
 
-// A stage that one warp both fills and empties.
+// A stage that one warp both fills and empties. Every function is called by that whole warp. A load first waits until
+// the warp's earlier stores have read the stage.
 class Stage {
  public:
   __device__ Stage(const StageLayout& layout, int index)
@@ -16,7 +17,8 @@ class Stage {
     __syncwarp();
   }
 
-  // Starts to assemble a packet from the caller's tensors. Only expanded rows are not numbered like their `token`.
+  // Starts to assemble a packet from the caller's tensors: the chunk from row `row`, and the trailer from row `token`.
+  // The two indices differ only for expanded rows.
   __device__ void load_row(const Packet& packet, const Payload& from, int token, int row, int chunk_in_row) {
     await_reads();
     if (packet.has_trailer(chunk_in_row)) {
@@ -28,18 +30,20 @@ class Stage {
             Cache::stream(), landed_);
   }
 
-  // Starts to load a finished packet.
+  // Starts to load a packet that is already assembled, from a ring or a link.
   __device__ void load_packet(const Packet& packet, const byte* from, int chunk_in_row, Cache cache) {
     await_reads();
     copy_in(data_, from, packet.bytes_on_wire(chunk_in_row), cache, landed_);
   }
 
-  // Exactly once for each load, even when giving up: a block must not exit under a copy.
+  // Must be called exactly once for each load, even by a warp that is giving up, because a block must not exit while a
+  // copy into its shared memory is in flight.
   __device__ void await_load() {
     landed_.wait(parity_);
     parity_ ^= 1;
   }
 
+  // Starts to store the packet into a ring.
   __device__ void store_packet(const Packet& packet, byte* to, int chunk_in_row) const {
     copy_out(to, data_, packet.bytes_on_wire(chunk_in_row), Cache::keep());
   }

@@ -1,4 +1,4 @@
-// An fp32 accumulator for one 16-byte vector of a row. Each thread has its own.
+// Sums of rows in fp32. Each thread accumulates its own 16-byte vectors of a row.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -8,7 +8,8 @@
 
 namespace deep_ep {
 
-// The elements in one 32-bit word, widened, and rounded back to nearest-even.
+// Converts the elements of type T in one 32-bit word to fp32 and back, rounding to nearest-even. A word holds two
+// 16-bit elements or one float.
 template <class T>
 struct Word;
 
@@ -38,6 +39,7 @@ struct Word<float> {
   __device__ static uint32_t narrow(float2 values) { return __float_as_uint(values.x); }
 };
 
+// An fp32 accumulator for one 16-byte vector of elements of type T.
 template <class T>
 class VectorSum {
  public:

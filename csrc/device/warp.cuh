@@ -1,4 +1,4 @@
-// Warp-level helpers. Unless a comment says otherwise, device functions in this tree are called by a whole warp.
+// Warp-level helpers. Unless a comment says otherwise, a device function anywhere in csrc is called by a whole warp.
 #pragma once
 
 #include "layout/ranks.hpp"
@@ -9,7 +9,8 @@ constexpr unsigned kAllLanes = ~0u;
 
 __device__ inline int lane() { return threadIdx.x % kWarpSize; }
 
-// Goes through a shuffle so that the compiler knows that it is uniform. So even this needs the whole warp.
+// The warp's index in its block. The shuffle tells the compiler that the value is the same in all lanes, and it means
+// that the whole warp must make this call.
 __device__ inline int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 __device__ inline int warps() { return blockDim.x / kWarpSize; }
@@ -23,28 +24,30 @@ __device__ inline RankSet from_lane(int source, RankSet ranks) { return {from_la
 
 __device__ inline unsigned lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
 
+// Returns -1 if no bit is set.
 __device__ inline int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
 
-// By one thread. Removes the lowest rank from a set, and returns it.
+// Removes the lowest rank from a set that is not empty, and returns it. A single thread may call this.
 __device__ inline int pop(RankSet& ranks) {
   const int rank = lowest_bit(ranks.bits);
   ranks.bits &= ranks.bits - 1;
   return rank;
 }
 
+// Counts the set bits below `position`.
 __device__ inline int bits_below(unsigned bits, int position) { return __popc(bits & ((1u << position) - 1)); }
 
 // Reads the lanes' `bits` as the rows of a bit matrix, and gives each of the first `columns` lanes its column.
 __device__ inline unsigned transpose(unsigned bits, int columns) {
-  unsigned mine = 0;
+  unsigned own_column = 0;
   for (int column = 0; column < columns; ++column) {
     const unsigned lanes = lanes_where(bits >> column & 1);
-    if (lane() == column) mine = lanes;
+    if (lane() == column) own_column = lanes;
   }
-  return mine;
+  return own_column;
 }
 
-// The sum over this lane and all lower ones.
+// Returns the sum of `value` over this lane and all lower lanes.
 __device__ inline int inclusive_sum(int value) {
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const int lower = __shfl_up_sync(kAllLanes, value, distance);

@@ -1,4 +1,4 @@
-// Small helpers over the CUDA runtime.
+// Error checking, device selection and memory ownership for the CUDA runtime.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,13 +14,14 @@ class CudaError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Throws a CudaError that says "could not <action>" unless `status` is success.
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next, unrelated call would report it again.
+  cudaGetLastError();  // Clears the error, which the next, unrelated call would otherwise report again.
   throw CudaError(std::string("could not ") + action + ": " + cudaGetErrorString(status));
 }
 
-// Makes a device current for a scope. Autograd calls from threads of its own, which may have none.
+// Makes a device current for a scope. Autograd calls from its own threads, which may have no current device.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device) : device_(device) {
@@ -38,12 +39,13 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
-// Gives memory back to the CUDA runtime in the way that it was obtained, once no kernel can be using it.
+// A deleter that frees or unmaps memory with `function`. It first waits for the GPU, so that no kernel still uses the
+// memory.
 struct Release {
   int device;
   cudaError_t (*function)(void*);
 
-  // Errors are dropped: at exit the runtime may be gone already, and then so is the memory.
+  // Errors are ignored: at process exit the runtime may already have shut down, and then the memory is gone too.
   void operator()(void* memory) const {
     int previous = device;
     cudaGetDevice(&previous);

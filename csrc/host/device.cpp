@@ -12,11 +12,12 @@ Limits query_limits(int device, int sharers) {
     check(cudaDeviceGetAttribute(&value, which, device), "query the GPU");
     return value;
   };
-  // Processes normally take turns on a GPU. Under MPS they run at once, and if the waiting blocks of some filled it,
-  // the one that they wait for could never start.
+  // Processes that share a GPU are normally time-sliced. Under MPS they run at the same time, so each gets only a part
+  // of the GPU: if some ranks' waiting blocks filled it, the rank that they wait for could never start.
   const int at_once = sharers > 1 && attribute(cudaDevAttrMpsEnabled) ? sharers : 1;
   const int sms = std::max(attribute(cudaDevAttrMultiProcessorCount) / at_once, 1);
-  // Blocks spread over the SMs before they share any, and an SM that holds one may be closed to other kernels.
+  // Under MPS a rank launches only one block for each of its SMs. The GPU spreads blocks over all SMs before it puts
+  // two on one, and an SM that holds a block may be closed to other kernels.
   return {sms, attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), size_t(attribute(cudaDevAttrL2CacheSize) / at_once),
           at_once > 1 ? sms : 2 * sms};
 }

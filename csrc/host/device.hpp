@@ -1,24 +1,25 @@
-// What a GPU offers.
+// Queries a GPU's resources and abilities, and loads the kernels onto it.
 #pragma once
 
 #include <cstddef>
 
 namespace deep_ep {
 
+// The resources of a GPU that one rank may use.
 struct Limits {
   int sms;
-  int shared_bytes;  // For one block.
+  int shared_bytes;  // The most shared memory of one block.
   size_t l2_bytes;
-  int blocks;  // That may wait for peers at once, if each needs no more than half an SM.
+  int blocks;  // How many blocks may wait for peers at the same time, if each needs at most half an SM.
 };
 
-// What each of `sharers` ranks on this GPU may count on.
+// Returns what each rank can count on when `sharers` ranks use this GPU.
 Limits query_limits(int device, int sharers = 1);
 
 // Whether `device` can make atomic updates in the memory of `peer`.
 bool has_atomics_on(int device, int peer);
 
-// Before the first launch on a device.
+// Must be called before the first launch on a device.
 void load_kernels(int device);
 
 }  // namespace deep_ep

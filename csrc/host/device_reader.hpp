@@ -1,4 +1,5 @@
-// Reads device memory while kernels run, or hang.
+// Copies device memory to the host on a stream of its own, which works even while a kernel runs or hangs. Tracing reads
+// its records this way.
 #pragma once
 
 #include "host/cuda.hpp"
@@ -15,10 +16,10 @@ class DeviceReader {
   DeviceReader(const DeviceReader&) = delete;
   DeviceReader& operator=(const DeviceReader&) = delete;
 
-  // Into pinned memory.
+  // `to` must be pinned host memory. Returns once the copy is complete.
   void copy(void* to, const void* from, size_t bytes) const {
     const DeviceGuard guard(device_);
-    // By default a wait in this thread would break a graph capture in any other.
+    // In the default capture mode, a wait in this thread would break a graph capture in any other thread.
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
     cudaError_t status = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_);

@@ -1,5 +1,8 @@
-// The shapes of rings and blocks, as pure functions of the payload and the device's limits, so that any GPU's can be
-// tested anywhere. A ring's shape never depends on `num_sms` or the number of tokens, which may differ between ranks.
+// Chooses the sizes of packets, rings, links and blocks for a normal-mode dispatch or combine.
+//
+// These are pure functions of the payload and the device's limits, so the geometry for any GPU can be tested without
+// that GPU. All ranks must choose the same ring, so its shape never depends on `num_sms` or on the number of tokens,
+// which may differ between ranks.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +14,7 @@
 
 namespace deep_ep {
 
+// The base addresses in `ring` and `links` are null. The launch fills them in.
 struct Geometry {
   Packet packet;
   Ring ring;
@@ -23,19 +27,20 @@ struct Geometry {
 
 namespace detail {
 
-constexpr int kStaticSharedBytes = 384;  // Kept back for the kernels' own variables.
+constexpr int kStaticSharedBytes = 384;  // Reserved for the kernels' __shared__ variables.
 
-// Where shared memory is scarce, smaller pieces keep enough independent copies in flight.
-inline Packet cut(const Payload& payload, const Limits& limits, bool trail_all = false) {
+// On a GPU with little shared memory, smaller chunks keep enough independent copies in flight.
+inline Packet packet_for(const Payload& payload, const Limits& limits, bool trailer_on_every_chunk = false) {
   return Packet::of(payload, limits.shared_bytes >= 8 * kMaxChunkBytes ? kMaxChunkBytes : kMaxChunkBytes / 2,
-                    trail_all);
+                    trailer_on_every_chunk);
 }
 
 inline int stages_that_fit(const Packet& packet, int shared_bytes) {
   return StageLayout::how_many_fit(shared_bytes - kStaticSharedBytes, packet.stride());
 }
 
-// A longer ring rides out more jitter between ranks, but only while it stays in L2.
+// A longer ring absorbs more jitter between ranks, but helps only while it stays in L2. So the ring takes at most
+// `cached_bytes` of the `window_bytes` available to it, but at least one slot.
 inline Ring fit_ring(const Packet& packet, int parts, size_t window_bytes, size_t cached_bytes) {
   const size_t slot_bytes = size_t(parts) * packet.stride();
   if (window_bytes < slot_bytes) {
@@ -46,7 +51,7 @@ inline Ring fit_ring(const Packet& packet, int parts, size_t window_bytes, size_
   return {nullptr, Divisor(slots), parts, packet.stride()};
 }
 
-// Likewise for the links.
+// Like the ring, a link is limited to a part of the L2 cache.
 inline Links fit_links(const Packet& packet, int most_links, const Limits& limits) {
   const size_t bytes = std::min(Links::bytes_per_link(most_links), limits.l2_bytes / 3);
   return {nullptr, Divisor(std::clamp<size_t>(bytes / packet.stride(), 1, kMaxSlots)), packet.stride()};
@@ -56,14 +61,15 @@ inline Links fit_links(const Packet& packet, int most_links, const Limits& limit
 
 inline Geometry dispatch_geometry(const Payload& payload, bool expanded, int most_links, int blocks,
                                   size_t window_bytes, const Limits& limits) {
-  constexpr int kNetworkWarps = 112;
-  Geometry geometry{detail::cut(payload, limits, expanded)};
+  constexpr int kNetworkWarps = 112;  // The number to aim for over all blocks.
+  Geometry geometry{detail::packet_for(payload, limits, expanded)};
   const Packet& packet = geometry.packet;
-  // Each slot is read from all over the GPU, and a partitioned L2 keeps a copy on each side.
-  // Across nodes a ring carries the tokens of several sources.
+  // The ring gets only a small part of L2, because SMs all over the GPU read each slot, and a partitioned L2 keeps a
+  // copy in each partition. Across nodes it gets more, because it carries the tokens of several sources.
   geometry.ring = detail::fit_ring(packet, 1, window_bytes, limits.l2_bytes / (kAcrossNodes ? 3 : 6));
   geometry.links = detail::fit_links(packet, most_links, limits);
-  // Exporters that find no slot only poll, so with more blocks each has fewer.
+  // The signal warp and the network warps have no stage. A network warp that finds no free slot only polls, so the more
+  // blocks there are, the fewer such warps each one has.
   const int other_warps = 1 + (kAcrossNodes ? std::clamp(kNetworkWarps / blocks, 4, 12) : 0);
   geometry.stages = {
       std::min(detail::stages_that_fit(packet, limits.shared_bytes), DispatchParams::kMaxWarps - other_warps),
@@ -76,15 +82,17 @@ inline Geometry dispatch_geometry(const Payload& payload, bool expanded, int mos
 inline Geometry combine_geometry(const Payload& payload, int parts, int most_links, size_t window_bytes,
                                  const Limits& limits) {
   constexpr int kMinDepth = 3, kMaxDepth = 8;
-  Geometry geometry{detail::cut(payload, limits)};
+  Geometry geometry{detail::packet_for(payload, limits)};
   const Packet& packet = geometry.packet;
   geometry.ring = detail::fit_ring(packet, std::max(parts, 1), window_bytes, limits.l2_bytes / 2);
   geometry.links = detail::fit_links(packet, most_links, limits);
 
-  // Sending and summing read about as many bytes, so each side gets half of the stages. A gatherer works through a
-  // token's terms one by one, so several shallow teams beat one deep team, as long as enough warps are left to send.
-  constexpr int kBehindStages = WarpRoles::kMaxWarpGroups * WarpRoles::kSumQueueBytes;
-  const int stages = detail::stages_that_fit(packet, limits.shared_bytes - kBehindStages);
+  // The sum queues lie behind the stages in shared memory.
+  constexpr int kAllSumQueueBytes = WarpRoles::kMaxWarpGroups * WarpRoles::kSumQueueBytes;
+  const int stages = detail::stages_that_fit(packet, limits.shared_bytes - kAllSumQueueBytes);
+  // The producers and the warp groups read about the same number of bytes, so each side gets half of the stages. A
+  // loader works through a token's terms one at a time, so several warp groups with short pipelines are faster than one
+  // with a long pipeline, as long as enough warps are left to be producers.
   WarpRoles& roles = geometry.roles;
   roles.reducers = ceil_div(packet.chunk_bytes, WarpRoles::kVectorsPerReducer * kWarpSize * kVectorBytes);
   roles.warp_groups =
@@ -95,7 +103,7 @@ inline Geometry combine_geometry(const Payload& payload, int parts, int most_lin
                              WarpRoles::kMaxWarps - 1 - roles.warp_groups * roles.warps_per_group());
   geometry.stages = {roles.stages(), packet.stride()};
   geometry.threads = roles.warps() * kWarpSize;
-  geometry.shared_bytes = geometry.stages.bytes() + kBehindStages;
+  geometry.shared_bytes = geometry.stages.bytes() + kAllSumQueueBytes;
   return geometry;
 }
 

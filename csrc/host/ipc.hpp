@@ -1,4 +1,4 @@
-// The core module's windows: ordinary GPU memory, which the ranks of a node map into each other through CUDA IPC.
+// The memory of the core module's windows: ordinary GPU memory, which the ranks of a node share through CUDA IPC.
 #pragma once
 
 #include <string>
@@ -13,8 +13,9 @@ class SharedMemory {
  public:
   SharedMemory(int device, size_t bytes);
 
-  // Each rank passes its handle() to all, and then connects. That gives the address of every rank's memory.
+  // The IPC handle of this rank's memory, which every peer needs in order to connect.
   std::string handle() const;
+  // Maps the peers' memory, given the handles of all ranks. Returns the address of each rank's memory in this process.
   std::vector<byte*> connect(int rank, const std::vector<std::string>& handles);
 
  private:

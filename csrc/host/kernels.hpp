@@ -1,4 +1,4 @@
-// The kernels, as host code sees them. Each native module defines them under modules/.
+// The tables through which host code loads and launches the kernels. modules/kernels.cuh defines them for each module.
 #pragma once
 
 #include "host/cuda.hpp"
@@ -13,11 +13,13 @@ struct Grid {
   int shared_bytes = 0;
 };
 
+// A kernel that takes one `Params`, in its variants without and with tracing. They may be the same function.
 template <class Params>
 struct Kernel {
   const void *plain, *traced;
 
-  // Loads the code now: on first launch that could wait for the whole GPU, or fail for want of an architecture.
+  // Loads the code ahead of the first launch, where loading could wait for the whole GPU, or fail because the module
+  // has no code for this architecture. A nonzero `shared_bytes` lets a block use that much shared memory in all.
   void load(int shared_bytes = 0) const {
     for (const void* function : {plain, traced}) {
       cudaFuncAttributes attributes;
@@ -39,7 +41,7 @@ struct Kernel {
 
 struct TransferKernels {
   Kernel<DispatchParams> dispatch;
-  Kernel<CombineParams> combine[3];  // By Element.
+  Kernel<CombineParams> combine[3];  // Indexed by Element.
 };
 
 struct NormalKernels {
@@ -47,15 +49,15 @@ struct NormalKernels {
   Kernel<OrdinalParams> ordinal;
   Kernel<CountParams> count;
   Kernel<PlaceParams> place;
-  TransferKernels transfer[2];  // Compact, and expanded.
+  TransferKernels transfer[2];  // Indexed by whether the rows are expanded.
 };
 
 struct LowLatencyKernels {
   Kernel<LowLatencyDispatchParams> dispatch_send;
-  Kernel<LowLatencyDispatchParams> dispatch_send_fp8[2];  // By Element.
+  Kernel<LowLatencyDispatchParams> dispatch_send_fp8[2];  // Indexed by the Element of the input.
   Kernel<LowLatencyDispatchParams> dispatch_receive;
   Kernel<LowLatencyCombineParams> combine_send;
-  Kernel<LowLatencyCombineParams> combine_receive[2];  // By Element.
+  Kernel<LowLatencyCombineParams> combine_receive[2];  // Indexed by Element.
   Kernel<CleanParams> clean;
   Kernel<MaskParams> mask;
 };

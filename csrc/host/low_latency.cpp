@@ -6,13 +6,14 @@ namespace deep_ep {
 
 namespace {
 
-// Every block has a doorman besides its workers.
+// Every block has a control warp besides its `workers` worker warps.
 Grid grid_of(int blocks, int workers, int shared_bytes = 0) {
   return {dim3(blocks), (workers + 1) * kWarpSize, shared_bytes};
 }
 
-// Gives each item a warp if the SMs have room, and spreads few items thinly, since one SM is slow to move them.
-Grid spread(size_t items, int sms, int most_workers) {
+// Gives each work item its own warp if the SMs have room. A small number of items is spread over many SMs, because a
+// single SM would be slow to move them.
+Grid grid_for_items(size_t items, int sms, int most_workers) {
   constexpr int kMinWorkers = 8;
   const int workers = std::clamp<size_t>(ceil_div<size_t>(items, sms), kMinWorkers, most_workers);
   return grid_of(std::clamp<size_t>(ceil_div<size_t>(items, workers), 1, sms), workers);
@@ -28,7 +29,8 @@ Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape,
   params.send_chunking = Chunking::of(params.region.row_bytes, Params::kMaxSendWorkers * kWarpSize);
   params.receive_chunking = Chunking::of(params.region.row_bytes, kVectorsPerLane * kWarpSize);
 
-  // Both kernels have two kinds of block, and need one of each.
+  // Each kernel needs at least two blocks, because it has two kinds. The send has blocks that write the routing and
+  // blocks that send tokens. The receive has blocks that copy rows, and a last block that writes the counts.
   const int blocks = std::max(limits_.blocks, 2), sms = std::max(limits_.sms, 2);
   params.routers = std::min(shape.ranks, blocks / 2);
   const int senders =
@@ -37,8 +39,8 @@ Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape,
       grid_of(params.routers + senders, std::max(params.send_chunking.per_chunk / kWarpSize, kMinRouterWarps),
               Params::router_shared_bytes(shape.experts.per_rank));
 
-  Grid receive = spread(size_t(shape.capacity) * shape.ranks * params.receive_chunking.chunks_per_row, sms - 1,
-                        Params::kMaxReceiveWorkers);
+  Grid receive = grid_for_items(size_t(shape.capacity) * shape.ranks * params.receive_chunking.chunks_per_row, sms - 1,
+                                Params::kMaxReceiveWorkers);
   ++receive.blocks.x;
 
   const LowLatencyKernels& kernels = kLowLatencyKernels;
@@ -56,16 +58,17 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
   params.receive_chunking = Chunking::of(row_bytes, kWarpSize);
   params.most_entries = ReturnList::most_entries(shape);
 
-  // How many rows go back is known only on the device. If all ranks are full, it is on average this many.
+  // Only the device knows how many rows go back. This is the average when every rank sends `capacity` tokens.
   const size_t rows = size_t(shape.capacity) * shape.experts.topk;
-  Grid send = spread(rows * params.send_chunking.chunks_per_row, limits_.sms, Params::kMaxSendWorkers);
-  if (kAcrossNodes) {  // Each worker needs a row of the staging area, which has one for each token and column at least.
+  Grid send = grid_for_items(rows * params.send_chunking.chunks_per_row, limits_.sms, Params::kMaxSendWorkers);
+  // Each worker warp needs its own row of the staging area, which has at least one for each token and top-k column.
+  if (kAcrossNodes) {
     const size_t workers = send.threads / kWarpSize - 1, staged = params.region.staged_rows();
     send.blocks.x = std::min<size_t>(send.blocks.x, staged / workers);
     params.staged_laps = std::min<size_t>(staged / (send.blocks.x * workers), params.most_entries);
   }
   const Grid receive =
-      spread(size_t(tokens) * params.receive_chunking.chunks_per_row, limits_.sms, Params::kMaxReceiveWorkers);
+      grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, limits_.sms, Params::kMaxReceiveWorkers);
 
   const LowLatencyKernels& kernels = kLowLatencyKernels;
   return {

@@ -1,4 +1,5 @@
-// Launches the low-latency kernels on one window. The caller has checked the arguments, and orders the calls.
+// Plans and launches the low-latency kernels on one window. The Python caller checks the arguments and orders the
+// calls.
 #pragma once
 
 #include "host/device.hpp"
@@ -7,7 +8,8 @@
 
 namespace deep_ep {
 
-// Everything about a call but its tensors and its ticket. It does not keep the window alive.
+// The kernels, grids and parameters of a call, worked out once for each shape. A launch adds only the tensors'
+// addresses and the request id. A plan does not keep the window alive.
 template <class Params>
 struct Plan {
   struct Launch {
@@ -22,7 +24,8 @@ struct Plan {
 
 class LowLatencyMode {
  public:
-  // `isolated` sends everything through the network, even within the node.
+  // `shrink` masks a rank that times out instead of failing. `isolated` sends everything through the network, even
+  // within the node. `peer_atomics` says that the GPUs can make atomic updates in each other's windows.
   LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink, bool isolated, bool peer_atomics)
       : window_(std::move(window)),
         limits_(limits),
@@ -33,16 +36,19 @@ class LowLatencyMode {
   Plan<LowLatencyDispatchParams> plan_dispatch(const Shape& shape, const Signature& signature, int tokens) const;
   Plan<LowLatencyCombineParams> plan_combine(const Shape& shape, const Signature& signature, int tokens) const;
 
+  // Zeroes the low-latency state between two barriers. All unmasked ranks must call it.
   void clean(cudaStream_t stream, const Signature& signature) const;
-  // `status` gets the mask as it was before.
+  // Masks and unmasks ranks. Unless `status` is null, it receives a 1 for each rank that was masked before this call,
+  // and a 0 for each other rank.
   void update_mask(cudaStream_t stream, const GroupSet& mask, const GroupSet& unmask, int32_t* status) const;
 
-  // Waits for the stream.
+  // Reads the failure word on the device, and so waits for the stream.
   bool has_failed(cudaStream_t stream) const;
 
  private:
   LowLatencyState* state() const;
   Context context(const Signature& signature) const;
+  // The parameters that dispatch and combine have in common.
   Exchange exchange(const Shape& shape, const Signature& signature, int tokens) const;
 
   std::shared_ptr<Window> window_;

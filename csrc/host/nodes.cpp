@@ -26,8 +26,8 @@ int Nodes::most_links() const {
   return most;
 }
 
-// Outsiders are dealt to a node's ranks in turn. Between nodes of one size a source's gateway therefore has the same
-// seat as the source, which on most clusters means the same network rail.
+// The ranks of other nodes are assigned to a node's ranks round-robin. If all nodes have the same size, a gateway
+// therefore has the same local rank as its source, which on most clusters puts both on the same network rail.
 int Nodes::gateway(int source, int node) const {
   if (node_of_.at(source) == node) return source;
   size_t position = local_rank_of_[source];

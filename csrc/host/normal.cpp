@@ -33,16 +33,17 @@ void NormalMode::count(const Request& request, CountParams params) const {
   kNormalKernels.count.launch({1, kRoutingThreads}, request.stream, params);
 }
 
-const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::duration<double> patience) const {
-  // The GPU idles from the moment the counts arrive until the next launch, so a short wait never sleeps.
+const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::duration<double> max_wait) const {
+  // The GPU is idle from the moment the counts arrive until the next launch, so the host spins at first, and sleeps
+  // between polls only once the wait has grown long.
   constexpr auto kSpinFor = std::chrono::milliseconds(20);
-  constexpr auto kNap = std::chrono::microseconds(20);
+  constexpr auto kSleepFor = std::chrono::microseconds(20);
   const auto start = std::chrono::steady_clock::now();
   while (!window_->failure()) {
     if (const ReceiveCounts* counts = window_->counts(request_id)) return counts;
     const auto waited = std::chrono::steady_clock::now() - start;
-    if (waited > patience) break;
-    if (waited > kSpinFor) std::this_thread::sleep_for(kNap);
+    if (waited > max_wait) break;
+    if (waited > kSpinFor) std::this_thread::sleep_for(kSleepFor);
   }
   return nullptr;
 }

@@ -1,4 +1,5 @@
-// Launches the normal-mode kernels on one window. The caller has checked the arguments, and orders the calls.
+// Launches the normal-mode kernels on one window. The Python caller checks the arguments and orders the calls. A
+// dispatch that needs a new route runs count, place and dispatch; one that reuses a route runs only dispatch.
 #pragma once
 
 #include <chrono>
@@ -10,18 +11,18 @@
 
 namespace deep_ep {
 
-// What every launch needs to know.
+// The arguments that all launches of one call share.
 struct Request {
   cudaStream_t stream;
   Signature signature;
   int num_sms;
 };
 
-// How the received rows lie: those that a dispatch writes, or that a combine reads.
+// Describes the received rows, which are a dispatch's output or a combine's input.
 struct RowLayout {
-  int rows;
+  int rows;  // The rows that the tensors have room for.
   bool expanded = false;
-  bool zeroes_padding = false;
+  bool zeroes_padding = false;  // Whether an expanded dispatch zeroes the padding after each expert's rows.
   ExpertGroups groups;
   SourceMetadata source_metadata;
 };
@@ -30,14 +31,17 @@ class NormalMode {
  public:
   NormalMode(std::shared_ptr<Window> window, Limits limits) : window_(std::move(window)), limits_(limits) {}
 
-  // These take their parameters with the context still empty.
+  // These three fill in `params.context` themselves.
   void layout(cudaStream_t stream, LayoutParams params) const;
   void assign_ordinals(cudaStream_t stream, OrdinalParams params) const;
   void count(const Request& request, CountParams params) const;
 
-  // Spins until the counts with this ticket are there. Null if the buffer fails or `patience` runs out first.
-  const ReceiveCounts* await_counts(uint64_t request_id, std::chrono::duration<double> patience) const;
+  // Polls the host status until the count kernel has written the counts for `request_id`. Returns null if normal mode
+  // fails or `max_wait` passes first.
+  const ReceiveCounts* await_counts(uint64_t request_id, std::chrono::duration<double> max_wait) const;
 
+  // `is_guess` says that the route was allocated before the counts were known. If it turns out too small, the kernel
+  // does nothing, and the caller must launch it again with a larger route.
   void place(const Request& request, const Route& route, bool is_guess) const;
   void dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out, Experts experts,
                 const RowLayout& row_layout) const;

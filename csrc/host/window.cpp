@@ -6,7 +6,7 @@ namespace deep_ep {
 
 namespace {
 
-// Pairs with the fence that a kernel puts before the field it stores last.
+// Pairs with the release fence that a kernel makes before it stores a record's last field.
 template <class T>
 T load_acquire(const T& field) {
   T value;
@@ -54,6 +54,7 @@ std::optional<BadInput> Window::take_bad_input() {
   BadInputRecord& record = status_->bad_input;
   if (load_acquire(record.written) == record.read) return std::nullopt;
   const BadInputRecord copy = record;
+  // The release keeps the copy above ahead of this store, which lets kernels overwrite the record.
   __atomic_store_n(&record.read, copy.written, __ATOMIC_RELEASE);
   return copy.entry;
 }

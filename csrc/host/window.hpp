@@ -1,4 +1,5 @@
-// A rank's window, whose memory belongs to someone else, and the report that its kernels write to.
+// The host's view of a rank's window, and of the host status that its kernels write to. This class owns the host
+// status, but not the window's memory.
 #pragma once
 
 #include <optional>
@@ -11,7 +12,8 @@ namespace deep_ep {
 
 class Window {
  public:
-  // Zeroes the window, so no peer may use its own until all ranks have made theirs.
+  // Zeroes the window, which would erase a peer's signals. So no rank may launch a kernel until all ranks have
+  // constructed their Window.
   Window(int device, const Group& group, WindowLayout layout, double timeout_seconds);
 
   int device() const { return device_; }
@@ -21,19 +23,20 @@ class Window {
   byte* region() const { return base() + layout_.region_offset(); }
   byte* links() const { return base() + layout_.links_offset(); }
   byte* staging() const { return base() + layout_.staging_offset(); }
-  Context context(const Signature& signature) const;  // For normal mode.
+  // The context of a normal-mode kernel. LowLatencyMode adapts it for its own kernels.
+  Context context(const Signature& signature) const;
 
-  // For kernels that are launched, or planned, from now on. Null turns tracing off.
+  // Sets the trace rings for kernels that are launched or planned from here on. Null turns tracing off.
   void trace(TraceRing* normal, TraceRing* low_latency) { normal_trace_ = normal, low_latency_trace_ = low_latency; }
   TraceRing* low_latency_trace() const { return low_latency_trace_; }
 
-  // None of these waits for the GPU.
-  bool has_errors() const;                 // Anything to take.
-  std::optional<Failure> failure() const;  // Of normal mode, where it is final.
+  // The functions below use only the host status, so none of them waits for the GPU.
+  bool has_errors() const;                 // Whether a low-latency failure or a bad input is there to take.
+  std::optional<Failure> failure() const;  // Normal mode's failure, which is permanent and so is never cleared.
   std::optional<Failure> take_low_latency_failure();
   std::optional<BadInput> take_bad_input();
-  const ReceiveCounts* counts(uint64_t request_id) const;
-  void abandon(bool normal, bool low_latency);  // Whether each mode's kernels are to stop waiting.
+  const ReceiveCounts* counts(uint64_t request_id) const;  // Null until that request's counts have arrived.
+  void abandon(bool normal, bool low_latency);  // Sets whether each mode's kernels must stop waiting for peers.
 
  private:
   byte* base() const { return group_.peers.window; }

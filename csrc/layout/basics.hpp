@@ -12,9 +12,11 @@ using std::byte;
 
 constexpr int kWarpSize = 32;
 constexpr int kMaxLocalExperts = 1024;
-constexpr int kVectorBytes = 16;  // Rows are moved in aligned vectors,
-constexpr int kWordBytes = 4;     // and what travels beside them in words.
-constexpr int kLineBytes = 128;
+// Rows are moved in aligned vectors of this size.
+constexpr int kVectorBytes = 16;
+// Expert ids, weights and scales, which travel beside a row, are moved in words of this size.
+constexpr int kWordBytes = 4;
+constexpr int kLineBytes = 128;  // A cache line.
 
 template <class T>
 __host__ __device__ constexpr T ceil_div(T value, T divisor) {
@@ -26,7 +28,8 @@ __host__ __device__ constexpr T round_up(T value, T divisor) {
   return ceil_div(value, divisor) * divisor;
 }
 
-// Divides numbers below 2^31 by one that the host knows, in two instructions and not twenty.
+// A divisor that the host prepares, so that a kernel divides by it in two instructions instead of about twenty. The
+// dividend must be below 2^31.
 class Divisor {
  public:
   Divisor() = default;
@@ -48,11 +51,12 @@ class Divisor {
   unsigned value_, shift_, factor_;
 };
 
-// A two-dimensional tensor of the caller's. All sizes are in bytes; an absent tensor has no `row_bytes`.
+// A view of one of the caller's two-dimensional tensors. Strides and sizes are in bytes. A tensor that was not given
+// has `row_bytes` 0.
 struct Matrix {
   byte* data = nullptr;
   int64_t row_stride = 0;
-  int64_t word_stride = kWordBytes;  // Differs from this only in scales, which may be column-major.
+  int64_t word_stride = kWordBytes;  // Only scales, which may be column-major, have another value.
   int row_bytes = 0;
 
   __host__ __device__ bool present() const { return row_bytes != 0; }
@@ -69,11 +73,11 @@ struct Matrix {
 
 enum class Element { kBfloat16, kFloat16, kFloat32 };
 
-// How expert ids are stored, and which rank owns each: expert e lives on rank e / per_rank.
+// Which rank owns each expert, and how the caller's expert ids are stored. Expert e lives on rank e / per_rank.
 struct Experts {
   int per_rank = 0;
   int topk = 0;
-  bool wide = true;  // int64, or else int32
+  bool wide = true;  // Whether the ids are int64 rather than int32.
 
   __host__ __device__ int id_bytes() const { return wide ? 8 : 4; }
 

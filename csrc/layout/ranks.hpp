@@ -1,13 +1,15 @@
-// Sets of ranks, and flags with a word for each. A warp speaks to up to 32 ranks at once, a lane to each: the ranks of
-// its node, or one band of a larger group.
+// Sets of ranks, and the flags through which ranks signal each other.
+//
+// A warp deals with up to 32 ranks at once, one in each lane. They are either the ranks of its node, indexed by local
+// rank, or one rank block. Rank block b is ranks 32b to 32b + 31 of the group.
 #pragma once
 
 #include "layout/basics.hpp"
 
 namespace deep_ep {
 
-// The one difference between the modules' sources. In the core module a group is one node and one band, so that loops
-// over bands, and whatever concerns the network, compile to nothing.
+// False in the core module and true in the nvshmem module, which are compiled from the same sources. The core module's
+// group is one node and one rank block, so its loops over rank blocks and its network code compile to nothing.
 constexpr bool kAcrossNodes = DEEP_EP_ACROSS_NODES;
 constexpr int kRankBlocks = kAcrossNodes ? 8 : 1;
 constexpr int kMaxRanks = kRankBlocks * kWarpSize;
@@ -15,11 +17,12 @@ constexpr int kMaxRanks = kRankBlocks * kWarpSize;
 __host__ __device__ constexpr int rank_block_of(int rank) { return kRankBlocks == 1 ? 0 : rank / kWarpSize; }
 __host__ __device__ constexpr int lane_of(int rank) { return kRankBlocks == 1 ? rank : rank % kWarpSize; }
 
-// A bit for each lane.
+// A set of up to 32 ranks, with one bit for each lane. It is also used for nodes, links and top-k columns.
 struct RankSet {
   uint32_t bits;
 
   __host__ __device__ static RankSet only(int rank) { return {1u << rank}; }
+  // Ranks 0 to `ranks` - 1. `ranks` must be at least 1.
   __host__ __device__ static RankSet first(int ranks) { return {~0u >> (kWarpSize - ranks)}; }
 
   __host__ __device__ bool any() const { return bits != 0; }
@@ -30,7 +33,7 @@ struct RankSet {
   __host__ __device__ RankSet operator-(RankSet other) const { return {bits & ~other.bits}; }
 };
 
-// A bit for each rank of the group.
+// A set of ranks of the whole group.
 struct GroupSet {
   RankSet rank_blocks[kRankBlocks];
 
@@ -38,13 +41,13 @@ struct GroupSet {
   __host__ __device__ void add(int rank) { rank_blocks[rank_block_of(rank)].bits |= 1u << lane_of(rank); }
 };
 
-// A word for each lane, written by one rank alone and polled only by the window's owner. Values never decrease, so
-// nothing is cleared between calls.
+// One flag for each lane, in the window of the rank that waits for them. Each flag has a single writing rank, so no
+// atomics on a peer's memory are needed. Values only grow, so nothing has to be cleared between calls.
 struct alignas(kLineBytes) Flags {
   uint64_t from[kWarpSize];
 };
 
-// A word for each rank of the group.
+// One flag for each rank of the group.
 struct GroupFlags {
   Flags rank_blocks[kRankBlocks];
 

@@ -1,4 +1,5 @@
-// How rows are cut up to travel, and where the pieces lie in a window's ring and in shared memory.
+// How normal mode splits rows into chunks and packs them into packets, and where the packets lie in a window's ring and
+// in shared memory.
 #pragma once
 
 #include "layout/basics.hpp"
@@ -7,23 +8,27 @@ namespace deep_ep {
 
 constexpr int kMaxChunkBytes = 16 << 10;
 
-// What belongs to a token. Only `rows` is always there.
+// The tensors that a dispatch or combine reads or writes. Only `rows` is always present.
 struct Payload {
   Matrix rows, indices, weights, scales;
 };
 
-// A row travels as one or more pieces, and the token's other fields ride behind the first, or if need be behind each:
+// The format in which a token travels. Its row is split into one or more chunks, and each chunk is one packet. The
+// token's other fields form a trailer behind the first chunk:
 //
-//   | piece 0 | indices | weights | scales |      | piece 1 |      ...
+//   | chunk 0 | indices | weights | scales |      | chunk 1 |      ...
+//
+// In an expanded dispatch every chunk has the trailer, because the indices say which output rows the chunk goes to.
 struct Packet {
   int row_bytes;
-  int chunk_bytes;  // The last piece may be shorter.
+  int chunk_bytes;  // A row's last chunk may be shorter.
   Divisor chunks_per_row;
-  int indices_at, weights_at, scales_at;
-  int full_bytes;  // A piece with its trailer.
-  int trailers;    // The pieces that have one.
+  int indices_at, weights_at, scales_at;  // Byte offsets in the packet.
+  int full_bytes;                         // The size of a chunk with its trailer.
+  int trailers;                           // How many of a row's chunks have a trailer: none, the first, or all.
 
-  static Packet of(const Payload& payload, int max_chunk_bytes, bool trail_all) {
+  // Splits a row into as few chunks as `max_chunk_bytes` allows, of about equal size.
+  static Packet of(const Payload& payload, int max_chunk_bytes, bool trailer_on_every_chunk) {
     Packet packet;
     packet.row_bytes = payload.rows.row_bytes;
     const int even_bytes = ceil_div(packet.row_bytes, ceil_div(packet.row_bytes, max_chunk_bytes));
@@ -33,26 +38,37 @@ struct Packet {
     packet.weights_at = packet.indices_at + payload.indices.row_bytes;
     packet.scales_at = packet.weights_at + payload.weights.row_bytes;
     packet.full_bytes = round_up(packet.scales_at + payload.scales.row_bytes, kVectorBytes);
-    packet.trailers = packet.full_bytes == packet.chunk_bytes ? 0 : trail_all ? int(packet.chunks_per_row) : 1;
+    packet.trailers = packet.full_bytes == packet.chunk_bytes ? 0
+                      : trailer_on_every_chunk                ? int(packet.chunks_per_row)
+                                                              : 1;
     return packet;
   }
 
+  // The room that one packet takes in a slot or a stage.
   __host__ __device__ int stride() const { return round_up(full_bytes, kLineBytes); }
   __host__ __device__ bool has_trailer(int chunk_in_row) const { return chunk_in_row < trailers; }
   __host__ __device__ int offset_in_row(int chunk_in_row) const { return chunk_in_row * chunk_bytes; }
+  // How many bytes of the row this chunk carries.
   __host__ __device__ int bytes_of_row(int chunk_in_row) const {
     const int rest = row_bytes - offset_in_row(chunk_in_row);
     return rest < chunk_bytes ? rest : chunk_bytes;
   }
+  // The size of this chunk's packet, including its trailer if it has one.
   __host__ __device__ int bytes_on_wire(int chunk_in_row) const {
     return has_trailer(chunk_in_row) ? full_bytes : bytes_of_row(chunk_in_row);
   }
 };
 
-// A unit is one piece of one token, numbered token x pieces + piece. Unit u of a ring's owner uses slot u mod slots. In
-// dispatch a slot has one part, which all destinations read; in combine it has parts for the peers to write.
+// The circular buffer in a rank's window through which normal mode streams packets.
+//
+// The chunks that pass through a ring are numbered: chunk index = entry x chunks_per_row + chunk_in_row, where entries
+// are as in route.hpp. Chunk index c uses slot c mod slots.
+//
+// A slot has one or more parts, each with room for one packet. In a dispatch it has one, which the ring's owner writes
+// and all destinations read. In a combine the peers write and the owner reads, so it has one part for each other rank
+// of the node, or one for each top-k column if the rows are expanded.
 struct Ring {
-  byte* base;  // In our own window.
+  byte* base;  // In this rank's window.
   Divisor slots;
   int parts;
   int part_stride;
@@ -63,13 +79,17 @@ struct Ring {
   }
 };
 
-// A stage is room for one packet in shared memory:  | header of each stage | data of each stage |
+// How a block's dynamic shared memory is divided into stages. A stage is room for one packet. Its header holds its
+// barriers and, in a pipeline, its metadata.
+//
+//   | header of each stage | data of each stage |
 struct StageLayout {
   static constexpr int kHeaderBytes = 32;
 
   int count;
   int stride;
 
+  // The most stages that fit. Aligning the data to a cache line can cost one of them.
   static int how_many_fit(int shared_bytes, int stride) {
     const int count = shared_bytes / (kHeaderBytes + stride);
     return StageLayout{count, stride}.bytes() <= shared_bytes ? count : count - 1;

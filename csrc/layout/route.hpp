@@ -1,57 +1,68 @@
-// A route says who gets which token. The routing kernels write it once; dispatch and combine both follow it.
+// A route says which ranks get each token, and in which output rows. The count and place kernels write it once, and
+// dispatch and combine both follow it.
 //
-// A rank's entries are the tokens that pass through its ring. They are all of its own, and across nodes also
-// those that enter its node through it, sorted by (token, source).
+// A rank's entries are the tokens that pass through its ring. On one node they are exactly its own tokens. Across nodes
+// they also include the tokens that enter its node with it as their gateway, and are sorted by (token, source).
 #pragma once
 
 #include "layout/control.hpp"
 
 namespace deep_ep {
 
+// A route's totals on this rank.
 struct alignas(kVectorBytes) RouteSummary {
-  uint64_t id;              // The call that made it.
-  int32_t rows;             // Received from all ranks, our own included.
-  int32_t receive_entries;  // Received from other ranks' rings.
-  int32_t entries;
+  uint64_t id;              // The number of the call that made the route.
+  int32_t rows;             // The tokens received from all ranks, including this one.
+  int32_t receive_entries;  // How many of those come through another rank's ring.
+  int32_t entries;          // Across nodes only: the entries of this rank's ring.
 };
 
-// Where on our node one of our entries goes.
+// Where one of this rank's entries goes within the node.
 struct alignas(8) SendEntry {
-  RankSet ranks;    // By seat.
-  int32_t own_row;  // Its row in our own output, if `ranks` has us. It gets there without passing through a ring.
+  RankSet ranks;  // The destinations, by local rank.
+  // The entry's row in this rank's own output, if `ranks` includes this rank. That copy bypasses the ring.
+  int32_t own_row;
 };
 
-// One row from another rank's ring. Arrivals are sorted by (token, source), the order in which every rank works:
-// whatever one item waits for comes earlier in that order, so the earliest unfinished item can always go on.
+// One row that this rank receives through another rank's ring.
+//
+// Receive entries are sorted by (token, source), and every rank works in that order. This prevents deadlock: whatever
+// an item waits for comes earlier in the order, so the earliest unfinished item can always go on.
 struct alignas(kVectorBytes) ReceiveEntry {
-  int32_t entry;
-  int32_t local_rank;
-  int32_t row;
-  int32_t source;
+  int32_t entry;       // The token's entry in that ring.
+  int32_t local_rank;  // The ring's owner.
+  int32_t row;         // The token's compact row in this rank's output.
+  int32_t source;      // The rank that dispatched the token.
 };
 
-// Across nodes: where one of our own tokens goes,
+// Across nodes only: the ranks and nodes that one of this rank's own tokens goes to.
 struct Destinations {
   GroupSet ranks;
   RankSet nodes;
 };
 
-// and where one of our entries comes from.
+// Across nodes only: where one of this rank's entries comes from.
 struct alignas(8) EntrySource {
-  int32_t token;
-  int32_t link;
+  int32_t token;  // The token's index on its source.
+  int32_t link;   // The source's link on this rank.
 };
 
+// A view of a route's arrays, which Python allocates. The size of the outbound allocation follows from the number of
+// tokens. The size of the inbound allocation depends on how many tokens arrive.
+//
+//               one node                                across nodes
+//   outbound    | RouteSummary | SendEntry[tokens] |    | RouteSummary | Destinations[tokens] |
+//   inbound     | ReceiveEntry[most_rows] |             | ReceiveEntry[most_rows] | SendEntry[most_entries] |
+//                                                         EntrySource[most_entries] |
 struct Route {
-  int tokens;                   // Our own.
-  int capacity;                 // Rows that the outputs have room for.
-  int most_rows, most_entries;  // That the route itself has room for.
+  int tokens;                   // The number of tokens that this rank dispatches.
+  int capacity;                 // The compact rows that the outputs have room for.
+  int most_rows, most_entries;  // The rows and entries that the route's own arrays have room for.
 
-  RouteSummary* summary;  // Followed by a Departure, or across nodes the Destinations, of each token.
-  ReceiveEntry*
-      receive_entries;     // [most_rows]. Across nodes followed by a Departure, and then an Origin, for each entry.
-  int32_t* rank_prefix;    // [ranks][ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
-  int32_t* source_tokens;  // [most_rows]: each row's token index on its source.
+  RouteSummary* summary;          // The start of the outbound allocation.
+  ReceiveEntry* receive_entries;  // The start of the inbound allocation.
+  int32_t* rank_prefix;           // [ranks][ranks]: element (i, j) counts the tokens that ranks 0 to i send to rank j.
+  int32_t* source_tokens;         // [most_rows]: each row's token index on its source.
 
   static size_t outbound_bytes(int tokens) {
     return sizeof(RouteSummary) + (kAcrossNodes ? sizeof(Destinations) : sizeof(SendEntry)) * tokens;
@@ -63,6 +74,7 @@ struct Route {
   __host__ __device__ bool has_room(int rows, int entries) const {
     return rows <= most_rows && entries <= most_entries;
   }
+  // The number of this rank's entries. `read` is the kernel's copy of `*summary`.
   __host__ __device__ int entries(const RouteSummary& read) const { return kAcrossNodes ? read.entries : tokens; }
   __host__ __device__ SendEntry* send_entries() const {
     return kAcrossNodes ? reinterpret_cast<SendEntry*>(receive_entries + most_rows)
@@ -74,12 +86,13 @@ struct Route {
   }
 };
 
-// One round of each source's bitmap, with the set bits numbered across all rounds.
+// The place kernel's working state: the current round of each source's bitmap, with prefix sums that give every set bit
+// its ordinal among all of that source's set bits.
 struct Numbering {
-  static constexpr int kTokens = kBitmapWords * kWarpSize;
+  static constexpr int kTokens = kBitmapWords * kWarpSize;  // The tokens that one round covers.
 
   uint32_t bits[kMaxRanks][kBitmapWords];
-  int earlier[kMaxRanks][kBitmapWords];  // Bits of the same source before this word.
+  int earlier[kMaxRanks][kBitmapWords];  // The source's set bits before this word, including those of earlier rounds.
 };
 
 }  // namespace deep_ep

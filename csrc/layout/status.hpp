@@ -1,5 +1,6 @@
-// What kernels tell the host, through mapped host memory that it can read without waiting for the GPU. Each record has
-// one field that is stored last, behind a fence, and makes the others valid.
+// The host status: what kernels tell the host through mapped host memory, which the host can read without waiting for
+// the GPU. In each record a kernel stores one field last, after a release fence. A host that sees that field can read
+// the others.
 #pragma once
 
 #include "layout/control.hpp"
@@ -8,25 +9,30 @@ namespace deep_ep {
 
 enum class Cause : uint32_t {
   kNone,
-  kTimeout,      // `ranks` did not answer.
-  kMismatch,     // `ranks` made another call than we did.
-  kOverflow,     // `rows` arrived, and the outputs have room for `capacity`.
-  kAbandoned,    // The host gave up the call.
-  kOverwritten,  // The caller has used the low-latency region, and not cleaned it.
+  kTimeout,      // `ranks` did not answer in time.
+  kMismatch,     // `ranks` made a different call from the reporter's.
+  kOverflow,     // `rows` rows were to arrive, but the outputs have room for only `capacity`.
+  kAbandoned,    // The host gave up on the call, for example after Ctrl-C.
+  kOverwritten,  // The caller wrote into the low-latency region and did not clean it afterwards.
 };
 
-// The first failure of a mode, after which its kernels only spoil their outputs.
+// The first failure of a mode. After it, that mode's kernels no longer wait for peers and only poison their outputs.
 struct Failure {
-  Cause cause;   // Stored last.
-  int reporter;  // The rank that noticed. If it is not us, `rows`, `capacity` and `theirs` are unknown.
-  int rank_block;
+  Cause cause;     // Stored last.
+  int reporter;    // The rank that noticed. If that is a peer, `rows`, `capacity` and `theirs` are not set.
+  int rank_block;  // The rank block that `ranks` refers to.
   RankSet ranks;
   int rows, capacity;
-  uint32_t abandon;  // Goes the other way: the host tells waiting kernels to stop.
-  Signature ours, theirs;
+  uint32_t abandon;        // The one field that the host writes for the kernels: nonzero tells them to stop waiting.
+  Signature ours, theirs;  // This rank's signature and, after a mismatch, that of the first of `ranks`.
 };
 
-// A number in one of the caller's tensors that makes no sense. The call went on, and wrote nothing out of bounds.
+// An invalid number in one of the caller's tensors. The call still finished, and wrote nothing out of bounds.
+//
+//   kNoSuchExpert     token `row` names expert `value`, but there are only `limit` experts
+//   kRepeatedExpert   token `row` names expert `value` more than once
+//   kNoSuchRow        row `row` of the source metadata names input row `value`, but the input has `limit` rows
+//   kTooManyRows      row `row` of the source metadata names `value` rows, but the token has `limit` local experts
 struct BadInput {
   enum Kind { kNoSuchExpert, kRepeatedExpert, kNoSuchRow, kTooManyRows };
 
@@ -35,16 +41,17 @@ struct BadInput {
   int64_t value;
 };
 
+// Holds one bad input at a time. Until the host has taken it, further bad inputs are not recorded.
 struct BadInputRecord {
-  uint32_t written;  // Stored last: how many records there have been.
-  uint32_t read;     // How many the host has taken. Until it catches up, further bad entries go unrecorded.
+  uint32_t written;  // Stored last: how many records kernels have written.
+  uint32_t read;     // How many records the host has taken.
   BadInput entry;
 };
 
-// What a dispatch is about to receive.
+// What a dispatch is about to receive. The count kernel writes it, so that the host can allocate the outputs.
 struct ReceiveCounts {
-  uint64_t request_id;  // Stored last: the number that the host gave to this dispatch.
-  int32_t rows, entries;
+  uint64_t request_id;    // Stored last: the number that the host gave to this dispatch.
+  int32_t rows, entries;  // As in RouteSummary.
   int32_t per_expert[kMaxLocalExperts];
 };
 

@@ -1,42 +1,47 @@
-// What kernels record about each call while a buffer is traced. tracing/ring.py reads the same layout.
+// What kernels record about each call while a buffer is traced. deep_ep/tracing/ring.py reads the same layout.
 //
 //   | TraceRing | CallRecord, Traffic with rank 0, with rank 1, ... | CallRecord, ... |
 //
-// Each mode has a ring, since the calls of one mode run in order. It is in device memory, where a kernel need not wait
-// for what it writes; a host thread copies it out.
+// Each mode has its own ring of records, because only the calls of one mode run in order. The ring is in device memory,
+// where a kernel need not wait for its writes. A host thread copies it out.
 #pragma once
 
 #include "layout/region.hpp"
 
 namespace deep_ep {
 
-// A low-latency call sends in its first span and receives in its second. In normal mode the first makes a route, if the
-// call does, and the second moves the rows.
+// The two timed parts of a call. A low-latency call sends in its first span and receives in its second. A normal-mode
+// call makes its route in the first, if it needs a new one, and moves the rows in the second.
 enum Span { kFirstSpan, kSecondSpan, kSpans };
 
+// What one call exchanged with one rank.
 struct Traffic {
-  float waited_ns;  // The longest that the call has waited for this rank.
-  uint32_t rows;    // Sent to it.
+  float waited_ns;  // The longest that the call has waited for that rank.
+  uint32_t rows;    // The rows sent to that rank.
 };
 
+// The record of one call. A Traffic for each rank of the group follows it in memory.
 struct CallRecord {
   uint64_t start_ns[kSpans], end_ns[kSpans];
   uint64_t call_number;
-  uint64_t busiest_expert;  // Its rows << 32 | its number on this rank
-  float waited_ns[kSpans];  // For the last of the peers.
+  uint64_t busiest_expert;  // rows << 32 | local expert, so that an atomic maximum finds the one with most rows.
+  float waited_ns[kSpans];  // How long each span waited for its slowest peer.
   uint32_t operation, tokens, row_bytes, failed;
-  uint32_t experts, expert_rows;  // On this rank, and the rows of them all. Only where tokens are routed.
+  // The number of local experts and their total rows. Only a call that routes tokens sets them.
+  uint32_t experts, expert_rows;
 
   __host__ __device__ static constexpr size_t bytes(int ranks) { return sizeof(CallRecord) + ranks * sizeof(Traffic); }
   __host__ __device__ Traffic& with(int rank) { return reinterpret_cast<Traffic*>(this + 1)[rank]; }
 };
 
+// The header of a ring, which kSlots records follow in memory.
 struct alignas(kLineBytes) TraceRing {
   static constexpr int kSlots = 1 << 14;
 
-  uint64_t calls;  // Records so far. The next is all zeros, so that any block can add to it.
-  uint64_t number_by_request[LowLatencyState::kRequests];  // Where a send leaves the number of its record for its own
-                                                           // receive.
+  // The number of records so far. The next record is kept zeroed, so that any block can add to it at once.
+  uint64_t calls;
+  // By request id: a low-latency send leaves the number of its record here for the matching receive.
+  uint64_t number_by_request[LowLatencyState::kRequests];
 
   __host__ __device__ CallRecord& record(uint64_t number, int ranks) {
     return *reinterpret_cast<CallRecord*>(reinterpret_cast<byte*>(this + 1) +

@@ -1,8 +1,11 @@
-// A window is the one allocation that a rank shares with its peers. Every rank's has the same layout, so an address in
-// our own window names the same place in theirs.
+// The layout of a window, which is the one allocation that a rank shares with its peers. All windows of a group have
+// the same layout, so an address in this rank's window also identifies the same place in a peer's.
 //
 //   one node:      | Control |               ring: num_nvl_bytes | region: num_rdma_bytes |
-//   across nodes:  | Control | LinkControl | ring                | region                 | Links | staging |
+//   across nodes:  | Control | LinkControl | ring                | region                 | Links | staging areas |
+//
+// Normal mode moves rows through the ring (ring.hpp) and the links (links.hpp). Low-latency mode uses the region and
+// the staging areas (region.hpp).
 #pragma once
 
 #include "layout/links.hpp"
@@ -10,7 +13,8 @@
 namespace deep_ep {
 
 struct WindowLayout {
-  // Smaller allocations may share a page, and CUDA IPC would share all of that page.
+  // A window is a whole number of pages. A smaller allocation may share its page with others, and CUDA IPC would expose
+  // all of that page.
   static constexpr size_t kPageBytes = 2 << 20;
   static constexpr size_t kAlignment = 4096;
 
@@ -18,11 +22,12 @@ struct WindowLayout {
 
   static WindowLayout of(size_t nvl_bytes, size_t rdma_bytes, bool low_latency, int ranks, int most_links) {
     if (!kAcrossNodes) return {nvl_bytes, rdma_bytes, 0, 0};
-    // Size hints allow for the core module's ledger. The rest of a larger one is made up for past the caller's view.
+    // Size hints allow for the core module's low-latency state. The nvshmem module's state is larger, so the region
+    // grows by the difference, beyond the `num_rdma_bytes` that the caller sees.
     const size_t region_bytes = rdma_bytes + LowLatencyState::kBytes - LowLatencyState::kHintedBytes;
-    const bool stages = low_latency && rdma_bytes > LowLatencyState::kHintedBytes;
+    const bool has_staging = low_latency && rdma_bytes > LowLatencyState::kHintedBytes;
     return {nvl_bytes, region_bytes, nvl_bytes ? Links::bytes(most_links) : 0,
-            stages ? Region::staging_bytes(region_bytes, ranks) : 0};
+            has_staging ? Region::staging_bytes(region_bytes, ranks) : 0};
   }
 
   static constexpr size_t ring_offset() {

@@ -1,4 +1,5 @@
-// Instantiates the kernels. A module's .cu file includes this after its network.
+// Instantiates the kernels, and defines the tables that host/kernels.hpp declares. A module's .cu file includes this
+// after its definition of transport/network.cuh.
 #pragma once
 
 #include "host/kernels.hpp"
@@ -19,6 +20,7 @@ static Kernel<Params> kernel(void (*plain)(Params), void (*traced)(Params) = nul
   return {reinterpret_cast<const void*>(plain), reinterpret_cast<const void*>(traced ? traced : plain)};
 }
 
+// Instantiates a kernel twice: without and with tracing, which is its first template parameter.
 #define DEEP_EP_TRACEABLE(name, ...) kernel(name<false, ##__VA_ARGS__>, name<true, ##__VA_ARGS__>)
 
 template <class Placement>
@@ -48,6 +50,7 @@ const LowLatencyKernels kLowLatencyKernels = {
 
 #undef DEEP_EP_TRACEABLE
 
+// Waits until this rank's puts have landed. Launched as one warp.
 __global__ void drain_kernel(DrainParams) { network::quiet(); }
 
 const Kernel<DrainParams> kDrainKernel = kernel(drain_kernel);

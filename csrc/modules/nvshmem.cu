@@ -1,6 +1,6 @@
-// The nvshmem module's kernels: the same, with NVSHMEM to reach other nodes.
+// The nvshmem module's kernels. They have the same sources as the core module's, and reach other nodes through NVSHMEM.
 #include "transport/nvshmem.cuh"
-// The network comes first.
+// The network's definition must be included before the kernels.
 #include "modules/kernels.cuh"
 
 namespace deep_ep {

@@ -1,16 +1,19 @@
-// How a rank reaches those whose windows it has not mapped. Each module includes one definition of these functions.
+// The interface through which a rank reaches the ranks whose windows it has not mapped. Each module includes one
+// definition of these functions: nvshmem.cuh or no_network.cuh.
 //
-// They promise what NVSHMEM does on a real network, and no more:
+// The functions promise what NVSHMEM promises on a real network, and no more:
 //
-//   - Addresses are in our own window, and name the same place in the target's. A put's source must be there too.
+//   - A target address is given in this rank's window, and names the same place in the target's window. A put's
+//     source must be in this rank's window too.
 //   - A put returns at once, and may read its source at any time until its signal has been seen.
-//   - Its signal lands after its own bytes. Nothing else is ordered: not even two signals to one word.
+//   - A put's signal lands after that put's bytes. Nothing else is ordered, not even two signals to the same word.
 #pragma once
 
 #include "layout/basics.hpp"
 
 namespace deep_ep::network {
 
+// An update of a 64-bit flag on the target.
 struct Signal {
   enum Update { kSet, kAdd };
 
@@ -19,20 +22,23 @@ struct Signal {
   Update update = kSet;
 };
 
-// Whoever wrote the source must have released it to the caller, and the caller to the system.
+// Put-with-signal, called by a whole warp or by one thread. The network card reads the source, so the threads that
+// wrote it must have synchronized with the caller, and the caller must then have made a system-scope release fence.
 __device__ void put_by_warp(void* to, const void* from, int bytes, Signal signal, int pe);
 __device__ void put_by_thread(void* to, const void* from, int bytes, Signal signal, int pe);
 
-// By one thread.
+// Sends a signal without data. Called by one thread.
 __device__ void signal(Signal signal, int pe);
 
-// What this rank has sent so far lands on each target before what the warp sends it next.
+// Whatever this rank has sent so far lands on each target before anything that the warp sends to it afterwards. Called
+// by a whole warp.
 __device__ void fence();
 
-// What the warp has sent so far has landed, so its sources are free.
+// Waits until everything that the warp has sent has landed, so that the sources can be reused. Called by a whole warp.
 __device__ void quiet();
 
-// Called between the polls of every wait, for a network that does not move by itself.
+// Called by the waiting warp between the polls of every wait. It lets a network that makes no progress by itself, such
+// as the one in tests/strict, deliver puts.
 __device__ void progress();
 
 }  // namespace deep_ep::network

@@ -1,4 +1,4 @@
-// The core module's network. There every rank is mapped, so nothing is ever sent.
+// The core module's definition of network.cuh. In that module every rank is mapped, so nothing is ever sent.
 #pragma once
 
 #include "transport/network.cuh"

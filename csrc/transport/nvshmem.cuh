@@ -1,4 +1,5 @@
-// The network, through NVSHMEM's public device API. Each of its calls expands to a page of code, so none is inlined.
+// The definition of network.cuh on NVSHMEM's public device API. Each NVSHMEM call expands to a lot of code, so the
+// wrappers are not inlined.
 #pragma once
 
 #include <nvshmem.h>
@@ -25,7 +26,8 @@ __device__ __noinline__ void signal(Signal signal, int pe) {
   nvshmemx_signal_op(signal.word, signal.value, operation(signal), pe);
 }
 
-// Both of these act for one thread, and cover those that it has met at a barrier.
+// One thread calls nvshmem_fence or nvshmem_quiet. The call also covers the threads that have synchronized with that
+// thread, so the first __syncwarp extends it to the whole warp. The second holds the other lanes until it is done.
 __device__ __noinline__ void fence() {
   __syncwarp();
   if (lane() == 0) nvshmem_fence();

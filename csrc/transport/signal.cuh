@@ -1,4 +1,5 @@
-// Flags are always pushed into the waiter's window: nobody spins on a peer's memory.
+// Setting flags on other ranks. A flag is always pushed into the window of the rank that waits for it, so that no rank
+// polls a peer's memory. A signal orders nothing by itself: to publish data, call release_writes first.
 #pragma once
 
 #include "device/memory.cuh"
@@ -8,31 +9,32 @@
 
 namespace deep_ep {
 
-// Within our node, by seat:
+// These functions reach the ranks of this node, and take local ranks.
 
-// By one thread. Sets our word of `flags` on rank `to`.
+// Sets this rank's flag in `flags` on rank `to`. Called by one thread.
 __device__ inline void signal_rank(const Peers& peers, Flags& flags, int to, uint64_t value) {
   store_relaxed(peers.at(to, &flags.from[peers.rank]), value);
 }
 
-// Sets our word of `flags` on each rank in `to`. It orders nothing, which is enough to hand a slot back: by then its
-// contents are in shared memory, where no later write to the slot can change them.
+// Sets this rank's flag in `flags` on each rank in `to`. Called by a whole warp. Handing a slot back needs no fence: by
+// then the slot's contents are in shared memory, where a later write to the slot cannot change them.
 __device__ inline void signal(const Peers& peers, Flags& flags, RankSet to, uint64_t value) {
   if (to.has(lane())) signal_rank(peers, flags, lane(), value);
 }
 
-// Whoever sees a signal or put that follows this also sees what the warp wrote, and what its block wrote before their
-// last __syncthreads.
+// A release fence, called by a whole warp. Whoever sees a later signal or put of the warp also sees what the warp has
+// written, and what its block wrote before the last __syncthreads.
 __device__ inline void release_writes() {
   __syncwarp();
   fence_release();
 }
 
-// Anywhere in the group, by rank:
+// These functions reach any rank, and take ranks of the group.
 
+// The rank that this lane stands for in a rank block.
 __device__ inline int lane_rank(int rank_block) { return rank_block * kWarpSize + lane(); }
 
-// By a block of 32 warps, which take a rank each.
+// Calls `work(rank)` for every rank of the group, with one warp for each rank. Called by a whole block of 32 warps.
 template <class Work>
 __device__ void for_each_rank(const Group& group, Work work) {
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
@@ -40,7 +42,8 @@ __device__ void for_each_rank(const Group& group, Work work) {
   }
 }
 
-// By one thread. The network may reorder two values of one word, so the first must be known to have landed.
+// Sets the flag at `word` on rank `to`. Called by one thread. The network may reorder two signals to the same word, so
+// the caller must know that the previous one has landed.
 __device__ inline void signal_word(const Group& group, uint64_t* word, int to, uint64_t value) {
   if (group.is_mapped(to)) {
     store_relaxed(group.at(to, word), value);
@@ -49,6 +52,7 @@ __device__ inline void signal_word(const Group& group, uint64_t* word, int to, u
   }
 }
 
+// Sets this rank's flag in `flags` on each rank in `to`, a subset of `rank_block`. Called by a whole warp.
 __device__ inline void signal(const Group& group, GroupFlags& flags, int rank_block, RankSet to, uint64_t value) {
   if (to.has(lane())) signal_word(group, flags.from(group.rank()), lane_rank(rank_block), value);
 }

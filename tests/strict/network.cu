@@ -1,8 +1,9 @@
-// The nvshmem module's kernels, on a network that keeps NVSHMEM's promises and does nothing else that might help.
+// The nvshmem module's kernels on a test network that keeps NVSHMEM's promises and gives no other guarantee.
 //
-// On one GPU, NVSHMEM turns a put into an immediate copy. Here a put is only noted, on a stack that its sender and its
-// target share. It is carried out, and its source read, when the target has to wait or the sender asks for quiet; and
-// then the newest goes first. A put from outside the symmetric heap is dropped. NVSHMEM only provides the memory.
+// On one GPU, NVSHMEM turns a put into an immediate copy, which hides ordering bugs. Here a put is only recorded, on a
+// stack that its sender and its target share. It is carried out, and its source is read, when the target has to wait,
+// the sender calls quiet, or the stack is full. The newest put is then delivered first. A put from outside the
+// symmetric heap is dropped. NVSHMEM only provides the memory.
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
@@ -12,19 +13,22 @@
 
 namespace deep_ep::network {
 
-// Ignoring a call is the same as deleting it from the kernels.
+// A promise that a test can make the network break. Ignoring fence or quiet has the same effect as deleting those calls
+// from the kernels. kSignalApart sends a put's signal separately, so that it can overtake the bytes.
 enum Fault { kNone, kNoFence, kNoQuiet, kSignalApart };
 
+// Counts this rank's traffic. `refused` counts the puts that were dropped for an address outside the symmetric heap.
 struct Meter {
   unsigned long long puts, bytes, signals, refused;
 };
 
-// Places are given from the start of the stacks, which is the same on every rank.
-struct Parcel {
+// A put or signal that has not been delivered yet. Addresses are stored as offsets from `stacks`, because offsets in
+// the symmetric heap are the same on every rank.
+struct Message {
   ptrdiff_t to, from, word;
   uint64_t value;
   int bytes;
-  int epoch;  // The sender's fences so far.
+  int epoch;  // How many fences the sender had made before this message.
   Signal::Update update;
   bool has_signal;
 };
@@ -33,30 +37,32 @@ struct Stack {
   static constexpr int kDepth = 1024;
 
   uint32_t lock, count;
-  Parcel parcels[kDepth];
+  Message messages[kDepth];
 };
 
-__device__ Stack* stacks;  // By sender, on the target.
+__device__ Stack* stacks;  // In the symmetric heap. Each target holds one stack for each sender.
 __device__ Fault fault;
 __device__ Meter meter;
 __device__ int fences;
 
-class Wire {
+// The undelivered messages from one sender to one target. A single thread on either rank may call these functions.
+class Connection {
  public:
-  __device__ Wire(int sender, int target)
-      : there_(static_cast<byte*>(nvshmem_ptr(stacks, sender))),
-        here_(static_cast<byte*>(nvshmem_ptr(stacks, target))),
-        stack_(reinterpret_cast<Stack*>(here_)[sender]) {}
+  __device__ Connection(int sender, int target)
+      : sender_base_(static_cast<byte*>(nvshmem_ptr(stacks, sender))),
+        target_base_(static_cast<byte*>(nvshmem_ptr(stacks, target))),
+        stack_(reinterpret_cast<Stack*>(target_base_)[sender]) {}
 
-  __device__ void push(const Parcel& parcel) {
+  __device__ void push(const Message& message) {
     while (!try_locked([&] {
       if (stack_.count == Stack::kDepth) deliver_one();
-      stack_.parcels[stack_.count++] = parcel;
+      stack_.messages[stack_.count++] = message;
     })) {
     }
   }
 
-  __device__ void nudge() {
+  // Never waits: it does nothing if the stack is empty or locked.
+  __device__ void try_deliver_one() {
     if (load_relaxed(&stack_.count) == 0) return;
     try_locked([&] {
       if (stack_.count != 0) deliver_one();
@@ -71,6 +77,8 @@ class Wire {
   }
 
  private:
+  // Runs `work` under the stack's lock, or returns false if the lock is taken. The first fence acquires the previous
+  // holder's writes, and the second releases this holder's.
   template <class Work>
   __device__ bool try_locked(Work work) {
     if (load_relaxed(&stack_.lock) || atomicCAS_system(&stack_.lock, 0, 1)) return __nanosleep(200), false;
@@ -81,18 +89,18 @@ class Wire {
     return true;
   }
 
-  // The newest parcel that no fence holds back.
+  // Delivers the newest message that no fence holds back, which is the newest of the oldest epoch.
   __device__ void deliver_one() {
     int at = --stack_.count;
-    while (stack_.parcels[at].epoch != stack_.parcels[0].epoch) --at;
-    const Parcel parcel = stack_.parcels[at];
-    for (; at < stack_.count; ++at) stack_.parcels[at] = stack_.parcels[at + 1];
+    while (stack_.messages[at].epoch != stack_.messages[0].epoch) --at;
+    const Message message = stack_.messages[at];
+    for (; at < stack_.count; ++at) stack_.messages[at] = stack_.messages[at + 1];
 
-    copy(here_ + parcel.to, there_ + parcel.from, parcel.bytes);
-    if (!parcel.has_signal) return;
-    __threadfence_system();
-    auto* word = reinterpret_cast<unsigned long long*>(here_ + parcel.word);
-    parcel.update == Signal::kAdd ? atomicAdd_system(word, parcel.value) : atomicExch_system(word, parcel.value);
+    copy(target_base_ + message.to, sender_base_ + message.from, message.bytes);
+    if (!message.has_signal) return;
+    __threadfence_system();  // The signal must land after the bytes.
+    auto* word = reinterpret_cast<unsigned long long*>(target_base_ + message.word);
+    message.update == Signal::kAdd ? atomicAdd_system(word, message.value) : atomicExch_system(word, message.value);
   }
 
   __device__ static void copy(byte* __restrict__ to, const byte* __restrict__ from, int bytes) {
@@ -103,11 +111,11 @@ class Wire {
     for (int i = vectors * kVectorBytes; i < bytes; ++i) to[i] = from[i];
   }
 
-  byte *there_, *here_;
+  byte *sender_base_, *target_base_;
   Stack& stack_;
 };
 
-__device__ ptrdiff_t place(const void* address) {
+__device__ ptrdiff_t offset_of(const void* address) {
   return static_cast<const byte*>(address) - reinterpret_cast<const byte*>(stacks);
 }
 
@@ -124,11 +132,12 @@ __device__ __noinline__ void put_by_thread(void* to, const void* from, int bytes
   atomicAdd(bytes ? &meter.puts : &meter.signals, 1);
   atomicAdd(&meter.bytes, bytes);
 
-  Wire wire(nvshmem_my_pe(), pe);
-  Parcel parcel{place(to), place(from), place(signal.word), signal.value, bytes, atomicAdd(&fences, 0), signal.update};
-  if (fault == kSignalApart && bytes) wire.push(parcel), parcel.bytes = 0;
-  parcel.has_signal = true;
-  wire.push(parcel);
+  Connection connection(nvshmem_my_pe(), pe);
+  Message message{offset_of(to), offset_of(from),       offset_of(signal.word), signal.value,
+                  bytes,         atomicAdd(&fences, 0), signal.update};
+  if (fault == kSignalApart && bytes) connection.push(message), message.bytes = 0;
+  message.has_signal = true;
+  connection.push(message);
 }
 
 __device__ __noinline__ void put_by_warp(void* to, const void* from, int bytes, Signal signal, int pe) {
@@ -147,15 +156,17 @@ __device__ __noinline__ void fence() {
 
 __device__ __noinline__ void quiet() {
   __syncwarp();
-  for (int pe = lane(); pe < nvshmem_n_pes() && fault != kNoQuiet; pe += kWarpSize) Wire(nvshmem_my_pe(), pe).drain();
+  for (int pe = lane(); pe < nvshmem_n_pes() && fault != kNoQuiet; pe += kWarpSize)
+    Connection(nvshmem_my_pe(), pe).drain();
   __syncwarp();
 }
 
 __device__ __noinline__ void progress() {
-  for (int pe = lane(); pe < nvshmem_n_pes(); pe += kWarpSize) Wire(pe, nvshmem_my_pe()).nudge();
+  for (int pe = lane(); pe < nvshmem_n_pes(); pe += kWarpSize) Connection(pe, nvshmem_my_pe()).try_deliver_one();
   __syncwarp();
 }
 
+// Makes one put from any address, so that a test can check that a source outside the symmetric heap is refused.
 __global__ void put_kernel(const void* from) {
   put_by_thread(stacks, from, 16, {reinterpret_cast<uint64_t*>(stacks)}, 0);
 }
@@ -173,7 +184,7 @@ void join_network() {
   check(cudaDeviceSynchronize(), "set up the strict network");
 }
 
-// The tests' controls. Each waits for the GPU, and returns CUDA's status.
+// The tests call these functions through ctypes. Each waits for the GPU, and returns CUDA's status.
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -183,7 +194,7 @@ int set_fault(network::Fault fault) {
   return cudaDeviceSynchronize();
 }
 
-// Also resets it.
+// Copies the meter to the host, and resets it.
 int read_meter(network::Meter* meter) {
   const network::Meter zero{};
   cudaDeviceSynchronize();
