@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from deep_ep import Buffer, Config, ElasticBuffer
-from deep_ep.bench.stopwatch import Stopwatch
-from deep_ep.cli.launch import add_ranks_option, launch
+from deep_ep.tools.bench.stopwatch import Stopwatch
+from deep_ep.tools.commands.launch import add_ranks_option, launch
 
 TOKENS, HIDDEN, EXPERTS_PER_RANK, TOPK = 4096, 7168, 32, 8
 

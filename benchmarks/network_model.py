@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from deep_ep import Buffer, Config
-from deep_ep.backends.native import loader
+from deep_ep._backends.native import loader
 
 
 class Traffic(NamedTuple):
@@ -28,7 +28,7 @@ def normal(remote_ranks: int, sent: float, answered: float, packet_bytes: int) -
     return Traffic(
         remote_ranks + sent,
         answered,
-        remote_ranks * loader.nvshmem().message_bytes(1, 1)["hello"] + sent * packet_bytes,
+        remote_ranks * loader.nvshmem().message_bytes(1, 1)["header"] + sent * packet_bytes,
     )
 
 
@@ -36,13 +36,13 @@ def routing(ranks: int, remote_ranks: int, remote_nodes: int, local_experts: int
     """What a dispatch without a handle adds: a tally and a hello for each rank, and its bitmaps through a gateway."""
     sizes = loader.nvshmem().message_bytes(ranks, local_experts)
     rounds = math.ceil(most_tokens / sizes["bitmap_tokens"])
-    per_rank = sizes["tally"] + sizes["hello"] + rounds * sizes["bitmap"]
+    per_rank = sizes["counts"] + sizes["header"] + rounds * sizes["bitmap"]
     return Traffic(2 * remote_ranks + rounds * remote_nodes, 0, remote_ranks * per_rank)
 
 
 def low_latency(remote_ranks: int, rows: float, row_bytes: int, header_bytes: int = 0) -> Traffic:
     """A hello for each rank, in a dispatch also its counts and records, and the rows."""
-    per_rank = loader.nvshmem().message_bytes(1, 1)["hello"] + header_bytes
+    per_rank = loader.nvshmem().message_bytes(1, 1)["header"] + header_bytes
     return Traffic(remote_ranks * (1 + bool(header_bytes)) + rows, 0, remote_ranks * per_rank + rows * row_bytes)
 
 
@@ -70,7 +70,7 @@ def _report(ranks: int, options: argparse.Namespace) -> None:
         ),
         "combine": normal(remote, crossings, crossings, 2 * hidden),
         "low_latency_dispatch": low_latency(
-            remote, decoding * remote * reached(local), puts["message"], puts["header"]
+            remote, decoding * remote * reached(local), puts["message"], puts["routing"]
         ),
         "low_latency_combine": low_latency(remote, decoding * topk * remote / ranks, 2 * hidden),
     }

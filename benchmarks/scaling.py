@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
-from deep_ep.bench.stopwatch import Stopwatch
-from deep_ep.cli.launch import add_ranks_option, launch
+from deep_ep.tools.bench.stopwatch import Stopwatch
+from deep_ep.tools.commands.launch import add_ranks_option, launch
 
 TOPK, LOCAL_EXPERTS = 8, 32
 

@@ -1,9 +1,10 @@
 import dataclasses
+import os
 
 import pytest
 import torch
 
-from deep_ep.backends.native import loader
+from deep_ep._backends.native import loader
 from tests import strict
 from tests.pool import PLATFORMS, Pools
 
@@ -43,6 +44,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def outside_the_repository(tmp_path_factory):
+    """A Python that a test starts looks for deep_ep in the current folder first, and must find the installed one."""
+    before = os.getcwd()
+    os.chdir(tmp_path_factory.mktemp("cwd"))
+    yield
+    os.chdir(before)
 
 
 @pytest.fixture(scope="session")

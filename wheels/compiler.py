@@ -24,7 +24,7 @@ from wheels.variants import Variant
 ROOT = Path(__file__).resolve().parents[1]
 CSRC = ROOT / "csrc"
 OBJECTS = ROOT / "build" / "objects"
-VERSION: str = runpy.run_path(str(ROOT / "src/deep_ep/version.py"))["__version__"]
+VERSION: str = runpy.run_path(str(ROOT / "deep_ep/version.py"))["__version__"]
 NVSHMEM_LICENCE = "NVSHMEM-LICENSE.txt"  # Beside the module that has a part of NVSHMEM linked in.
 
 # Every other .cpp file is in both modules.

@@ -11,7 +11,7 @@ namespace deep_ep {
 // returns false. Called by a whole warp. `counter` must be 0 when the kernel starts.
 template <class Work>
 __device__ void for_each_claim(uint32_t* counter, unsigned count, Work work) {
-  const auto claim = [counter] { return lane() == 0 ? take_number(counter) : 0; };
+  const auto claim = [counter] { return lane() == 0 ? fetch_increment(counter) : 0; };
   for (unsigned index = from_lane(0, claim()); index < count;) {
     const unsigned next = claim();  // Claiming one item ahead hides the atomic's latency behind the work.
     if (!work(index)) return;

@@ -44,7 +44,7 @@ __device__ inline void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "
 
 // Adds one to a counter and returns the old value. The thread does not stall until it uses the result. The unusual
 // wrap-around limit keeps ptxas from turning this into a warp-aggregated `add`, which would stall at once.
-__device__ inline uint32_t take_number(uint32_t* counter) {
+__device__ inline uint32_t fetch_increment(uint32_t* counter) {
   uint32_t number;
   asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xfffffffe;" : "=r"(number) : "l"(counter));
   return number;
@@ -67,12 +67,12 @@ __device__ inline uint64_t compare_and_swap(uint64_t* at, uint64_t expected, uin
 }
 
 // An atomic maximum within one GPU. Like add_to, it returns nothing, so the thread does not wait for it.
-__device__ inline void raise_to(uint64_t* at, uint64_t value) {
+__device__ inline void atomic_max(uint64_t* at, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 
 // Floats are compared by their bits, so neither value may be negative.
-__device__ inline void raise_to(float* at, float value) {
+__device__ inline void atomic_max(float* at, float value) {
   asm volatile("red.relaxed.gpu.global.max.u32 [%0], %1;" ::"l"(at), "r"(__float_as_uint(value)) : "memory");
 }
 

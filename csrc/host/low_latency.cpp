@@ -65,7 +65,7 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
   if (kAcrossNodes) {
     const size_t workers = send.threads / kWarpSize - 1, staged = params.region.staged_rows();
     send.blocks.x = std::min<size_t>(send.blocks.x, staged / workers);
-    params.staged_laps = std::min<size_t>(staged / (send.blocks.x * workers), params.most_entries);
+    params.staged_rows_per_warp = std::min<size_t>(staged / (send.blocks.x * workers), params.most_entries);
   }
   const Grid receive =
       grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, limits_.sms, Params::kMaxReceiveWorkers);

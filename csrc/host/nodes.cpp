@@ -42,8 +42,8 @@ int Nodes::link(int source, int node) const {
 }
 
 Group Nodes::group(int rank, const std::vector<int>& pes, const std::vector<byte*>& windows) const {
-  const int home = node_of_.at(rank), nodes = members_.size();
-  const std::vector<int>& neighbours = members_[home];
+  const int own_node = node_of_.at(rank), nodes = members_.size();
+  const std::vector<int>& neighbours = members_[own_node];
   Group group{{local_rank_of_[rank], int(neighbours.size()), windows.at(rank)}};
   for (int neighbour : neighbours)
     group.peers.distances[local_rank_of_[neighbour]] = windows.at(neighbour) - windows[rank];
@@ -51,15 +51,15 @@ Group Nodes::group(int rank, const std::vector<int>& pes, const std::vector<byte
 
   Topology& topology = group.topology;
   topology.rank = rank, topology.size = ranks();
-  topology.node = home, topology.nodes = nodes;
-  topology.own_link = link(rank, home), topology.most_links = most_links();
+  topology.node = own_node, topology.nodes = nodes;
+  topology.own_link = link(rank, own_node), topology.most_links = most_links();
   std::copy(neighbours.begin(), neighbours.end(), topology.neighbour);
   for (int other = 0; other < ranks(); ++other) {
     topology.pe[other] = pes.at(other);
     topology.node_of[other] = node_of_[other];
     topology.local_rank_of[other] = local_rank_of_[other];
-    topology.gateway_local_rank[other] = local_rank_of_[gateway(other, home)];
-    if (gateway(other, home) != rank) continue;
+    topology.gateway_local_rank[other] = local_rank_of_[gateway(other, own_node)];
+    if (gateway(other, own_node) != rank) continue;
     topology.link_of[other] = topology.links;
     topology.source[topology.links++] = other;
   }

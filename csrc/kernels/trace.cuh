@@ -17,7 +17,7 @@ __device__ inline CallRecord& record_of(const Context& context, uint64_t record_
 
 // Extends a span to the current time, so that it ends with the last caller. Called by one thread.
 __device__ inline void record_end(CallRecord& record, Span span, bool failed) {
-  raise_to(&record.end_ns[span], now_ns());
+  atomic_max(&record.end_ns[span], now_ns());
   if (failed) record.failed = true;
 }
 
@@ -26,7 +26,7 @@ __device__ inline void record_row(CallRecord& record, int target) { add_to(&reco
 
 // Records that a local expert, one of `experts`, received `rows` rows. Called by one thread.
 __device__ inline void record_expert(CallRecord& record, int expert, int rows, int experts) {
-  raise_to(&record.busiest_expert, uint64_t(rows) << 32 | expert);
+  atomic_max(&record.busiest_expert, uint64_t(rows) << 32 | expert);
   add_to(&record.expert_rows, rows);
   record.experts = experts;
 }
@@ -70,12 +70,12 @@ class Stopwatch {
     CallRecord& record = record_of(context_, record_number_);
     if (begins_span_) record.start_ns[span_] = start_ns_;
     if (waited_ns_ == 0 || rank >= context_.group.size() || rank == context_.group.rank()) return;
-    raise_to(&record.with(rank).waited_ns, waited_ns_);
-    raise_to(&record.waited_ns[span_], waited_ns_);
+    atomic_max(&record.with(rank).waited_ns, waited_ns_);
+    atomic_max(&record.waited_ns[span_], waited_ns_);
   }
 
   // Ends the wait for one rank block: records it, and prepares the lanes for the next rank block.
-  __device__ void lap(int rank) { record_wait(rank), waited_ns_ = 0, late_ = false; }
+  __device__ void finish_rank_block(int rank) { record_wait(rank), waited_ns_ = 0, late_ = false; }
 
  private:
   const Context& context_;

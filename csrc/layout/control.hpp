@@ -78,7 +78,7 @@ struct Health {
 
 // Which ranks take part in low-latency calls. This state must survive the zeroing of the low-latency region, so it lies
 // outside the region.
-struct Membership {
+struct MaskState {
   GroupSet masked;  // The ranks that this rank neither sends to nor waits for.
   // A send counts its blocks in one of these two, to find the last one (kernels/low_latency/send.cuh).
   uint32_t begun_blocks;
@@ -94,7 +94,7 @@ struct Membership {
 struct Control {
   Progress progress;
   Health health;  // For normal mode. Low-latency mode keeps its own in the region.
-  Membership membership;
+  MaskState masks;
 
   // A rank can be one call, or one round of bitmaps, ahead of a peer that is still reading, but never two. So these
   // buffers come in pairs, indexed by the parity of the call or round.

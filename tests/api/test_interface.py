@@ -10,8 +10,9 @@ import pytest
 
 import deep_ep
 import deep_ep.utils
-from deep_ep import Buffer, Config, ElasticBuffer, settings
-from deep_ep.backends.native import loader
+from deep_ep import Buffer, Config, ElasticBuffer
+from deep_ep._backends.native import loader
+from deep_ep._common import settings
 from wheels import variants
 
 STREAMS = "previous_event=None, async_finish=False, allocate_on_comm_stream=False"

@@ -71,7 +71,7 @@ def test_fifty_buffers_come_and_go(rank):
     before, backends = free_bytes(), []
     for turn in range(50):
         buffer = rank.buffer(64 * MIB, explicitly_destroy=turn % 2 == 0)
-        backends.append(weakref.ref(buffer._backend))
+        backends.append(weakref.ref(buffer._endpoint.backend))
         dispatch(buffer, inputs)
         if buffer.explicitly_destroy:
             buffer.destroy()
@@ -97,7 +97,7 @@ def test_destroy_is_repeatable_and_final(rank):
 @on_ranks(2)
 def test_a_buffer_that_another_thread_drops_is_freed_with_the_next(rank):
     other, holder = rank.buffer(), [rank.buffer()]
-    backend = weakref.ref(holder[0]._backend)
+    backend = weakref.ref(holder[0]._endpoint.backend)
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
         threads.submit(holder.clear).result()
     assert backend() is not None
@@ -110,7 +110,7 @@ def test_destroy_after_a_timeout_needs_no_garbage_collection(rank):
     round_trip(rank, rank.buffer())
     buffer = rank.buffer(timeout=1)
     if rank.index == 0:
-        backend = weakref.ref(buffer._backend)
+        backend = weakref.ref(buffer._endpoint.backend)
         with contextlib.suppress(PeerTimeoutError):
             dispatch(buffer, Inputs(rank, Case()))
             pytest.fail("no peer has made that call")

@@ -5,20 +5,20 @@ from unittest import mock
 import pytest
 
 from deep_ep import MismatchError
-from deep_ep.mailbox import Mailbox
+from deep_ep._backends.point_to_point import PointToPoint
 from tests.cases import Case, round_trip
 from tests.low_latency_cases import Step, clean, make_buffer
 from tests.pool import Platform
 
 
-class UntaggedMailbox(Mailbox):
+class UntaggedPointToPoint(PointToPoint):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.has_tags = False
 
 
 def both_modes(rank):
-    with mock.patch("deep_ep.endpoint.Mailbox", UntaggedMailbox):
+    with mock.patch("deep_ep._runtime.endpoint.PointToPoint", UntaggedPointToPoint):
         buffer = make_buffer(rank, num_nvl_bytes=16 << 10)
         with pytest.raises(ValueError, match=r"enable_shrink.*needs a gloo group"):
             make_buffer(rank, enable_shrink=True)

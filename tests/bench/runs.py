@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from deep_ep import cli
-from deep_ep.bench import machine
+from deep_ep.tools.bench import machine
 
 SMALL = "--tokens 24 --hidden 256 --experts 12 --topk 3 --seconds 0.001"
 

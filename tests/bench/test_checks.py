@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deep_ep import Buffer, ElasticBuffer
-from deep_ep.bench.baseline import Baseline
+from deep_ep.tools.bench.baseline import Baseline
 from tests.bench.runs import bench
 
 
@@ -55,13 +55,13 @@ FAULTS = {
 
 
 def plant(fault, patch, rank):
-    owner, name, spoil, _ = FAULTS[fault]
+    owner, name, poison, _ = FAULTS[fault]
     method = getattr(owner, name)
 
     def faulty(self, *arguments, **options):
         result = method(self, *arguments, **options)
         if rank.index == 1:
-            spoil(result, *arguments)
+            poison(result, *arguments)
         return result
 
     patch.setattr(owner, name, faulty)
@@ -69,9 +69,9 @@ def plant(fault, patch, rank):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_on_one_rank_stops_all(world, fault):
-    owner, name, _, complaint = FAULTS[fault]
+    owner, name, _, message = FAULTS[fault]
     mode = "low-latency" if "low_latency" in name else "normal"
     words = f"--mode {mode} --interface {'elastic' if owner is ElasticBuffer else 'buffer'}"
     outcome = bench(world, words, prepare=functools.partial(plant, fault))
     last = outcome.err.splitlines()[-1]
-    assert (outcome.status, outcome.out) == (1, "") and "wrong result on rank 1" in last and complaint in last
+    assert (outcome.status, outcome.out) == (1, "") and "wrong result on rank 1" in last and message in last

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from deep_ep import cli
-from deep_ep.bench import machine
+from deep_ep.tools.bench import machine
 from tests.bench.runs import SMALL, Outcome, bench
 from tests.installed.test_demo import BACKEND, TORCHRUN, run
 
@@ -89,13 +89,13 @@ def test_it_draws_both_formats_and_replaces_only_its_own(world, tmp_path):
     assert all(f"<!-- {label} -->" in (tmp_path / "a.svg").read_text() for label in [*NORMAL, "copy limit"])
 
     (tmp_path / "photo.png").write_bytes(b"precious")
-    for name, complaint in (
+    for name, message in (
         ("photo.png", "is not such a plot"),
         ("a.gif", ".png or .svg"),
         ("no/a.png", "not a folder"),
     ):
         outcome = bench(world, "--plot", tmp_path / name)
-        assert outcome.status == 2 and complaint in outcome.err and outcome.err.count("\n") == 1
+        assert outcome.status == 2 and message in outcome.err and outcome.err.count("\n") == 1
     assert (tmp_path / "photo.png").read_bytes() == b"precious"
 
 
@@ -110,9 +110,9 @@ def test_it_draws_both_formats_and_replaces_only_its_own(world, tmp_path):
         ("--sms 100000", "--sms"),
     ],
 )
-def test_what_cannot_run_is_refused_before_anything_does(world, words, complaint):
+def test_what_cannot_run_is_refused_before_anything_does(world, words, message):
     outcome = bench(world, words)
-    assert outcome.status == 2 and complaint in outcome.err and outcome.err.count("\n") == 1
+    assert outcome.status == 2 and message in outcome.err and outcome.err.count("\n") == 1
 
 
 @pytest.mark.parametrize("words", ["--tokens 0", "--hidden 4k", "--sms 4,x", "--seconds -1", "--mode fast"])

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from deep_ep import Buffer
-from deep_ep.bench import machine
-from deep_ep.bench.results import Figure, recommend
-from deep_ep.bench.stopwatch import Stopwatch
+from deep_ep.tools.bench import machine
+from deep_ep.tools.bench.results import Figure, recommend
+from deep_ep.tools.bench.stopwatch import Stopwatch
 from tests.bench.runs import bench
 
 

@@ -70,7 +70,10 @@ def test_different_constructor_arguments(rank):
         pytest.raises(MismatchError, match="DEEP_EP_RANKS_PER_NODE: it is 1 on rank 0 and 2 on rank 1"),
     ):
         rank.buffer()
-    with mock.patch("deep_ep.topology.__version__", f"1.{rank.index}"), pytest.raises(MismatchError, match="version"):
+    with (
+        mock.patch("deep_ep._bootstrap.topology.__version__", f"1.{rank.index}"),
+        pytest.raises(MismatchError, match="version"),
+    ):
         rank.buffer()
     round_trip(rank, rank.buffer())
 

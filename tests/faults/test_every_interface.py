@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep import DeepEPError, ExpertIdError, MismatchError, PeerTimeoutError, nn
-from deep_ep.backends.native.window import Window
+from deep_ep._backends.native.window import Window
 from tests import elastic_cases, low_latency_cases
 from tests.cases import Case, Combination, Inputs, round_trip
 from tests.oracle import assert_identical
@@ -236,7 +236,7 @@ def test_one_rank_runs_out_of_memory_on_first_use(rank):
     """That is when the collective backend allocates."""
     user = warmed_up(rank, "normal")
     if rank.index == 1:
-        with mock.patch("deep_ep.backends.collective.workspace.Workspace.memory", side_effect=torch.OutOfMemoryError):
+        with mock.patch("deep_ep._backends.collective.workspace.Workspace.memory", side_effect=torch.OutOfMemoryError):
             fails_in_time(torch.OutOfMemoryError, None, user.run)
     else:
         assert fails_in_time(PeerTimeoutError, "rank 1", user.run).ranks == (1,)

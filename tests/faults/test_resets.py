@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deep_ep import ExpertIdError, MismatchError, PeerTimeoutError
-from deep_ep.backends.native import loader
+from deep_ep._backends.native import loader
 from tests.cases import Case, round_trip
 from tests.low_latency_cases import Step, clean, make_buffer
 from tests.pool import MIB, on_ranks

@@ -142,7 +142,7 @@ def test_a_window_that_is_dropped_during_a_capture_is_freed_after_it(rank, last_
     """The garbage collector does that, in whichever thread happens to start it."""
     gc.collect()
     other, holder = rank.buffer(), [rank.buffer()]
-    window = weakref.ref(holder[0]._backend.window.native)
+    window = weakref.ref(holder[0]._endpoint.backend.window.native)
     if last_user != "unused_buffer":
         round_trip(rank, holder[0])
     if last_user == "view":

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from deep_ep import DeepEPError, PeerTimeoutError
-from deep_ep.backends.native import ipc
+from deep_ep._bootstrap import ipc
 from tests.cases import Case
 from tests.low_latency_cases import Step, clean, make_buffer, mask_of
 from tests.pool import on_kernels, on_ranks
@@ -154,7 +154,7 @@ def test_a_full_size_step_needs_only_the_hinted_memory(rank):
     if rank.backend == "cuda":
         assert taken <= rank.size * (buffer.num_rdma_bytes + (4 << 20))
     else:  # NVSHMEM's heap grows in large steps.
-        assert buffer._backend.window.bytes <= 2 * buffer.num_rdma_bytes + (16 << 20)
+        assert buffer._endpoint.backend.window.bytes <= 2 * buffer.num_rdma_bytes + (16 << 20)
     Step(rank, Case(128, 7168, 8, 32), 128).run(buffer)
     torch.cuda.empty_cache()
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deep_ep import Config
-from deep_ep.backends.native.normal import NativeNormalMode
+from deep_ep._backends.native.normal import NativeNormalMode
 from tests.cases import ROUTINGS, Case, Combination, Inputs, dispatch, round_trip
 from tests.pool import on_kernels, on_ranks
 
@@ -15,10 +15,10 @@ SM86_SHARED_BYTES = 99 << 10
 
 def with_limits(buffer, **changes):
     """Has a buffer take the GPU for a smaller one. With no L2 cache, rings have one slot."""
-    window = buffer._backend.window
+    window = buffer._endpoint.backend.window
     limits = {name: getattr(window.limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
     window.limits = window.module.Limits(**limits | changes)
-    buffer._backend.normal = NativeNormalMode(window)
+    buffer._endpoint.backend.normal = NativeNormalMode(window)
     return buffer
 
 

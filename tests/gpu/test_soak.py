@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deep_ep
-from deep_ep.backends.native.window import Window, _View
+from deep_ep._backends.native.window import Window, _View
 from tests import oracle
 from tests.cases import ROUTINGS, Case, Combination, Inputs, round_trip
 from tests.elastic_cases import Batch

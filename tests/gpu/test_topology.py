@@ -56,7 +56,7 @@ def test_without_peer_access_the_collective_backend_takes_over(rank):
         if rank.index == 1:
             raise RuntimeError("peer access is not supported")
 
-    with mock.patch("deep_ep.backends.native.window.Window.open", refuse):
+    with mock.patch("deep_ep._backends.native.window.Window.open", refuse):
         with pytest.raises(DeepEPError, match=r"rank 1: peer access.*backend=\"collective\""):
             rank.buffer(backend="cuda")
         with pytest.warns(UserWarning, match="collective backend.*rank 1"):

@@ -65,9 +65,9 @@ if __name__ == "__main__":
         (["--ranks", "3"], {"RANK": "0", "WORLD_SIZE": "2"}, "--ranks is 3, but this torchrun job has 2"),
     ],
 )
-def test_bad_usage_is_one_line(tmp_path, arguments, environment, complaint):
+def test_bad_usage_is_one_line(tmp_path, arguments, environment, message):
     result = run(tmp_path, sys.executable, "-m", "deep_ep", "demo", *arguments, **environment)
-    assert result.returncode == 2 and complaint in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
 
 
 @pytest.mark.gpu

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import deep_ep
-from deep_ep import cli, diagnosis
-from deep_ep.backends.native import loader
+from deep_ep import cli
+from deep_ep._backends.native import loader
+from deep_ep.tools import diagnosis
 
 A100 = {"name": "A100", "architecture": "sm80", "memory_bytes": 80 << 30, "peers": []}
 

@@ -4,8 +4,8 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from deep_ep import limits
-from deep_ep.backends.native import loader
+from deep_ep._backends.native import loader
+from deep_ep._common import limits
 
 GPUS = {"sm80": (108, 163 << 10, 40 << 20), "sm86": (82, 99 << 10, 6 << 20), "sm90": (132, 227 << 10, 50 << 20)}
 
@@ -45,10 +45,14 @@ def test_launches_fit_even_the_smallest_buffer(module, gpu, vectors, topk, scale
     for geometry, window in ((dispatch, for_dispatch), (combine, for_combine)):
         assert geometry.shared_bytes + 384 <= device.shared_bytes and geometry.threads <= 1024
         assert 0 < geometry.slots * geometry.slot_bytes <= window
-        assert (geometry.pieces - 1) * geometry.piece_bytes < row_bytes <= geometry.pieces * geometry.piece_bytes
-        assert geometry.piece_bytes <= 16 << 10 and 0 < geometry.link_bytes <= 1 << 20
+        assert (
+            (geometry.chunks_per_row - 1) * geometry.chunk_bytes
+            < row_bytes
+            <= geometry.chunks_per_row * geometry.chunk_bytes
+        )
+        assert geometry.chunk_bytes <= 16 << 10 and 0 < geometry.link_bytes <= 1 << 20
     assert dispatch.stages >= 2  # A stager and a puller.
-    assert min(combine.crew.values()) >= 1 and combine.crew["summers"] * 2048 >= combine.piece_bytes
+    assert min(combine.roles.values()) >= 1 and combine.roles["reducers"] * 2048 >= combine.chunk_bytes
 
 
 @hypothesis.seed(2)

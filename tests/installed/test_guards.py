@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import deep_ep
-from deep_ep import Buffer, NvshmemUnavailableError, settings, topology
-from deep_ep.backends import nvshmem
-from deep_ep.backends.native import loader
-from deep_ep.backends.nvshmem import network
+from deep_ep import Buffer, NvshmemUnavailableError
+from deep_ep._backends.native import loader
+from deep_ep._bootstrap import nvshmem, topology
+from deep_ep._bootstrap.nvshmem import network
+from deep_ep._common import settings
 from deep_ep.errors import SetupError
 from tests.cases import Case, Combination, Inputs, round_trip
 from tests.low_latency_cases import Step, clean, make_buffer, mask_of
@@ -83,7 +84,7 @@ def fake_addon(version=deep_ep.__version__, built_for=(3, 4, 5), library=(3, 4, 
 
 def on_two_hosts(rank):
     return [
-        mock.patch("deep_ep.meeting._current_gpu", lambda: f"GPU-{rank.index}"),
+        mock.patch("deep_ep._bootstrap.group._current_gpu", lambda: f"GPU-{rank.index}"),
         mock.patch("socket.gethostname", lambda: f"host-{rank.index % 2}"),
     ]
 
@@ -194,8 +195,8 @@ def test_ibgda_is_used_unless_the_library_has_outgrown_the_build(monkeypatch):
         ([0] + [1] * 16 + [2] * 16, "smallest node has 1 of the group's 33 ranks.*at least 2"),
     ],
 )
-def test_groups_past_the_limits_are_refused(node_of, complaint):
-    with pytest.raises(SetupError, match=complaint):
+def test_groups_past_the_limits_are_refused(node_of, message):
+    with pytest.raises(SetupError, match=message):
         nvshmem.check_nodes(node_of)
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import deep_ep
-from deep_ep.backends.native import loader
+from deep_ep._backends.native import loader
 from wheels import variants
 
 

@@ -122,6 +122,6 @@ def test_a_low_latency_token_crosses_to_a_rank_once(rank, nvlink):
 
     handle, traffic = measure(rank, lambda: step.dispatch(buffer))
     messages = int(step.memberships[rank.index][:, remote].sum())
-    assert traffic == model.low_latency(len(remote), messages, sizes["message"], sizes["header"])
+    assert traffic == model.low_latency(len(remote), messages, sizes["message"], sizes["routing"])
     rows = sum(int((step.indices[source] // 4 == rank.index).sum()) for source in remote)
     assert measure(rank, lambda: step.combine(buffer, handle))[1] == model.low_latency(len(remote), rows, 1024)

@@ -34,11 +34,11 @@ def test_an_object_is_reused_exactly_when_its_inputs_are_equal(tmp_path, monkeyp
         ("CUDA_HOME", os.devnull, "has no nvcc; set CUDA_HOME"),
     ],
 )
-def test_a_bad_setting_is_one_line(name, value, complaint):
+def test_a_bad_setting_is_one_line(name, value, message):
     program = "from wheels import backend; backend.get_requires_for_build_wheel()"
     options = {"cwd": compiler.ROOT, "env": os.environ | {name: value}, "capture_output": True, "text": True}
     result = subprocess.run([sys.executable, "-c", program], **options)
-    assert result.returncode == 1 and complaint in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
+    assert result.returncode == 1 and message in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
 
 
 def test_only_builds_with_the_module_fetch_nvshmem(monkeypatch):

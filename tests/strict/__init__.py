@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from deep_ep.backends.native import loader
+from deep_ep._backends.native import loader
 
 FAULTS = ("none", "no_fence", "no_quiet", "signal_apart")
 

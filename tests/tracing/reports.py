@@ -7,7 +7,7 @@ import json
 import numpy as np
 
 from deep_ep import cli
-from deep_ep.backends.signature import Operation
+from deep_ep._common.signature import Operation
 from deep_ep.tracing import format, ring
 
 

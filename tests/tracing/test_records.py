@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import deep_ep
-from deep_ep.backends.native import loader
-from deep_ep.backends.signature import Operation
+from deep_ep._backends.native import loader
+from deep_ep._common.signature import Operation
 from deep_ep.tracing import format, ring
 from deep_ep.tracing.writer import Writer
 from tests import elastic_cases, oracle
@@ -172,12 +172,12 @@ def test_nvtx_ranges(rank, tmp_path):
 @on_ranks(1)
 def test_settings_that_make_no_sense(rank, tmp_path):
     (tmp_path / "file").write_text("kept")
-    for value, complaint in [("1", "must name a folder"), (f"{tmp_path}/file", "no folder can be made")]:
-        with mock.patch.dict(os.environ, DEEP_EP_TRACE=value), pytest.raises(ValueError, match=complaint):
+    for value, message in [("1", "must name a folder"), (f"{tmp_path}/file", "no folder can be made")]:
+        with mock.patch.dict(os.environ, DEEP_EP_TRACE=value), pytest.raises(ValueError, match=message):
             rank.buffer()
     for value in ("", "0", "Off"):
         with mock.patch.dict(os.environ, DEEP_EP_TRACE=value):
-            assert rank.buffer()._backend.writer is None
+            assert rank.buffer()._endpoint.backend.writer is None
     with pytest.raises(TypeError, match="folder is None"), deep_ep.trace(None):
         pass
     with pytest.raises(ValueError, match="at most 200 characters"), deep_ep.trace(tmp_path, "x" * 201):

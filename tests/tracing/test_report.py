@@ -84,8 +84,8 @@ FLAWS = {
 
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_one_bad_file_gives_a_warning_and_a_report_on_the_rest(tmp_path, flaw):
-    spoil, warning = FLAWS[flaw]
-    spoil(simulate(tmp_path)[1])
+    poison, warning = FLAWS[flaw]
+    poison(simulate(tmp_path)[1])
     status, out, err = report(tmp_path, "--html", tmp_path / "out.html", "--perfetto", tmp_path / "out.json")
     assert status == 0 and "deep-ep: warning: " in err and warning in err
     assert "60 calls" in out and "for rank 2, which spends" in out and "repeats every 3 calls" in out

@@ -72,7 +72,7 @@ def ships_nvidias_licence(wheel: Wheel) -> Iterator[str]:
 
 @functools.cache
 def _common_interface() -> dict[str, str]:
-    return probe("interface", ROOT / "src")
+    return probe("interface", ROOT)
 
 
 def has_the_common_interface(wheel: Wheel) -> Iterator[str]:

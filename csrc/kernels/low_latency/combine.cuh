@@ -21,7 +21,7 @@ class RowSender {
                        const byte* row) {
     const Group& group = p.context.group;
     if (group.is_mapped(target)) return copy_vectors(group.at(target, slot), row, p.region.row_bytes);
-    if (rows_used_ == p.staged_laps) {
+    if (rows_used_ == p.staged_rows_per_warp) {
       network::quiet();  // Earlier puts must have read this warp's rows before they are overwritten.
       rows_used_ = 0;
     }

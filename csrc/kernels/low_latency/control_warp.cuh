@@ -7,7 +7,7 @@
 #pragma once
 
 #include "device/barrier.cuh"
-#include "kernels/low_latency/membership.cuh"
+#include "kernels/low_latency/masks.cuh"
 
 namespace deep_ep {
 
@@ -75,7 +75,7 @@ __device__ RankSet await_rank_block(const Context& context, int rank_block, uint
   };
   const RankSet late =
       spin(context.group.everyone_in(rank_block), since_ns, [&] { return watch.observe(ready()); }, give_up);
-  watch.lap(lane_rank(rank_block));
+  watch.finish_rank_block(lane_rank(rank_block));
   return late;
 }
 

@@ -56,7 +56,7 @@ __device__ inline LowLatencyCall await_free_phase(const Exchange& p, Stopwatch& 
       previous = load_relaxed(&state.calls);
       failed = load_relaxed(&state.health.failed);
       masked = masked_in(group, rank_block);
-      const uint64_t evicted = load_relaxed(group.control().membership.evicted.from(lane_rank(rank_block)));
+      const uint64_t evicted = load_relaxed(group.control().masks.evicted.from(lane_rank(rank_block)));
       // The flag must show the previous call or this one, since a peer cannot get further without this rank. A peer
       // that is further, or that has set the eviction word, has masked this rank and must not be written to.
       const bool is_free = latest_send(state, previous, lane_rank(rank_block)) - previous <= 1 && !evicted;
@@ -103,10 +103,10 @@ __device__ inline void advance_state(const Exchange& p, const LowLatencyCall& ca
 // the flag there stays short of the call number, so that rank never accepts incomplete data.
 __device__ inline void close_by_increments(const Exchange& p, const LowLatencyCall& call, uint64_t record_number) {
   const Group& group = p.context.group;
-  uint32_t* begun_blocks = &group.control().membership.begun_blocks;
+  uint32_t* begun_blocks = &group.control().masks.begun_blocks;
   // Counts the blocks that have read the state, so that the last of them can advance it. The atomic is issued here so
   // that its latency overlaps with the workers' stores.
-  const uint32_t earlier_blocks = lane() == 0 ? take_number(begun_blocks) : 0;
+  const uint32_t earlier_blocks = lane() == 0 ? fetch_increment(begun_blocks) : 0;
   ControlChannel::leave();
   fence_release();  // This block's data must reach the peers before its increment does.
   if (call.ranks.has(lane())) add_increment(group, p.region.state(), call.number, lane());
@@ -118,7 +118,7 @@ __device__ inline void close_by_increments(const Exchange& p, const LowLatencyCa
 __device__ inline void close_by_last_block(const Exchange& p, const LowLatencyCall& call, const ReturnList& returns,
                                            uint64_t record_number) {
   const Group& group = p.context.group;
-  uint64_t* finished = &group.control().membership.finished_blocks;
+  uint64_t* finished = &group.control().masks.finished_blocks;
   // The counter's low half counts finished blocks. Its high half counts the blocks that gave up on a rank; such a rank
   // lacks some of its data and must not get a flag.
   const uint64_t contribution = uint64_t{!call.ok} << 32 | 1;

@@ -87,7 +87,7 @@ __device__ inline Call exchange_headers(const Context& context, const CallInfo& 
     const RankSet ranks = group.everyone_in(rank_block);
     const bool arrived = wait(context, control.arrived[call.number % 2].rank_blocks[rank_block], ranks, call.number,
                               {nullptr, rank_block}, watch);
-    watch.lap(lane_rank(rank_block));
+    watch.finish_rank_block(lane_rank(rank_block));
     if (!arrived) return call;
 
     const Handshake* handshakes = control.handshakes[call.number % 2] + rank_block * kWarpSize;

@@ -1,0 +1,44 @@
+"""Mixture-of-Experts dispatch and combine for PyTorch, with DeepEP's interface.
+
+Importing this package makes no CUDA call and starts no thread, so it is safe to fork afterwards.
+"""
+
+import importlib
+from types import ModuleType
+
+import torch
+
+from deep_ep.buffer import Buffer
+from deep_ep.build import build_info
+from deep_ep.config import Config
+from deep_ep.elastic import ElasticBuffer, EPHandle
+from deep_ep.errors import DeepEPError, ExpertIdError, MismatchError, NvshmemUnavailableError, PeerTimeoutError
+from deep_ep.events import EventHandle, EventOverlap
+from deep_ep.tracing.session import trace
+from deep_ep.version import __version__
+
+topk_idx_t = torch.int64
+
+__all__ = [
+    "Buffer",
+    "Config",
+    "DeepEPError",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "ExpertIdError",
+    "MismatchError",
+    "NvshmemUnavailableError",
+    "PeerTimeoutError",
+    "__version__",
+    "build_info",
+    "topk_idx_t",
+    "trace",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "nn":  # It registers operators with torch, which those who do not use it need not wait for.
+        return importlib.import_module("deep_ep.nn")
+    raise AttributeError(f"module 'deep_ep' has no attribute {name!r}")

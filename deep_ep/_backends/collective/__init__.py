@@ -1,0 +1,61 @@
+"""The `collective` backend: the same results through `torch.distributed`, for CPU or CUDA tensors on any hosts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from deep_ep._backends.base import Backend, Options
+from deep_ep._backends.collective.channel import Channel, refuse_capture
+from deep_ep._backends.collective.low_latency import CollectiveLowLatencyMode
+from deep_ep._backends.collective.normal import CollectiveNormalMode
+from deep_ep._backends.collective.transport import LowLatencyTransport
+from deep_ep._backends.collective.workspace import Region, Workspace
+from deep_ep._backends.point_to_point import PointToPoint
+from deep_ep.tracing.ring import Ring
+
+
+class CollectiveBackend(Backend):
+    name = "collective"
+
+    def __init__(self, p2p: PointToPoint, channel: int, node_of: Sequence[int], options: Options) -> None:
+        super().__init__()
+        self.node_of = node_of
+        if options.enable_shrink and not p2p.has_tags:
+            raise ValueError(
+                "enable_shrink is True, which on the collective backend needs a gloo group: NCCL pairs messages by "
+                "their order, so it cannot skip a rank"
+            )
+        self._channel = Channel(p2p, channel)
+        self._workspace = Workspace(options.num_nvl_bytes)
+        self._region = Region(options.num_rdma_bytes)
+        self.normal = CollectiveNormalMode(self._channel, self._workspace)
+        self._transport = LowLatencyTransport(p2p, channel + 1, options.enable_shrink)
+        self.low_latency = CollectiveLowLatencyMode(self._transport, self._region)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+    def accept(self, name: str, device: torch.device) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name} is on {device}; it must be on the CPU or a CUDA device")
+        refuse_capture(device)
+
+    def memory(self, rdma: bool) -> torch.Tensor:
+        return (self._region if rdma else self._workspace).memory(self.device)
+
+    def raise_bad_input(self) -> None:
+        self._channel.raise_bad_input()
+
+    def record(self, on: bool) -> Sequence[Ring]:
+        rings = [Ring(len(self.node_of)) for _ in range(2 * on)]
+        self._channel.ring, self._transport.ring = rings or (None, None)
+        return rings
+
+    @contextlib.contextmanager
+    def communicating(self, operation: str) -> Iterator[None]:
+        with super().communicating(operation), self._channel.one_call():
+            yield

@@ -1,0 +1,188 @@
+"""Normal mode through `torch.distributed`.
+
+Rows move in rounds that fit the workspace, so a call allocates its outputs and its route and nothing else of their
+size. Loops are over rounds and ranks; each step in them handles many tokens at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from deep_ep import errors
+from deep_ep._backends.base import COMPACT, Call, Grouping, Layout, NormalMode, OutputOptions, Payload, Route
+from deep_ep._backends.collective import expanded as expansion
+from deep_ep._backends.collective import reduction
+from deep_ep._backends.collective.channel import CallHeader, Channel, find_bad_expert
+from deep_ep._backends.collective.workspace import Arena, Workspace
+
+
+@dataclass(eq=False)
+class CollectiveRoute(Route):
+    number: int  # Of the call that made it.
+    tokens_of: list[int]  # Each rank's own.
+    sent: torch.Tensor  # Our token indices, by destination rank and then ascending.
+    sent_counts: list[int]
+    received_counts: list[int]
+
+    def sent_to(self) -> tuple[torch.Tensor, ...]:
+        return self.sent.split(self.sent_counts)
+
+    def by_source(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return rows[: sum(self.received_counts)].split(self.received_counts)
+
+
+def _fields(payload: Payload) -> list[torch.Tensor]:
+    return [field.detach() for field in payload if field is not None]
+
+
+def _raw_fields(payload: Payload) -> list[torch.Tensor]:
+    """With the rows as bytes, since neither gloo nor indexing knows every dtype."""
+    return _fields(payload._replace(rows=payload.rows.detach().view(torch.uint8)))
+
+
+def _bytes_per_token(fields: Sequence[torch.Tensor]) -> int:
+    return sum(field.size(1) * field.element_size() for field in fields)
+
+
+def _row_bytes(payload: Payload) -> int:
+    return _bytes_per_token(_fields(payload._replace(indices=None, weights=None)))
+
+
+class CollectiveNormalMode(NormalMode):
+    def __init__(self, channel: Channel, workspace: Workspace) -> None:
+        self._channel = channel
+        self._workspace = workspace
+
+    def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
+        if error := find_bad_expert(indices, experts):
+            if not within_call:
+                raise error
+            self._channel.note(error)
+            indices = indices.where((indices >= 0) & (indices < experts), -1)
+        ranks = self._channel.size
+        # Floor division leaves -1 as it is, so after adding one "no expert" is column 0, which is dropped.
+        owners = indices.long().div(experts // ranks, rounding_mode="floor").add_(1)
+        membership = indices.new_zeros(len(indices), ranks + 1, dtype=torch.bool).scatter_(1, owners, True)[:, 1:]
+        per_expert = torch.bincount(indices.flatten() + 1, minlength=experts + 1)[1:]
+        return Layout(membership.sum(0, dtype=torch.int32), per_expert.int(), membership.contiguous())
+
+    def route(
+        self,
+        call: Call,
+        layout: Layout,
+        indices: torch.Tensor | None,
+        capacity: int | None,
+        grouping: Grouping | None = None,
+    ) -> Route:
+        channel = self._channel
+        tokens, ranks = layout.membership.shape
+        per_rank, per_expert = layout.membership.sum(0, dtype=torch.int32), layout.per_expert.view(ranks, -1)
+        sent, sent_counts = layout.membership.t().nonzero()[:, 1].int(), per_rank.tolist()
+        if indices is not None:
+            channel.note(find_bad_expert(indices, len(layout.per_expert)))
+
+        # To each rank: | our tokens for every rank | for each of its experts | which tokens it gets |
+        counts_size = ranks + per_expert.size(1)
+        ours = [torch.cat((per_rank, per_expert[rank], part)) for rank, part in enumerate(sent.split(sent_counts))]
+        headers, theirs = channel.open_call(call.signature, CallHeader(0, tokens, capacity or 0), ours)
+
+        all_counts = torch.stack([message[:counts_size] for message in theirs])
+        rank_prefix = all_counts[:, :ranks].cumsum(0, dtype=torch.int32)
+        totals = rank_prefix[-1].tolist()
+        for rank, header in enumerate(headers):
+            if 0 < header.capacity < totals[rank]:
+                raise errors.overflowed(rank, totals[rank], header.capacity)
+
+        rows = capacity or totals[channel.rank]
+        padding = sent.new_full((rows - totals[channel.rank],), -1)
+        counts = all_counts[:, ranks:].sum(0, dtype=torch.int32)
+        channel.entry.routed(counts)
+        return CollectiveRoute(
+            tokens=tokens,
+            rows=rows,
+            local_experts=per_expert.size(1),
+            per_expert=[] if capacity is not None else counts.tolist(),
+            rank_prefix=rank_prefix,
+            source_tokens=torch.cat([*(message[counts_size:] for message in theirs), padding]),
+            groups=grouping and expansion.new_groups(grouping, counts, rank_prefix[:, channel.rank]),
+            number=channel.calls,
+            tokens_of=[header.tokens for header in headers],
+            sent=sent,
+            sent_counts=sent_counts,
+            received_counts=[len(message) - counts_size for message in theirs],
+        )
+
+    def scatter(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
+        assert isinstance(route, CollectiveRoute)
+        if not isinstance(groups := route.groups, expansion.CollectiveExpertGroups):
+            return self._scatter_compact(call, route, payload)
+        if options.expanded_rows is not None:
+            self._channel.note(expansion.find_repeated_expert(groups.grouping.indices))
+        compact = self._scatter_compact(
+            call, route, payload._replace(indices=groups.grouping.indices if options.first else None)
+        )
+        return expansion.place(route, groups, compact, options)
+
+    def _scatter_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
+        channel = self._channel
+        if not channel.is_open:  # It is, if this call has made the route.
+            channel.open_call(call.signature, CallHeader(route.number, route.tokens))
+        channel.entry.sent(dict(enumerate(route.sent_counts)), _row_bytes(payload))
+        out = payload.new_empty(route.rows)
+        fields, sent_to = _raw_fields(payload), route.sent_to()
+        targets = list(zip(*map(route.by_source, _raw_fields(out)), strict=True))  # By source, then field.
+        for field, target in zip(fields, targets[channel.rank], strict=True):
+            torch.index_select(field, 0, sent_to[channel.rank], out=target)
+
+        # Each round gathers some rows for every peer into the workspace. They are received straight into place.
+        step = self._workspace.tokens_per_round(channel.size * _bytes_per_token(fields))
+        arena = Arena(self._workspace, payload.rows.device)
+        staging = {peer: [arena.take(step, field.size(1), field.dtype) for field in fields] for peer in channel.peers}
+        for start in range(0, max(*route.sent_counts, *route.received_counts), step):
+            sends = {}
+            for peer in channel.peers:
+                tokens = sent_to[peer][start : start + step]
+                sends[peer] = [
+                    torch.index_select(field, 0, tokens, out=room[: len(tokens)])
+                    for field, room in zip(fields, staging[peer], strict=True)
+                ]
+            channel.exchange(sends, {peer: [t[start : start + step] for t in targets[peer]] for peer in channel.peers})
+
+        if out.indices is not None:
+            out.indices.sub_(channel.rank * route.local_experts)
+            foreign = (out.indices < 0) | (out.indices >= route.local_experts)
+            foreign[sum(route.received_counts) :] = True
+            out.indices.masked_fill_(foreign, -1)
+            if out.weights is not None and route.groups is None:
+                out.weights.masked_fill_(foreign, 0)
+        return out
+
+    def reduce(
+        self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
+    ) -> Payload:
+        assert isinstance(route, CollectiveRoute)
+        channel, header, out = self._channel, CallHeader(route.number, route.tokens), payload.new_empty(route.tokens)
+        x, owed, due = payload.rows.detach(), route.by_source(route.source_tokens), route.sent_to()
+
+        def compact(result: torch.Tensor, rows: torch.Tensor) -> reduction.Terms:
+            return reduction.Terms(result, owed, due, route.by_source(rows.detach()), staged_rows=channel.size)
+
+        if expanded:
+            named = expansion.named_rows(route, route.received_counts, len(x))
+            channel.note(named.error)
+            _, arriving = channel.open_call(call.signature, header, named.tokens)
+            staged_rows = named.topk + len(channel.peers) * min(named.topk, route.local_experts)
+            terms = reduction.Terms(out.rows, named.tokens, arriving, named.rows, staged_rows, x)
+        else:
+            channel.open_call(call.signature, header)
+            terms = compact(out.rows, x)
+        channel.entry.sent(dict(enumerate(map(len, terms.owed))), _row_bytes(payload))
+
+        results = [terms._replace(bias=[term.detach() for term in bias])]
+        if payload.weights is not None and out.weights is not None:
+            results.append(compact(out.weights, payload.weights))
+        reduction.reduce(channel, self._workspace, results, max(route.tokens_of))
+        return out

@@ -1,0 +1,84 @@
+"""Records a call on the host, as kernels do on the device."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from deep_ep._backends.point_to_point import Transfers
+from deep_ep._common.signature import Signature
+from deep_ep.tracing.ring import FIRST_SPAN, Ring
+
+
+class Entry:
+    """Of a call that is not traced."""
+
+    def begin(self, span: int) -> None: ...
+
+    def end(self, failed: bool = False) -> None: ...
+
+    def sent(self, rows: Mapping[int, int], row_bytes: int) -> None: ...
+
+    def routed(self, per_expert: torch.Tensor) -> None: ...
+
+    def waiting(self, transfers: Transfers) -> contextlib.AbstractContextManager[object]:
+        """Wraps a wait for these."""
+        return contextlib.nullcontext()
+
+
+UNTRACED = Entry()
+
+
+class _Recorded(Entry):
+    def __init__(self, record: Any, span: int) -> None:
+        self._record, self._span = record, span
+
+    def begin(self, span: int) -> None:
+        self._span = span
+        self._record["start_ns"][span] = time.monotonic_ns()
+
+    def end(self, failed: bool = False) -> None:
+        self._record["failed"] = failed
+        self._record["end_ns"][self._span] = time.monotonic_ns()
+
+    def sent(self, rows: Mapping[int, int], row_bytes: int) -> None:
+        self._record["peers"]["rows"][list(rows)] = list(rows.values())
+        self._record["row_bytes"] = row_bytes
+
+    def routed(self, per_expert: torch.Tensor) -> None:
+        counts, record = per_expert.tolist(), self._record
+        record["busiest_rows"], record["busiest_expert"] = max((rows, expert) for expert, rows in enumerate(counts))
+        record["experts"], record["expert_rows"] = len(counts), sum(counts)
+
+    @contextlib.contextmanager
+    def waiting(self, transfers: Transfers) -> Iterator[None]:
+        start = time.monotonic_ns()
+        ends: dict[Future[Any], int] = {}
+        late: dict[int, Sequence[Future[Any]]] = {}
+        for peer, futures in transfers.items():
+            late[peer] = [future for future in futures if not future.done()]
+            for future in late[peer]:
+                future.add_done_callback(lambda done: ends.setdefault(done, time.monotonic_ns()))
+        try:
+            yield
+        finally:
+            now = time.monotonic_ns()
+            waits = [max((ends.get(f, now) - start for f in futures), default=0) for futures in late.values()]
+            self._record["peers"]["waited_ns"][list(late)] += waits
+            self._record["waited_ns"][self._span] += max(waits, default=0)
+
+
+def open_entry(
+    ring: Ring | None, sequence: int, signature: Signature, tokens: int, start_ns: int, span: int = FIRST_SPAN
+) -> Entry:
+    if ring is None:
+        return UNTRACED
+    starts = (start_ns, 0) if span == FIRST_SPAN else (0, start_ns)
+    return _Recorded(
+        ring.append(sequence=sequence, operation=signature.operation, tokens=tokens, start_ns=starts), span
+    )

@@ -1,0 +1,167 @@
+"""Carries low-latency calls over the mailbox: numbering, masks, failure and resets. It does not look inside them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from deep_ep import errors
+from deep_ep._backends.collective.reset_barrier import ResetBarrier
+from deep_ep._backends.collective.trace import Entry, open_entry
+from deep_ep._backends.point_to_point import Message, PointToPoint, make_tag
+from deep_ep._common.signature import Operation, Signature, mismatch
+from deep_ep.tracing.ring import Ring
+
+_TAGS_PER_RANGE = 16  # More than there can be calls open.
+
+
+class Outgoing(NamedTuple):
+    body: torch.Tensor  # int32
+    route: int = 0  # In a combine, the dispatch that it answers; 0 if that took nothing from this rank.
+    rows: int = 0
+
+
+@dataclass
+class OpenCall:
+    """One call, between its send and its receive."""
+
+    signature: Signature
+    epoch: int
+    number: int
+    entry: Entry
+    incoming: dict[int, Future[Message]] = field(default_factory=dict)
+    outgoing: dict[int, Future[None]] = field(default_factory=dict)
+    arrived_ns: dict[int, int] = field(default_factory=dict)
+
+    def transfers(self, rank: int) -> list[Future[Any]]:
+        return [futures[rank] for futures in (self.incoming, self.outgoing) if rank in futures]
+
+
+def _note_time(times: dict[int, int], rank: int, _: object) -> None:
+    times[rank] = time.monotonic_ns()
+
+
+def _already(message: Message) -> Future[Message]:
+    future: Future[Message] = Future()
+    future.set_result(message)
+    return future
+
+
+class LowLatencyTransport:
+    """A reset begins a new epoch, in which calls count from 1 again.
+
+    gloo cannot take back a message, so one that was given up on could later be taken for another with the same tag.
+    Each rank therefore counts such setbacks, and at a reset each pair moves to the line of tags that their sum names.
+    """
+
+    def __init__(self, p2p: PointToPoint, channel: int, shrink: bool) -> None:
+        self.rank = p2p.rank
+        self.masked: set[int] = set()
+        self.failure: errors.DeepEPError | None = None
+        self.ring: Ring | None = None
+        self._p2p = p2p
+        self._channel = channel
+        self._shrink = shrink
+        self._barrier = ResetBarrier(p2p, make_tag(channel + 1, 0))
+        self._epoch = self._calls = self._abandoned = self._unsettled = 0
+        self._tag_ranges = [0] * p2p.size
+
+    def targets(self) -> list[int]:
+        return [rank for rank in range(self._p2p.size) if rank not in self.masked]
+
+    def open_entry(self, signature: Signature, tokens: int) -> Entry:
+        """Of the next call."""
+        return open_entry(self.ring, self._calls + 1, signature, tokens, time.monotonic_ns())
+
+    def send(self, signature: Signature, outgoing: Mapping[int, Outgoing], entry: Entry) -> OpenCall:
+        p2p = self._p2p
+        self._calls += 1
+        self._unsettled += 1
+        open_call = OpenCall(signature, self._epoch, self._calls, entry)
+        messages = {rank: Message((*signature, self._calls, part.route), part.body) for rank, part in outgoing.items()}
+        if p2p.rank in messages:
+            open_call.incoming[p2p.rank] = _already(messages.pop(p2p.rank))
+
+        if not p2p.has_tags:  # Then calls cannot overlap, and the send has to wait.
+            answers = p2p.swap_messages(signature.name, make_tag(self._channel, 0), messages)
+            open_call.incoming |= {peer: _already(answer) for peer, answer in answers.items()}
+            return open_call
+        for peer, message in messages.items():
+            tag = make_tag(self._channel, self._tag_ranges[peer] * _TAGS_PER_RANGE + self._calls % _TAGS_PER_RANGE)
+            open_call.incoming[peer] = p2p.receive_message(peer, tag, len(message.header))
+            open_call.incoming[peer].add_done_callback(functools.partial(_note_time, open_call.arrived_ns, peer))
+            open_call.outgoing[peer] = p2p.send_message(peer, tag, message)
+        return open_call
+
+    def receive(
+        self, open_call: OpenCall, route: int, wait_cost: torch.Tensor | None
+    ) -> dict[int, torch.Tensor] | None:
+        """What the unmasked ranks sent along `route`, in rank order; None if the call is from before a reset."""
+        if open_call.epoch != self._epoch:
+            return None
+        self.raise_failure()
+        awaited = {rank: open_call.transfers(rank) for rank in open_call.incoming if rank not in self.masked}
+        start = time.monotonic_ns()
+        with self._fails_on_ctrl_c(open_call.signature.name), open_call.entry.waiting(awaited):
+            error = self._p2p.wait(open_call.signature.name, awaited, stop_at_loss=not self._shrink)
+        if wait_cost is not None:
+            now = time.monotonic_ns()
+            ends = {rank: open_call.arrived_ns.get(rank, now) for rank in awaited if rank in open_call.outgoing}
+            wait_cost += wait_cost.new_tensor([max(ends.get(rank, start) - start, 0) for rank in range(len(wait_cost))])
+        if error is None and len(awaited) == len(open_call.incoming):
+            self._unsettled -= 1
+        self._give_up(error)
+
+        bodies = {}
+        for rank in sorted(set(awaited) - self.masked):
+            (*signature, number, their_route), body = open_call.incoming[rank].result()
+            if number != open_call.number:  # It has had us masked, and is out of step.
+                self._give_up(errors.timed_out(open_call.signature.name, [rank], self._p2p.timeout))
+            elif Signature(*signature) != open_call.signature or their_route not in (route, 0):
+                self.failure = mismatch(self._p2p.rank, open_call.signature, rank, signature)
+                self.raise_failure()
+            elif their_route == route:
+                bodies[rank] = body
+        return bodies
+
+    def reset(self) -> None:
+        p2p, operation = self._p2p, str(Operation.CLEAN_LOW_LATENCY_BUFFER)
+        self._abandoned += self._unsettled > 0
+        self._epoch += 1
+        self._calls, self._unsettled, self.failure = 0, 0, None
+        peers = [peer for peer in p2p.peers if peer not in self.masked]
+        if not p2p.has_tags:
+            return
+        with self._fails_on_ctrl_c(operation):
+            abandoned = self._barrier.wait(peers, self._epoch, self._abandoned)
+        for peer, theirs in abandoned.items():
+            self._tag_ranges[peer] = self._abandoned + theirs
+        if absent := [peer for peer in peers if peer not in abandoned]:
+            self._give_up(errors.timed_out(operation, absent, p2p.timeout))
+
+    def raise_failure(self) -> None:
+        if self.failure is not None:
+            raise copy.copy(self.failure)
+
+    @contextlib.contextmanager
+    def _fails_on_ctrl_c(self, operation: str) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.failure = errors.DeepEPError(f"an earlier {operation} was broken off by Ctrl-C")
+            raise
+
+    def _give_up(self, error: errors.PeerTimeoutError | None) -> None:
+        if error is not None and self._shrink:
+            self.masked.update(error.ranks)
+        elif error is not None:
+            self.failure = error
+            self.raise_failure()

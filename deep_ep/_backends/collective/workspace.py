@@ -1,0 +1,62 @@
+"""The buffer's memory on the collective backend: scratch space that rows stream through."""
+
+from __future__ import annotations
+
+import torch
+
+from deep_ep._common.limits import round_up
+
+# Larger rounds save no more on latency, and fall out of the CPU's cache.
+_MAX_ROUND_BYTES = 32 << 20
+
+
+class Workspace:
+    """`size` bytes on each device that is used, allocated on first use."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._memory: dict[torch.device, torch.Tensor] = {}
+
+    def memory(self, device: torch.device) -> torch.Tensor:
+        if device not in self._memory:
+            with torch.inference_mode(False):  # Or later calls outside inference mode could not write to it.
+                self._memory[device] = torch.empty(self.size, dtype=torch.uint8, device=device)
+        return self._memory[device]
+
+    def tokens_per_round(self, bytes_per_token: int) -> int:
+        """The same on all ranks, which have agreed on the buffer's size and on the call's."""
+        return max(1, min(self.size, _MAX_ROUND_BYTES) // bytes_per_token)
+
+
+class Region(Workspace):
+    """The low-latency region. No data passes through it here; a mark in its first word tells when it is zeroed."""
+
+    _MARK_BYTES = 8
+
+    def memory(self, device: torch.device) -> torch.Tensor:
+        if device not in self._memory:
+            super().memory(device)[: self._MARK_BYTES] = 1
+        return self._memory[device]
+
+    def mark(self) -> None:
+        for memory in self._memory.values():
+            memory[: self._MARK_BYTES] = 1
+
+    def has_been_zeroed(self) -> bool:
+        return not all(memory[: self._MARK_BYTES].any() for memory in self._memory.values())
+
+
+class Arena:
+    """Cuts one call's matrices out of a workspace, one after another."""
+
+    ALIGNMENT = 16
+
+    def __init__(self, workspace: Workspace, device: torch.device) -> None:
+        self._free = workspace.memory(device)
+
+    def take(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+        size = rows * columns * dtype.itemsize
+        if size > len(self._free):  # Only if the buffer cannot hold one whole row per rank.
+            return self._free.new_empty(rows, columns, dtype=dtype)
+        taken, self._free = self._free[:size], self._free[round_up(size, self.ALIGNMENT) :]
+        return taken.view(dtype).view(rows, columns)

@@ -1,0 +1,52 @@
+"""Our own kernels: the `cuda` backend with the core module, and the `nvshmem` backend with the nvshmem module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from deep_ep._backends.base import Backend
+from deep_ep._backends.native.low_latency import NativeLowLatencyMode
+from deep_ep._backends.native.normal import NativeNormalMode
+from deep_ep._backends.native.trace import DeviceRing
+from deep_ep._backends.native.window import Window
+from deep_ep.errors import DeepEPError
+from deep_ep.tracing.ring import Ring
+
+
+class NativeBackend(Backend):
+    def __init__(self, name: str, window: Window) -> None:
+        super().__init__()
+        self.name, self.node_of = name, window.node_of
+        self.window = window
+        self.normal = NativeNormalMode(window)
+        self.low_latency = NativeLowLatencyMode(window)
+        self._rings: list[DeviceRing] = []  # Kept once made, since a CUDA graph may go on writing to them.
+
+    @property
+    def device(self) -> torch.device:
+        return self.window.device
+
+    def accept(self, name: str, device: torch.device) -> None:
+        if device != self.window.device:
+            hint = '; for CPU tensors make the buffer with backend="collective"' if device.type == "cpu" else ""
+            raise ValueError(f"{name} is on {device}; it must be on the buffer's GPU, {self.device}{hint}")
+
+    def memory(self, rdma: bool) -> torch.Tensor:
+        return self.window.memory(rdma)
+
+    def raise_bad_input(self) -> None:
+        self.window.raise_bad_input()
+
+    def record(self, on: bool) -> Sequence[Ring]:
+        if on and not self._rings:
+            self._rings = [DeviceRing(self.window.module, len(self.node_of), self.device) for _ in range(2)]
+        self.window.native.trace(*([ring.address for ring in self._rings] if on else (0, 0)))
+        return self._rings
+
+    def poll_failure(self) -> DeepEPError | None:
+        return self.window.failure()
+
+    def abandon(self, normal: bool, low_latency: bool) -> None:
+        self.window.native.abandon(normal, low_latency)

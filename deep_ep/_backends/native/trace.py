@@ -1,0 +1,25 @@
+"""The ring that kernels record their calls in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from deep_ep.tracing.ring import Array, Ring
+
+
+class DeviceRing(Ring):
+    """Its memory is torch's, which any thread can free without waiting for the GPU."""
+
+    def __init__(self, module: Any, ranks: int, device: torch.device) -> None:
+        self._memory = torch.zeros(self.bytes(ranks), dtype=torch.uint8, device=device)
+        self._mirror = torch.empty(self.bytes(ranks), dtype=torch.uint8, device="cpu", pin_memory=True)
+        super().__init__(ranks, self._mirror.numpy())
+        self.address = self._memory.data_ptr()
+        self._reader = module.DeviceReader(device.index)
+        torch.cuda.current_stream(device).synchronize()  # Other streams are about to use it.
+
+    def _refresh(self, part: Array) -> None:
+        if part.nbytes:
+            self._reader.copy(part.ctypes.data, self.address + part.ctypes.data - self._mirror.data_ptr(), part.nbytes)

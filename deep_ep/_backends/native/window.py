@@ -1,0 +1,112 @@
+"""This rank's window, its connection to the others, and what its kernels report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from deep_ep import errors
+from deep_ep._backends.base import Options
+from deep_ep._backends.native import loader
+from deep_ep._backends.native.memory import keep_for
+from deep_ep._common.signature import Signature, mismatch
+from deep_ep._common.streams import await_stream, current_stream, is_capturing
+
+_ELEMENTS = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
+# By BadEntry::Kind.
+_BAD_INPUTS: tuple[Callable[[int, int, int], Exception], ...] = (
+    errors.bad_expert,
+    lambda expert, token, _: errors.repeated_expert(expert, token),
+    errors.no_such_row,
+    errors.too_many_rows,
+)
+
+
+class _View:
+    """Lends part of a window to torch. The tensor holds this object, and so keeps the window allocated."""
+
+    def __init__(self, owner: object, address: int, size: int) -> None:
+        self._owner = owner
+        self.__cuda_array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
+
+
+class Window:
+    """Made in two steps, between which the ranks allocate their memory and exchange their descriptions."""
+
+    def __init__(self, module: Any, rank: int, node_of: Sequence[int], options: Options, timeout: float) -> None:
+        self.module = module
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.rank, self.node_of, self.options, self.timeout = rank, node_of, options, timeout
+        self._nodes = module.Nodes(node_of)
+        self._layout = module.WindowLayout(
+            self._nodes, options.num_nvl_bytes, options.num_rdma_bytes, options.low_latency_mode
+        )
+        self.bytes: int = self._layout.bytes
+        self.native: Any = None
+        self.limits: Any = None
+        self.peer_atomics = False
+        loader.load_kernels(module, self.device)
+
+    def describe(self, sharers: int) -> dict[str, int]:
+        """What our GPU offers each of the `sharers` ranks that run on it."""
+        limits = self.module.query_limits(self.device.index, sharers)
+        return {name: getattr(limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
+
+    def open(
+        self, owner: object, addresses: Sequence[int], descriptions: Sequence[dict[str, int]], pes: Sequence[int] = ()
+    ) -> None:
+        """`addresses` has the window of each rank on our node. `owner` is kept for as long as ours is in use."""
+        self.limits = self.module.Limits(**{name: min(each[name] for each in descriptions) for name in descriptions[0]})
+        self.native = self.module.Window(
+            self.device.index, self.rank, self._nodes, pes, addresses, self._layout, self.timeout, owner
+        )
+        keep_for(self, self.native)
+
+    def stream(self) -> int:
+        return current_stream(self.device.index)
+
+    def element(self, dtype: torch.dtype) -> Any:
+        return getattr(self.module.Element, _ELEMENTS[dtype])
+
+    def memory(self, rdma: bool) -> torch.Tensor:
+        if rdma:
+            view = _View(self, self.native.region_address, self.options.num_rdma_bytes)
+        else:
+            view = _View(self, self.native.ring_address, self.options.num_nvl_bytes)
+        return torch.as_tensor(view, device=self.device)
+
+    def raise_bad_input(self) -> None:
+        if (entry := self.native.take_bad_input()) is None:
+            return
+        if not is_capturing(self.device):  # The call may be running still, and find more. It is to raise only once.
+            await_stream(torch.cuda.current_stream(self.device))
+            self.native.take_bad_input()
+        raise _BAD_INPUTS[entry.kind](entry.value, entry.row, entry.limit)
+
+    def failure(self) -> errors.DeepEPError | None:
+        """Of normal mode."""
+        return None if (record := self.native.failure()) is None else self.explain(record)
+
+    def explain(self, record: Any) -> errors.DeepEPError:
+        causes, operation, ranks = self.module.Cause, Signature(*record.ours).name, record.ranks
+        if record.cause == causes.MISMATCH:
+            return mismatch(self.rank, record.ours, ranks[0], record.theirs)
+        if record.cause == causes.OVERWRITTEN:
+            return errors.DeepEPError(
+                f"{operation} found the low-latency region overwritten; call clean_low_latency_buffer on all ranks"
+            )
+        if record.reporter == self.rank:
+            if record.cause == causes.TIMEOUT:
+                return errors.timed_out(operation, ranks, self.timeout)
+            if record.cause == causes.OVERFLOW:
+                return errors.overflowed(self.rank, record.rows, record.capacity)
+
+        stopped = f"{operation} stopped because rank {record.reporter}"
+        if record.cause == causes.TIMEOUT:
+            message = f"{stopped} gave up on {errors.name_ranks(ranks)} (the limit here is {self.timeout:g} s)"
+            return errors.PeerTimeoutError(message, ranks)
+        if record.cause == causes.OVERFLOW:
+            return errors.DeepEPError(f"{stopped} was sent more rows than its num_worst_tokens")
+        return errors.DeepEPError(f"{stopped} broke off its call")

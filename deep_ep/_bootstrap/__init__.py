@@ -1,0 +1,1 @@
+"""Construction: the ranks find each other, check that they agree, and open a backend together."""

@@ -1,0 +1,67 @@
+"""Opens the `nvshmem` backend. Only this folder knows NVSHMEM, and importing it loads none of that."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from deep_ep._backends.base import Options
+from deep_ep._backends.native import NativeBackend, loader
+from deep_ep._backends.native.window import Window
+from deep_ep._bootstrap.group import Bootstrap, StepError
+from deep_ep._bootstrap.nvshmem.world import World
+from deep_ep.errors import NvshmemUnavailableError, SetupError
+
+
+def number_in_order(keys: Sequence[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def check_nodes(node_of: Sequence[int]) -> None:
+    ranks, sizes = len(node_of), collections.Counter(node_of).values()
+    if ranks > loader.MAX_RANKS:
+        raise SetupError(f"the group has {ranks} ranks", f"use at most {loader.MAX_RANKS}")
+    if max(sizes) > loader.MAX_NODE_RANKS:
+        raise SetupError(
+            f"a node has {max(sizes)} ranks", f"set DEEP_EP_RANKS_PER_NODE={loader.MAX_NODE_RANKS} or less"
+        )
+    if ranks > loader.MAX_LINKS * min(sizes):
+        raise SetupError(
+            f"the smallest node has {min(sizes)} of the group's {ranks} ranks",
+            f"give every node at least {-(-ranks // loader.MAX_LINKS)}",
+        )
+
+
+def connect(bootstrap: Bootstrap, node_of: Sequence[int], options: Options, why: str) -> NativeBackend:
+    p2p = bootstrap.p2p
+    try:
+        bootstrap.run_on_all(lambda: check_nodes(node_of))
+        world = World.join(bootstrap)
+        # GPUs of one host that cannot map each other are each a node of their own.
+        neighbours = [rank for rank, node in enumerate(node_of) if node == node_of[p2p.rank]]
+        surveys = bootstrap.run_on_all(lambda: (world.pe, options.low_latency_mode))
+        pes, low_latency = [pe for pe, _ in surveys], any(mode for _, mode in surveys)
+        whole = bootstrap.run_on_all(lambda: all(world.maps(pes[rank]) for rank in neighbours))
+        broken = {node for node, mapped in zip(node_of, whole, strict=True) if not mapped}
+        nodes = number_in_order([(node, rank if node in broken else 0) for rank, node in enumerate(node_of)])
+        if broken:
+            bootstrap.run_on_all(lambda: check_nodes(nodes))
+    except StepError as error:
+        raise NvshmemUnavailableError(f"{why}, but on rank {error.rank} {error.problem}") from error
+
+    # Windows must have one size, so if any rank is to make low-latency calls all set room aside for them.
+    agreed = dataclasses.replace(options, low_latency_mode=low_latency)
+    window: Any = None
+
+    def describe() -> dict[str, int]:
+        nonlocal window
+        window = Window(world.module, p2p.rank, nodes, agreed, p2p.timeout)
+        return window.describe(bootstrap.sharers)
+
+    descriptions = bootstrap.run_on_all(describe)
+    block = world.allocate(bootstrap, window.bytes)
+    bootstrap.run_on_all(lambda: window.open(block, [block.address_on(pe) for pe in pes], descriptions, pes))
+    return NativeBackend("nvshmem", window)

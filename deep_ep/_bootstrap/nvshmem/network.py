@@ -1,0 +1,122 @@
+"""What NVSHMEM needs of the machine, and the settings that it is started with.
+
+NVSHMEM ends the process over much that it dislikes, so whatever can be seen beforehand is checked here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes.util
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from deep_ep._backends.native import loader
+from deep_ep.errors import SetupError
+
+ROOT = Path("/")
+_IBGDA = "NVSHMEM_IB_ENABLE_IBGDA"
+_IBGDA_CHANGED = (3, 5)  # Its queues were laid out anew, and NVSHMEM's own check of versions does not notice.
+
+
+class Nic(NamedTuple):
+    name: str
+    active: bool
+
+
+def list_nics() -> list[Nic]:
+    """RDMA cards: InfiniBand, RoCE and EFA, and Slingshot."""
+    verbs = [
+        Nic(card.name, any("ACTIVE" in state.read_text() for state in card.glob("ports/*/state")))
+        for card in sorted(ROOT.glob("sys/class/infiniband/*"))
+    ]
+    return verbs + [Nic(card.name, True) for card in sorted(ROOT.glob("sys/class/cxi/*"))]
+
+
+def is_on(variable: str) -> bool:
+    """As NVSHMEM reads a switch."""
+    return os.environ.get(variable, "0")[:1] not in "0nNfF"
+
+
+def check_nic() -> None:
+    transport = os.environ.get("NVSHMEM_REMOTE_TRANSPORT", "").strip().lower()
+    if transport == "none" and not is_on(_IBGDA):
+        raise SetupError("NVSHMEM_REMOTE_TRANSPORT=none leaves NVSHMEM no way to use a NIC", "unset it")
+    if not (nics := list_nics()):
+        raise SetupError("there is no RDMA NIC in /sys/class/infiniband", "run on nodes with InfiniBand, RoCE or EFA")
+    if not any(nic.active for nic in nics):
+        names = ", ".join(nic.name for nic in nics)
+        raise SetupError(f"no RDMA NIC has an active port ({names})", "bring up a link (ibstat shows their states)")
+    if transport == "libfabric":  # It has its own ways to its cards.
+        return
+    if not any(ROOT.glob("dev/infiniband/uverbs*")):
+        raise SetupError("the RDMA NIC has no device in /dev/infiniband", "give the container --device=/dev/infiniband")
+    if ctypes.util.find_library("ibverbs") is None:
+        raise SetupError(
+            "the RDMA NIC's library, libibverbs, is missing", "install rdma-core (apt install ibverbs-providers)"
+        )
+
+
+def needs_nic(hosts: int) -> bool:
+    return hosts > 1 or is_on("NVSHMEM_DISABLE_P2P")
+
+
+def ibgda_obstacle() -> SetupError | None:
+    """Why this build's kernels cannot drive the NIC themselves on the installed NVSHMEM."""
+    built, running = loader.nvshmem().nvshmem_version, loader.nvshmem_library_version()
+    if (built < _IBGDA_CHANGED) == (running < _IBGDA_CHANGED):
+        return None
+    return SetupError(
+        f"deep_ep was built for NVSHMEM {loader.dotted(built)}, whose IBGDA transport does not work with the "
+        f"{loader.dotted(running)} that is installed",
+        f"build deep-ep[nvshmem] with DEEP_EP_NVSHMEM_VERSION={loader.dotted(running)}",
+    )
+
+
+def check_ibgda_driver() -> None:
+    """IBGDA needs the GPU to reach the NIC's registers, or else GDRCopy to ring them from the CPU."""
+    options = ROOT / "proc/driver/nvidia/params"
+    if not (options.exists() and "PeerMappingOverride=1" in options.read_text()) and not (ROOT / "dev/gdrdrv").exists():
+        raise SetupError(
+            "the driver does not let the GPU map the NIC, so NVSHMEM will use its proxy transport",
+            "load it with NVreg_RegistryDwords=PeerMappingOverride=1, or install GDRCopy (modprobe gdrdrv)",
+        )
+
+
+def check_running_transport() -> None:
+    """For an NVSHMEM that someone else has started."""
+    if is_on(_IBGDA) and (obstacle := ibgda_obstacle()):
+        raise obstacle
+
+
+def start_settings(hosts: int) -> dict[str, str]:
+    """Our defaults, under whatever the user has set."""
+    settings = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1"}  # Both serve only collectives.
+    if hosts == 1:
+        settings["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
+    if needs_nic(hosts):
+        settings[_IBGDA] = "1"
+    else:
+        settings |= {"NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1"}
+    settings = {name: value for name, value in settings.items() if name not in os.environ}
+
+    if (_IBGDA in settings or is_on(_IBGDA)) and (obstacle := ibgda_obstacle()):
+        message = f"{obstacle.reason}, so it uses the slower proxy transport. To restore IBGDA, {obstacle.fix}"
+        warnings.warn(message, stacklevel=1)
+        settings[_IBGDA] = "0"
+    return settings
+
+
+@contextlib.contextmanager
+def environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """NVSHMEM takes its settings only from the environment, where child processes should not find them."""
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)

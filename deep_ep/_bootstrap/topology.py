@@ -1,0 +1,72 @@
+"""Construction: ranks find out where each other are, check that they agree, and choose a backend together."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Sequence
+
+from deep_ep._backends.base import Backend, Options
+from deep_ep._backends.collective import CollectiveBackend
+from deep_ep._backends.native import loader
+from deep_ep._backends.point_to_point import PointToPoint
+from deep_ep._bootstrap import ipc, nvshmem
+from deep_ep._bootstrap.group import Bootstrap
+from deep_ep._common import settings
+from deep_ep.errors import DeepEPError, NvshmemUnavailableError
+from deep_ep.version import __version__
+
+
+def find_nodes(hosts: Sequence[str], ranks_per_node: int | None) -> list[int]:
+    """Each rank's node. Nodes are numbered in the order of their first ranks."""
+    seen: collections.Counter[str] = collections.Counter()
+    nodes = []
+    for host in hosts:
+        nodes.append((host, seen[host] // ranks_per_node if ranks_per_node else 0))
+        seen[host] += 1
+    return nvshmem.number_in_order(nodes)
+
+
+def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootstrap:
+    agreed = {
+        "the deep_ep version": __version__,
+        "backend": requested,
+        "num_nvl_bytes": options.num_nvl_bytes,
+        "num_rdma_bytes": options.num_rdma_bytes,
+        "enable_shrink": options.enable_shrink,
+        "DEEP_EP_RANKS_PER_NODE": settings.ranks_per_node(),
+    }
+    return Bootstrap(p2p, agreed, use_gpu=requested != "collective")
+
+
+def open_backend(bootstrap: Bootstrap, requested: str, options: Options) -> Backend:
+    p2p, ranks_per_node = bootstrap.p2p, settings.ranks_per_node()
+    node_of = find_nodes([member.host for member in bootstrap.members], ranks_per_node)
+    without_gpu = [rank for rank, member in enumerate(bootstrap.members) if member.gpu is None]
+
+    if requested == "nvshmem":
+        return nvshmem.connect(bootstrap, node_of, options, "the nvshmem backend was asked for")
+    if without_gpu:
+        obstacle = f"rank {without_gpu[0]} has no NVIDIA GPU that torch can use"
+    elif any(node_of):
+        split = f"DEEP_EP_RANKS_PER_NODE={ranks_per_node} splits the group into {max(node_of) + 1} nodes"
+        obstacle = f"the group's GPUs are on {bootstrap.hosts} hosts" if bootstrap.hosts > 1 else split
+        if requested == "cuda":
+            raise NvshmemUnavailableError(
+                f"{obstacle}, and the cuda backend serves one node. Choose nvshmem, which comes with deep-ep[nvshmem]; "
+                "or set DEEP_EP_BACKEND=collective"
+            )
+        return nvshmem.connect(bootstrap, node_of, options, obstacle)
+    elif p2p.size > loader.MAX_NODE_RANKS:
+        obstacle = f"it takes up to {loader.MAX_NODE_RANKS} ranks, and the group has {p2p.size}"
+    else:
+        try:
+            return ipc.connect(bootstrap, options)
+        except ipc.NoPeerAccessError as error:
+            obstacle = str(error)
+
+    if requested == "cuda":
+        raise DeepEPError(f'the cuda backend cannot be used: {obstacle}. backend="collective" works anywhere')
+    if len(without_gpu) < p2p.size:
+        warnings.warn(f"deep_ep is using its slower collective backend, and not cuda: {obstacle}", stacklevel=1)
+    return CollectiveBackend(p2p, bootstrap.first_free_channel, node_of, options)

@@ -1,0 +1,36 @@
+"""The sizes that a call may have. They are the same on every backend, so what runs on a laptop runs on a cluster."""
+
+MAX_HIDDEN = 65536
+MAX_TOPK = 32
+MAX_LOCAL_EXPERTS = 1024
+MAX_SCALE_COLUMNS = 2048
+MAX_ROWS = 2_000_000_000  # Tokens x ranks. Row numbers are int32, with room to round up.
+MAX_CAPACITY = 65536  # Tokens on one rank in low-latency mode.
+MAX_ALIGNMENT = 65536  # Of an expert's rows, in ElasticBuffer.
+MAX_BUFFER_BYTES = 2**40
+ROW_ALIGNMENT = 16  # Bytes.
+
+_LINE_BYTES = 128
+_STATE_BYTES = 8192
+_PHASES = 3
+_STAGED_SEGMENTS = 32
+_MAX_CHUNK_BYTES = 16 << 10
+_MAX_ROUTING_BYTES = MAX_TOPK * (8 + 4)
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def min_nvl_bytes(row_bytes: int, scale_columns: int, ranks: int) -> int:
+    """The smallest buffer that carries such rows there and back: one piece of a row, with its fields, per rank."""
+    return ranks * round_up(min(row_bytes, _MAX_CHUNK_BYTES) + _MAX_ROUTING_BYTES + 4 * scale_columns, _LINE_BYTES)
+
+
+def min_rdma_bytes(capacity: int, hidden: int, ranks: int, experts: int, across_nodes: bool) -> int:
+    """The low-latency region, as csrc/layout/region.hpp lays it out, for any top-k."""
+    counts, records, row = 4 * (experts // ranks + 1), 8 * capacity * MAX_TOPK, 2 * hidden
+    headers, messages = ranks * (round_up(counts, _LINE_BYTES) + records), capacity * round_up(row, _LINE_BYTES)
+    dispatch, combine = headers + ranks * messages, capacity * MAX_TOPK * row
+    staged = ranks * -(-(headers + messages) // _STAGED_SEGMENTS) if across_nodes else 0
+    return _STATE_BYTES + _PHASES * round_up(max(dispatch, combine, staged), ranks * _LINE_BYTES)

@@ -1,0 +1,57 @@
+"""Settings that come from a keyword argument, or else from the environment."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+BACKENDS = ("auto", "cuda", "nvshmem", "collective")
+DEFAULT_TIMEOUT = 300.0
+MAX_TIMEOUT = 1e7
+
+
+def _choose(keyword: str, argument: object, variable: str, default: object) -> tuple[str, object]:
+    """Where the setting comes from, and its value. An empty variable counts as unset."""
+    if argument is not None:
+        return keyword, argument
+    return variable, os.environ.get(variable, "").strip() or default
+
+
+def backend(argument: str | None) -> str:
+    source, value = _choose("backend", argument, "DEEP_EP_BACKEND", "auto")
+    name = str(value).strip().lower()
+    if name not in BACKENDS:
+        raise ValueError(f"{source} is {value!r}; allowed are {', '.join(BACKENDS)}")
+    return name
+
+
+def timeout(argument: float | None) -> float:
+    return seconds(*_choose("timeout", argument, "DEEP_EP_TIMEOUT", DEFAULT_TIMEOUT))
+
+
+def seconds(source: str, value: object) -> float:
+    message = f"{source} is {value!r}; it must be a number of seconds, above 0 and at most {MAX_TIMEOUT:.0f}"
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise ValueError(message) from None
+    if not 0 < number <= MAX_TIMEOUT:
+        raise ValueError(message)
+    return number
+
+
+def trace_folder() -> Path | None:
+    source, value = _choose("", None, "DEEP_EP_TRACE", "off")
+    if str(value).lower() in ("1", "true", "on", "yes"):
+        raise ValueError(f"{source} is {value!r}; it must name a folder, such as ./traces")
+    return None if str(value).lower() in ("0", "false", "off", "no") else Path(str(value)).expanduser()
+
+
+def ranks_per_node() -> int | None:
+    """The size of virtual nodes, if a host is to be split into them."""
+    source, value = _choose("", None, "DEEP_EP_RANKS_PER_NODE", None)
+    if value is None:
+        return None
+    if not str(value).isdecimal() or int(str(value)) < 1:
+        raise ValueError(f"{source} is {value!r}; it must be a whole number of ranks, at least 1")
+    return int(str(value))

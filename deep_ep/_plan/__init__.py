@@ -1,0 +1,1 @@
+"""Checks the arguments of each call, and turns the call into steps of a backend."""

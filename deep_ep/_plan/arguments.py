@@ -1,0 +1,142 @@
+"""Turns the arguments of normal-mode calls into what backends take, checking them on the way."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from deep_ep._backends.base import Layout, Payload, Route
+from deep_ep._common import checks, limits
+from deep_ep._common.signature import Operation, Signature, dtype_code
+
+Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # A tensor, or FP8 values and their scales.
+
+SUMMABLE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class HeldRoute(NamedTuple):
+    """What a handle holds: a route, and the id of the buffer that made it."""
+
+    route: Route
+    buffer_id: object
+
+    def open(self, buffer_id: object, device: torch.device) -> Route:
+        """Returns the route, if this buffer can use it for tensors on this device."""
+        if self.buffer_id is not buffer_id:
+            raise ValueError("handle comes from another buffer; it must be from a dispatch on this one")
+        if (expected := self.route.rank_prefix.device) != device:
+            raise ValueError(f"x is on {device}; it must be on {expected}, like the handle")
+        return self.route
+
+
+def check_room(name: str, size: int, payload: Payload, parts: int, hint: str) -> None:
+    """Whether a buffer of `size` bytes can carry such rows there and back, `parts` of them for one token."""
+    rows, scales = payload.rows, payload.scales
+    needed = limits.min_nvl_bytes(rows.size(1) * rows.element_size(), 0 if scales is None else scales.size(1), parts)
+    if size < needed:
+        raise ValueError(
+            f"{name} is {size}, but this call needs at least {needed} bytes. {hint} gives a size that is also fast"
+        )
+
+
+def check_same_tokens(rows: torch.Tensor, route: Route) -> None:
+    if len(rows) != route.tokens:
+        raise ValueError(f"x has {len(rows)} tokens; it must have {route.tokens}, as in the handle's dispatch")
+
+
+def rows_of(payload: Payload) -> Rows:
+    return payload.rows if payload.scales is None else (payload.rows, payload.scales)
+
+
+def rows_payload(x: object) -> Payload:
+    has_scales = isinstance(x, tuple | list)
+    if isinstance(x, tuple | list) and len(x) != 2:
+        raise ValueError(f"x has {len(x)} items; it must be a tensor, or a pair of FP8 values and their scales")
+    values, scales = x if isinstance(x, tuple | list) else (x, None)
+
+    rows = checks.tensor("x", values, ("tokens", "hidden"))
+    checks.hidden_size("x", rows.size(1), rows.element_size())
+    payload = Payload(rows)
+    if has_scales:
+        if rows.element_size() != 1:
+            raise TypeError(
+                f"x[0] has dtype {rows.dtype}; with scales it must be a one-byte type, such as float8_e4m3fn"
+            )
+        name = "x[1], the scales,"
+        checked = checks.tensor(name, scales, (len(rows), "groups"), (torch.float32, torch.int32), rows.device)
+        payload = payload._replace(scales=checks.columns(name, checked, limits.MAX_SCALE_COLUMNS))
+    return payload
+
+
+def dispatch_payload(x: object, topk_idx: object, topk_weights: object) -> Payload:
+    rows = (payload := rows_payload(x)).rows
+    if (topk_idx is None) != (topk_weights is None):
+        missing = "topk_idx" if topk_idx is None else "topk_weights"
+        raise ValueError(f"{missing} is None; give both topk_idx and topk_weights, or neither")
+    if topk_idx is not None:
+        indices = checks.topk_idx(topk_idx, len(rows), rows.device)
+        weights = checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), rows.device)
+        payload = payload._replace(indices=indices, weights=weights)
+    return payload
+
+
+def dispatch_layout(rows: torch.Tensor, ranks: int, per_rank: object, per_expert: object, membership: object) -> Layout:
+    checks.token_count("x", len(rows), ranks)
+    layout = Layout(
+        checks.tensor("num_tokens_per_rank", per_rank, (ranks,), (torch.int32,), rows.device),
+        checks.tensor("num_tokens_per_expert", per_expert, ("experts",), (torch.int32,), rows.device),
+        checks.tensor("is_token_in_rank", membership, (len(rows), ranks), (torch.bool,), rows.device),
+    )
+    checks.expert_count("the length of num_tokens_per_expert", len(layout.per_expert), ranks)
+    return layout
+
+
+def combine_payload(rows: torch.Tensor, route: Route, topk_weights: object) -> Payload:
+    if len(rows) != route.rows:
+        raise ValueError(f"x has {len(rows)} rows; it must have {route.rows}, as the handle's dispatch returned")
+    checks.hidden_size("x", rows.size(1), rows.element_size())
+    if topk_weights is None:
+        return Payload(rows)
+    weights = checks.tensor("topk_weights", topk_weights, (route.rows, "top-k"), (torch.float32,), rows.device)
+    return Payload(rows, weights=checks.columns("topk_weights", weights, limits.MAX_TOPK))
+
+
+def biases(bias: object, rows: torch.Tensor, tokens: int) -> list[torch.Tensor]:
+    terms = bias if isinstance(bias, tuple | list) else (bias,)
+    if len(terms) > 2:
+        raise ValueError(f"bias has {len(terms)} items; it must be a tensor or a pair")
+    shape = (tokens, rows.size(1))
+    return [checks.tensor("bias", term, shape, (rows.dtype,), rows.device) for term in terms if term is not None]
+
+
+def signature(operation: Operation, payload: Payload, experts: int = 0) -> Signature:
+    rows, indices, weights, scales = payload
+    return Signature(
+        operation,
+        hidden=rows.size(1),
+        dtype=dtype_code(rows.dtype),
+        num_experts=experts,
+        topk=0 if weights is None else weights.size(1),
+        index_dtype=0 if indices is None else dtype_code(indices.dtype),
+        scale_columns=0 if scales is None else scales.size(1),
+        scale_dtype=0 if scales is None else dtype_code(scales.dtype),
+    )
+
+
+def aligned_rows(rows: torch.Tensor) -> torch.Tensor:
+    """`rows` itself if each row is dense and aligned, as in a slice of a wider matrix; otherwise a copy."""
+    misalignment = (rows.data_ptr() | rows.stride(0) * rows.element_size()) % limits.ROW_ALIGNMENT
+    if rows.stride(1) == 1 and not misalignment:
+        return rows
+    return rows.new_empty(rows.shape).copy_(rows.detach())
+
+
+def aligned_payload(payload: Payload) -> Payload:
+    rows, indices, weights, scales = payload
+    return Payload(
+        aligned_rows(rows),
+        None if indices is None else indices.contiguous(),
+        None if weights is None else weights.contiguous(),
+        scales,
+    )

@@ -1,0 +1,213 @@
+"""`ElasticBuffer`'s calls. Each checks its arguments, opens a call scope on a stream, and calls the backend."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from deep_ep._backends.base import Call, Grouping, OutputOptions, Payload, Route
+from deep_ep._common import checks, limits
+from deep_ep._common.signature import Operation, Signature
+from deep_ep._common.streams import is_capturing
+from deep_ep._plan import arguments, weights
+from deep_ep._plan.arguments import HeldRoute
+from deep_ep._runtime.endpoint import Endpoint
+from deep_ep._runtime.scheduler import CallScope, event_in
+from deep_ep.events import EventOverlap
+
+
+class Scheduling(NamedTuple):
+    """The arguments that say when a call runs, and on how many SMs."""
+
+    num_sms: int
+    previous_event: object
+    previous_event_before_epilogue: object
+    asynchronous: bool
+
+
+class Routing(NamedTuple):
+    """The arguments from which a dispatch makes a new route, as the caller gave them."""
+
+    topk_idx: torch.Tensor | None
+    num_experts: object
+    num_max_tokens_per_rank: object
+    expert_alignment: object
+    cumulative_local_expert_recv_stats: torch.Tensor | None
+    do_handle_copy: bool
+    do_cpu_sync: bool
+
+
+class OutputForm(NamedTuple):
+    """The arguments that say how a dispatch lays out its results."""
+
+    expand: bool
+    zero_padding: bool
+    column_major_scales: bool
+
+    def options(self, expanded_rows: int, first: bool) -> OutputOptions:
+        return OutputOptions(expanded_rows if self.expand else None, self.zero_padding, self.column_major_scales, first)
+
+
+class ElasticCalls:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def dispatch(
+        self, x: object, topk_weights: object, routing: Routing, form: OutputForm, scheduling: Scheduling
+    ) -> tuple[Payload, Route, EventOverlap]:
+        """Makes a new route, and sends the tokens along it."""
+        backend, payload = self._endpoint.backend, arguments.rows_payload(x)
+        backend.accept("x", payload.rows.device)
+        experts = checks.expert_count("num_experts", routing.num_experts, self._endpoint.ranks)
+        grouping = self._grouping(payload.rows, routing, experts, form.expand)
+        capacity = self._capacity(grouping, experts, routing.do_cpu_sync)
+        payload = self._with_weights(payload, topk_weights, grouping)
+        operation = Operation.EXPANDED_DISPATCH if form.expand else Operation.COMPACT_DISPATCH
+        call = Call(_dispatch_signature(operation, payload, grouping, experts), scheduling.num_sms)
+
+        with self._scope(payload.rows.device, scheduling) as scope:
+            aligned = arguments.aligned_payload(payload)
+            with backend.communicating("dispatch"):
+                indices = _contiguous(grouping.indices, copy=routing.do_handle_copy)
+                layout = backend.normal.layout(indices, experts, within_call=True)
+                route = backend.normal.route(call, layout, None, capacity, grouping._replace(indices=indices))
+                aligned = aligned._replace(indices=None if form.expand else indices)
+                out = backend.normal.scatter(call, route, aligned, form.options(expanded_rows(route), first=True))
+            scope.tensors += [payload, (grouping.indices, grouping.total_counts), route.tensors(), out]
+        return out, route, scope.event
+
+    def cached_dispatch(
+        self,
+        x: object,
+        topk_weights: object,
+        held: HeldRoute,
+        num_expanded_tokens: int,
+        form: OutputForm,
+        scheduling: Scheduling,
+    ) -> tuple[Payload, EventOverlap]:
+        """Sends other rows along the route of an earlier dispatch."""
+        backend, payload = self._endpoint.backend, arguments.rows_payload(x)
+        backend.accept("x", payload.rows.device)
+        route = held.open(self._endpoint.id, payload.rows.device)
+        assert route.groups is not None
+        grouping, experts = route.groups.grouping, route.local_experts * self._endpoint.ranks
+        arguments.check_same_tokens(payload.rows, route)
+        payload = self._with_weights(payload, topk_weights, grouping)
+        operation = Operation.CACHED_EXPANDED_DISPATCH if form.expand else Operation.CACHED_DISPATCH
+        call = Call(_dispatch_signature(operation, payload, grouping, experts), scheduling.num_sms)
+
+        with self._scope(payload.rows.device, scheduling) as scope:
+            aligned = arguments.aligned_payload(payload)
+            with backend.communicating("dispatch"):
+                out = backend.normal.scatter(call, route, aligned, form.options(num_expanded_tokens, first=False))
+            scope.tensors += [payload, route.tensors(), out]
+        return out, scope.event
+
+    def combine(
+        self, x: object, held: HeldRoute, topk_weights: object, bias: object, scheduling: Scheduling
+    ) -> tuple[Payload, EventOverlap]:
+        backend = self._endpoint.backend
+        rows = checks.tensor("x", x, ("rows", "hidden"), arguments.SUMMABLE_TYPES)
+        backend.accept("x", rows.device)
+        route = held.open(self._endpoint.id, rows.device)
+        assert route.groups is not None
+        groups, expanded = route.groups, route.groups.grouping.expanded
+        checks.hidden_size("x", rows.size(1), rows.element_size())
+        payload = Payload(rows) if expanded else arguments.combine_payload(rows, route, None)
+        given = None if topk_weights is None else weights.check(topk_weights, rows, groups)
+        biases = arguments.biases(bias, rows, route.tokens)
+        self._check_room(payload, groups.grouping)
+        signature = arguments.signature(Operation.EXPANDED_COMBINE if expanded else Operation.COMBINE, payload)
+        call = Call(signature._replace(cast=int(given is not None)), scheduling.num_sms)
+
+        with self._scope(rows.device, scheduling) as scope:
+            own_weights = None if given is None else weights.own_columns(given, groups)
+            aligned = Payload(arguments.aligned_rows(rows), weights=own_weights)
+            terms = [arguments.aligned_rows(term) for term in biases]
+            with backend.communicating("combine"):
+                out = backend.normal.reduce(call, route, aligned, terms, expanded)
+            scope.tensors += [(rows, given), biases, route.tensors(), out]
+        return out, scope.event
+
+    def barrier(self) -> None:
+        """Makes a route for no tokens. That needs every rank, so it is a barrier."""
+        endpoint, backend = self._endpoint, self._endpoint.backend
+        backend.accept("the barrier", backend.device)
+        with endpoint.scheduler.scope(backend.device, None, False), backend.communicating("barrier"):
+            no_tokens = torch.empty(0, 1, dtype=torch.int64, device=backend.device)
+            layout = backend.normal.layout(no_tokens, endpoint.ranks)
+            backend.normal.route(Call(Signature(Operation.BARRIER), 1), layout, None, capacity=1)
+
+    def _grouping(self, rows: torch.Tensor, routing: Routing, experts: int, expand: bool) -> Grouping:
+        ranks, totals = self._endpoint.ranks, routing.cumulative_local_expert_recv_stats
+        indices = checks.topk_idx(routing.topk_idx, len(rows), rows.device)
+        most = checks.integer("num_max_tokens_per_rank", routing.num_max_tokens_per_rank, 0, limits.MAX_ROWS // ranks)
+        if len(rows) > most:
+            raise ValueError(
+                f"x has {len(rows)} tokens, but num_max_tokens_per_rank is {most}; pass the maximum over all ranks"
+            )
+        checks.optional_target("cumulative_local_expert_recv_stats", totals, experts // ranks, torch.int32, rows.device)
+        alignment = checks.integer("expert_alignment", routing.expert_alignment, 1, limits.MAX_ALIGNMENT)
+        return Grouping(indices, most, alignment, expand, totals)
+
+    def _capacity(self, grouping: Grouping, experts: int, host_waits: bool) -> int | None:
+        """The number of compact rows to make room for, or None if the host is to wait for the real number."""
+        ranks = self._endpoint.ranks
+        if (rows := _most_expanded_rows(grouping, ranks, experts // ranks)) > limits.MAX_ROWS:
+            raise ValueError(
+                f"num_max_tokens_per_rank is {grouping.tokens_per_rank}, which could make {rows} expanded rows; "
+                f"the most is {limits.MAX_ROWS}"
+            )
+        if host_waits and is_capturing(grouping.indices.device):
+            raise ValueError("do_cpu_sync is not False; in a CUDA graph it must be, since the host cannot wait there")
+        return None if host_waits else ranks * grouping.tokens_per_rank
+
+    def _with_weights(self, payload: Payload, topk_weights: object, grouping: Grouping) -> Payload:
+        """Adds the weights to a dispatch's payload, and checks that the buffer can carry the result."""
+        if topk_weights is not None:
+            shape, device = grouping.indices.shape, payload.rows.device
+            checked = checks.tensor("topk_weights", topk_weights, shape, (torch.float32,), device)
+            payload = payload._replace(weights=checked)
+        self._check_room(payload, grouping)
+        return payload
+
+    def _check_room(self, payload: Payload, grouping: Grouping) -> None:
+        parts = max(self._endpoint.ranks, grouping.indices.size(1) if grouping.expanded else 0)
+        size = self._endpoint.options.num_nvl_bytes
+        arguments.check_room("num_bytes", size, payload, parts, "ElasticBuffer.get_buffer_size_hint")
+
+    @contextlib.contextmanager
+    def _scope(self, device: torch.device, scheduling: Scheduling) -> Iterator[CallScope]:
+        second_event = event_in(scheduling.previous_event_before_epilogue)
+        with self._endpoint.scheduler.scope(device, scheduling.previous_event, scheduling.asynchronous) as scope:
+            if second_event is not None:
+                second_event.current_stream_wait()
+            yield scope
+
+
+def expanded_rows(route: Route) -> int:
+    """The rows of an expanded dispatch's results: exact if the host has waited for the counts, else the worst case."""
+    assert route.groups is not None
+    grouping = route.groups.grouping
+    if route.per_expert:
+        return sum(limits.round_up(count, grouping.alignment) for count in route.per_expert)
+    return _most_expanded_rows(grouping, route.rank_prefix.size(0), route.local_experts)
+
+
+def _most_expanded_rows(grouping: Grouping, ranks: int, local_experts: int) -> int:
+    rows = ranks * grouping.tokens_per_rank * min(grouping.indices.size(1), local_experts)
+    return limits.round_up(rows + (grouping.alignment - 1) * local_experts, grouping.alignment)
+
+
+def _contiguous(indices: torch.Tensor, copy: bool) -> torch.Tensor:
+    return indices.clone(memory_format=torch.contiguous_format) if copy else indices.contiguous()
+
+
+def _dispatch_signature(operation: Operation, payload: Payload, grouping: Grouping, experts: int) -> Signature:
+    signature = arguments.signature(operation, payload._replace(indices=grouping.indices), experts)
+    return signature._replace(
+        topk=grouping.indices.size(1), capacity=grouping.tokens_per_rank, cast=int(payload.weights is not None)
+    )

@@ -1,0 +1,133 @@
+"""Checks the arguments of low-latency calls, and has the backend plan for them.
+
+A decoding step makes hundreds of calls with the same few shapes, so this is done once for each.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from deep_ep._backends.base import Backend
+from deep_ep._backends.low_latency import Launch, Shape, StartCombine, StartDispatch
+from deep_ep._common import checks, limits
+from deep_ep._common.cast import Cast
+from deep_ep._common.tensors import TensorSpec
+from deep_ep.tracing.ranges import Range
+
+Start = TypeVar("Start", StartDispatch, StartCombine)
+
+_TYPES = (torch.bfloat16, torch.float16)
+
+
+@dataclass(eq=False)
+class Origin:
+    """The dispatch that a handle comes from."""
+
+    buffer_id: object
+    shape: Shape
+
+    @functools.cached_property
+    def combine_input(self) -> TensorSpec:
+        shape = self.shape
+        return TensorSpec.contiguous(shape.dtype, shape.local_experts, shape.rows, shape.hidden)
+
+
+class DispatchPlan(NamedTuple):
+    start: StartDispatch
+    launch: Launch
+    gpu: int | None
+    origin: Origin
+
+
+class CombinePlan(NamedTuple):
+    start: StartCombine
+    launch: Launch
+    gpu: int | None
+    device: torch.device
+    out: tuple[TensorSpec]
+
+
+def size_hint(capacity: object, hidden: object, ranks: object, experts: object, across_nodes: bool = True) -> int:
+    num_ranks = checks.integer("num_ranks", ranks, 1)
+    num_experts = checks.expert_count("num_experts", experts, num_ranks)
+    most_tokens = min(limits.MAX_CAPACITY, limits.MAX_ROWS // num_experts)
+    return limits.min_rdma_bytes(
+        checks.integer("num_max_dispatch_tokens_per_rank", capacity, 1, most_tokens),
+        checks.integer("hidden", hidden, 1, limits.MAX_HIDDEN),
+        num_ranks,
+        num_experts,
+        across_nodes,
+    )
+
+
+@dataclass
+class Planner:
+    backend: Backend
+    buffer_id: object
+    ranks: int
+    num_rdma_bytes: int
+
+    def check_room(self, capacity: object, hidden: object, experts: object) -> None:
+        needed = size_hint(capacity, hidden, self.ranks, experts, self.backend.name == "nvshmem")
+        if self.num_rdma_bytes < needed:
+            raise ValueError(
+                f"num_rdma_bytes is {self.num_rdma_bytes}, but this call needs at least {needed} bytes: "
+                f"Buffer.get_low_latency_rdma_size_hint({capacity}, {hidden}, {self.ranks}, {experts})"
+            )
+
+    def dispatch(self, x: object, topk_idx: object, capacity: int, experts: int, cast: Cast) -> DispatchPlan:
+        rows = checks.tensor("x", x, ("tokens", "hidden"), _TYPES)
+        (tokens, hidden), device = rows.shape, rows.device
+        self.backend.accept("x", device)
+        indices = checks.topk_idx(topk_idx, tokens, device)
+        checks.hidden_size("x", hidden, rows.element_size())
+        if cast and hidden % (unit := cast.channels_per_scale_word):
+            flag = "use_ue8m0" if cast is Cast.FP8_UE8M0 else "use_fp8"
+            raise ValueError(f"x has hidden size {hidden}; with {flag}=True it must be a multiple of {unit}")
+        self.check_room(capacity, hidden, experts)
+        if tokens > capacity:
+            raise ValueError(f"x has {tokens} tokens, but num_max_dispatch_tokens_per_rank is {capacity}")
+
+        topk = indices.size(1)
+        shape = Shape(
+            self.ranks, int(capacity), hidden, int(experts), topk, rows.dtype, cast, tokens, indices.dtype, device
+        )
+        steps = self._in_ranges("low_latency_dispatch", *self.backend.low_latency.plan_dispatch(shape))
+        return DispatchPlan(*steps, _gpu(device), Origin(self.buffer_id, shape))
+
+    def origin(self, handle: Any) -> Origin:
+        try:
+            origin: Origin = handle[0]._deep_ep[0]
+        except (AttributeError, LookupError, TypeError):
+            raise TypeError(f"handle is a {type(handle).__name__} that low_latency_dispatch did not return") from None
+        if origin.buffer_id is not self.buffer_id:
+            raise ValueError("handle comes from another buffer; it must be from a dispatch on this one")
+        return origin
+
+    def combine(
+        self, x: object, topk_idx: object, topk_weights: object, handle: object, zero_copy: bool, out: object
+    ) -> CombinePlan:
+        origin = self.origin(handle)
+        sent, device = origin.shape, origin.shape.device
+        rows = checks.tensor("x", x, origin.combine_input.size, _TYPES, device)
+        indices = checks.tensor("topk_idx", topk_idx, (sent.tokens, sent.topk), checks.INDEX_TYPES, device)
+        checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), device)
+        shape = sent._replace(dtype=sent.dtype if zero_copy else rows.dtype, cast=Cast.NONE, index_dtype=indices.dtype)
+        result = TensorSpec.contiguous(shape.dtype, shape.tokens, shape.hidden)
+        if out is not None:
+            checks.tensor("out", out, result.size, (result.dtype,), device)
+        steps = self._in_ranges("low_latency_combine", *self.backend.low_latency.plan_combine(shape))
+        return CombinePlan(*steps, _gpu(device), device, (result,))
+
+    def _in_ranges(self, name: str, start: Start, launch: Launch) -> tuple[Start, Launch]:
+        if (writer := self.backend.writer) is None:
+            return start, launch
+        return Range(writer, f"{name} setup").around(start), Range(writer, name).around(launch)
+
+
+def _gpu(device: torch.device) -> int | None:
+    return device.index if device.type == "cuda" else None

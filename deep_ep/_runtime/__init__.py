@@ -1,0 +1,1 @@
+"""What a buffer needs while it runs: the order of its calls on streams, receive hooks, and its lifetime."""

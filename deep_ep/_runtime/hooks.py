@@ -1,0 +1,79 @@
+"""The order of low-latency sends and receives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from deep_ep._backends.low_latency import Launch
+from deep_ep._common.streams import StreamHandle, current_stream
+from deep_ep._runtime.scheduler import Scheduler
+from deep_ep.errors import destroyed
+from deep_ep.events import EventHandle, EventOverlap
+
+# The launch, its first three arguments, and what must stay alive until it has been made.
+_Pending = tuple[Launch, Any, int, StreamHandle | None, object]
+
+
+class Hook:
+    """Receives one call, on the stream on which it was sent. Calling it again does nothing."""
+
+    __slots__ = ("_scheduler", "pending")
+
+    def __init__(self, scheduler: Scheduler, pending: _Pending) -> None:
+        self._scheduler = scheduler
+        self.pending: _Pending | None = pending
+
+    def __call__(self) -> None:
+        scheduler = self._scheduler
+        with scheduler.lock:
+            if self.pending is None:
+                return
+            if scheduler.closed:
+                raise destroyed()
+            (launch, call, number, stream, _keep), self.pending = self.pending, None
+            if stream is not scheduler.last:
+                scheduler.continue_on(stream)
+            launch(call, number, stream, False, True)
+
+
+class OpenCalls:
+    """Two calls can be open at once, and a third completes the oldest. Peers rely on that when they reuse a phase."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._calls = 0
+        self._older: Hook | None = None
+        self._newer: Hook | None = None
+
+    def run(
+        self,
+        launch: Launch,
+        call: Any,
+        keep: tuple[object, ...],
+        gpu: int | None,
+        async_finish: bool,
+        return_hook: bool,
+    ) -> tuple[EventOverlap, Callable[[], None] | None]:
+        """Under the scheduler's lock. `keep` is everything that must stay alive until the receive has been launched."""
+        scheduler, older = self._scheduler, self._older
+        if async_finish and return_hook:
+            raise ValueError("async_finish and return_recv_hook are both True; at most one may be")
+        if older is not None and older.pending is not None:
+            older()
+        stream = None if gpu is None else current_stream(gpu)
+        if async_finish and stream is not None:
+            stream = scheduler.continue_on_comm_stream(stream)
+        elif stream is not scheduler.last:
+            scheduler.continue_on(stream)
+
+        self._calls += 1
+        self._older, self._newer = self._newer, None
+        launch(call, self._calls, stream, True, not return_hook)
+        if return_hook:
+            self._newer = Hook(scheduler, (launch, call, self._calls, stream, keep))
+            return EventOverlap(), self._newer
+        if not async_finish:
+            return EventOverlap(), None
+        # Holding the tensors, and not registering them with the allocator, keeps this fit for CUDA graphs.
+        return EventOverlap(EventHandle.recorded_on(stream), keep), None

@@ -1,0 +1,31 @@
+"""The handle of `Buffer`'s normal mode."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from deep_ep._backends.base import Route
+from deep_ep._plan.arguments import HeldRoute
+
+
+class Handle(NamedTuple):
+    """What `dispatch` returns for `combine`, and for later dispatches along the same route.
+
+    Items 0, 3 and 4 have DeepEP's meaning, and item -4 that of its multi-node handle.
+    """
+
+    rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
+    route: Route
+    received_prefix: torch.Tensor  # This rank's column of `rank_prefix`.
+    source_tokens: torch.Tensor  # int32 [rows]: each row's token index on the rank that sent it.
+    is_token_in_rank: torch.Tensor
+    buffer_id: object
+
+
+def route_in(handle: object) -> HeldRoute:
+    if not isinstance(handle, tuple | list) or len(handle) != len(Handle._fields) or not isinstance(handle[1], Route):
+        raise TypeError(f"handle is a {type(handle).__name__} that dispatch did not return")
+    fields = Handle(*handle)
+    return HeldRoute(fields.route, fields.buffer_id)

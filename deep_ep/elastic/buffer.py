@@ -1,0 +1,272 @@
+"""`ElasticBuffer`, DeepEP's second interface. This file has its signatures and results, and `_plan` does the work."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from deep_ep._backends.base import Options
+from deep_ep._common import checks, limits, settings
+from deep_ep._plan import arguments
+from deep_ep._plan.arguments import Rows
+from deep_ep._plan.elastic import ElasticCalls, OutputForm, Routing, Scheduling
+from deep_ep._runtime.endpoint import Endpoint
+from deep_ep.config import Config
+from deep_ep.elastic.handle import EPHandle, route_in
+from deep_ep.events import EventHandle, EventOverlap
+
+# 16 SMs move several times the bytes that NVLink can carry. 32 are faster only where GPU memory is the limit.
+_SMS_BESIDE_COMPUTE, _SMS_ALONE = 16, 32
+
+
+class _Unset(int):
+    """Marks a default time-out. `DEEP_EP_TIMEOUT` overrides a default, but not the same number from the caller."""
+
+
+_CPU_SECONDS, _GPU_SECONDS = _Unset(300), _Unset(100)
+
+
+class ElasticBuffer:
+    """Sends tokens to the ranks that hold their experts, and brings the results back.
+
+    All ranks of the group construct it together, and then make the same calls in the same order.
+
+    The calls share some arguments. `num_sms` is how many SMs a call may occupy, or 0 to leave that to the buffer.
+    `previous_event` is what it waits for instead of the current stream; it also waits for
+    `previous_event_before_epilogue`. With `async_with_compute_stream` the current stream does not wait for the call;
+    wait for the returned event before using the results. `allocate_on_comm_stream` and `num_qps` have no effect.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: float = _CPU_SECONDS,
+        num_gpu_timeout_secs: float = _GPU_SECONDS,
+        explicitly_destroy: bool = False,
+        *,
+        backend: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """
+        Args:
+            group: A gloo or NCCL process group. On GPUs, the buffer belongs to the current device.
+            num_bytes: The memory that rows stream through. By default `get_buffer_size_hint`.
+            num_max_tokens_per_rank: The default of `dispatch`'s argument.
+            prefer_overlap_with_compute: Has calls with `num_sms=0` take fewer SMs.
+            num_cpu_timeout_secs, num_gpu_timeout_secs: There is one time-out: `timeout`, or else the shorter of those
+                of these two that are given.
+            explicitly_destroy, backend, timeout: As for `Buffer`.
+
+        The other arguments are kept as attributes, and have no effect. The order of rows is always deterministic.
+        """
+        hint = self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden, num_topk)
+        self.num_bytes = (
+            hint if num_bytes is None else checks.integer("num_bytes", num_bytes, 0, limits.MAX_BUFFER_BYTES)
+        )
+        self.num_cpu_bytes = num_cpu_bytes
+        self.num_max_tokens_per_rank, self.hidden, self.num_topk = num_max_tokens_per_rank, hidden, num_topk
+        self.use_fp8_dispatch, self.deterministic = use_fp8_dispatch, deterministic
+        self.allow_hybrid_mode, self.allow_multiple_reduction = allow_hybrid_mode, allow_multiple_reduction
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.sl_idx, self.num_allocated_qps = sl_idx, num_allocated_qps
+        self.num_cpu_timeout_secs, self.num_gpu_timeout_secs = num_cpu_timeout_secs, num_gpu_timeout_secs
+
+        limits_given = {"num_cpu_timeout_secs": num_cpu_timeout_secs, "num_gpu_timeout_secs": num_gpu_timeout_secs}
+        seconds = [
+            settings.seconds(name, value) for name, value in limits_given.items() if not isinstance(value, _Unset)
+        ]
+        timeout = min(seconds, default=None) if timeout is None else timeout
+        self._endpoint = endpoint = Endpoint(group, Options(self.num_bytes), explicitly_destroy, backend, timeout)
+        self.group, self.rank, self.group_size = group, endpoint.rank, endpoint.ranks
+        self.explicitly_destroy, self.timeout, self.backend = (
+            explicitly_destroy,
+            endpoint.timeout,
+            endpoint.backend.name,
+        )
+        self._calls = ElasticCalls(endpoint)
+
+    def dispatch(
+        self,
+        x: Rows,
+        topk_idx: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> tuple[Rows, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
+        """Sends each token once to every rank that has one of its experts.
+
+        Args:
+            x: `[tokens, hidden]` of any dtype, or a pair of one-byte values and their fp32 or int32 scales.
+            topk_idx: int64 or int32 `[tokens, top-k]`; -1 is no expert. Ranks hold equal runs of experts, in order.
+            topk_weights: fp32 `[tokens, top-k]`, to travel with the tokens.
+            cumulative_local_expert_recv_stats: int32 `[local experts]`, to add the counts to.
+            num_max_tokens_per_rank: The same on all ranks, but it may vary by call. By default the constructor's.
+            expert_alignment: Rounds up the counts, and the first row of each expert in expanded results.
+            handle: From an earlier dispatch, to take the same route again. It replaces `topk_idx` and the sizes.
+            do_handle_copy: If False the handle keeps `topk_idx` itself, which must then not change.
+            do_cpu_sync: If False the host does not wait, so a CUDA graph can capture the call. The results then have
+                room for the worst case, and the handle's tensors say how much of it is used.
+            do_expand: Gives a row for each of a token's local experts, grouped by expert, and not one for the token.
+            do_zero_padding: Zeroes the rows between experts.
+            use_tma_aligned_col_major_sf: Returns the scales with strides (1, rows rounded up to 4).
+
+        Returns:
+            The rows, in the form of `x`, ordered by source rank and then token; their indices, local to this rank or
+            -1, or None if expanded or given a handle; their weights, one for each row if expanded; the handle; the
+            event.
+        """
+        scheduling = Scheduling(
+            self._num_sms(num_sms), previous_event, previous_event_before_epilogue, async_with_compute_stream
+        )
+        form = OutputForm(bool(do_expand), bool(do_zero_padding), bool(use_tma_aligned_col_major_sf))
+        if handle is None:
+            routing = Routing(
+                topk_idx,
+                num_experts,
+                self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank,
+                1 if expert_alignment is None else expert_alignment,
+                cumulative_local_expert_recv_stats,
+                do_handle_copy,
+                do_cpu_sync in (None, True),
+            )
+            out, route, event = self._calls.dispatch(x, topk_weights, routing, form, scheduling)
+            handle = EPHandle(self._endpoint.id, route, route.local_experts * self.group_size, scheduling.num_sms)
+        else:
+            held = route_in(handle)
+            if topk_idx is not None:
+                raise ValueError("topk_idx was given; with a handle it must be None")
+            out, event = self._calls.cached_dispatch(
+                x, topk_weights, held, handle.num_expanded_tokens, form, scheduling
+            )
+        weights = out.weights.view(-1) if form.expand and out.weights is not None else out.weights
+        return arguments.rows_of(out), out.indices, weights, handle, event
+
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: EPHandle,
+        topk_weights: torch.Tensor | None = None,
+        bias: torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
+        """Returns each row to the token that it came from, and adds up each token's rows without weighting them.
+
+        The sum is taken in fp32, biases first, then by rank and within it by column, and is rounded once. Across
+        nodes, each node's share of it is taken and rounded first.
+
+        Args:
+            x: bf16, fp16 or fp32 rows, in the layout of the handle's dispatch. Expanded, there may be any number:
+                `handle.recv_src_metadata` says which count.
+            topk_weights: fp32, shaped as that dispatch returns them. They are not multiplied in.
+            bias: One or two tensors like the result.
+
+        Returns:
+            `[tokens, hidden]`; the weights `[tokens, top-k]`, each from its expert's rank and 0 for no expert, or
+            None; the event.
+        """
+        scheduling = Scheduling(
+            self._num_sms(num_sms), previous_event, previous_event_before_epilogue, async_with_compute_stream
+        )
+        out, event = self._calls.combine(x, route_in(handle), topk_weights, bias, scheduling)
+        return out.rows, out.weights, event
+
+    def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
+        """Holds up the current stream until all ranks have come this far; `with_cpu_sync`, the host too."""
+        self._calls.barrier()
+        if with_cpu_sync:
+            self.check()
+
+    def destroy(self) -> None:
+        """Frees the buffer once this rank's calls have ended. It does not involve peers, and can be repeated."""
+        self._endpoint.destroy()
+
+    def check(self) -> None:
+        """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
+        self._endpoint.check()
+
+    def get_comm_stream(self) -> torch.cuda.Stream | None:
+        """The high-priority stream that orders this buffer's calls, or None without CUDA."""
+        return self._endpoint.comm_stream()
+
+    @staticmethod
+    def capture() -> EventHandle:
+        """The point that the current stream has reached, for use as a `previous_event`."""
+        return EventHandle()
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: dist.ProcessGroup,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """A `num_bytes` that runs calls of any shape at full speed. Rows stream, so it depends only on the group."""
+        ranks = checks.process_group(group).size()
+        checks.integer("num_max_tokens_per_rank", num_max_tokens_per_rank, 0, limits.MAX_ROWS // ranks)
+        checks.integer("hidden", hidden, 0, limits.MAX_HIDDEN)
+        checks.integer("num_topk", num_topk, 0, limits.MAX_TOPK)
+        return Config().get_nvl_buffer_size_hint(limits.MAX_HIDDEN, max(ranks, limits.MAX_TOPK))
+
+    def get_theoretical_num_sms(
+        self,
+        num_experts: int,
+        num_topk: int,
+        num_scaleout_topk: int = 0,
+        rdma_gbs: float = 0,
+        nvlink_gbs: float = 0,
+        sm_read_gbs: float = 200,
+        sm_write_gbs: float = 50,
+    ) -> int:
+        """The SMs that a call with `num_sms=0` takes. That follows `prefer_overlap_with_compute`, not the arguments."""
+        return self._num_sms(0)
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """1: NVSHMEM chooses its own queues, and `num_qps` has no effect."""
+        return 1
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        """The number of nodes, and of ranks on this one."""
+        node_of = self._endpoint.backend.node_of
+        return max(node_of) + 1, node_of.count(node_of[self.rank])
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        """The same as the physical size, because tokens always enter a node through one of its ranks."""
+        return self.get_physical_domain_size()
+
+    def _num_sms(self, requested: object) -> int:
+        automatic = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE
+        return checks.integer("num_sms", requested, 0, limits.MAX_ROWS) or automatic

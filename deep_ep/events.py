@@ -1,0 +1,78 @@
+"""Events that let callers overlap communication with their own work. Without CUDA they do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from deep_ep._common import torch_private
+from deep_ep._common.streams import StreamHandle, current_stream, handle_of
+from deep_ep.errors import DeepEPError
+
+
+class EventHandle:
+    """The point that the current stream had reached when this was made."""
+
+    def __init__(self) -> None:
+        self._record(handle_of(torch.cuda.current_stream()) if torch.cuda.is_available() else None)
+
+    @classmethod
+    def recorded_on(cls, stream: StreamHandle | None) -> EventHandle:
+        """The point that `stream` has reached; with None, one that has already passed."""
+        handle = cls.__new__(cls)
+        handle._record(stream)
+        return handle
+
+    def _record(self, stream: StreamHandle | None) -> None:
+        self._event = None
+        if stream is not None:
+            self._event = torch_private.new_event()
+            self._event.record(stream.stream)
+
+    def current_stream_wait(self) -> None:
+        """Make the current stream wait for this point. The host does not wait."""
+        if self._event is not None:
+            self._event.wait(current_stream().stream)
+
+
+class EventOverlap:
+    """What a call returns to say when it is done. `event` is set exactly when the call was asynchronous.
+
+    As a context manager it waits on exit, so that the body overlaps with the call. `extra_tensors` are kept alive for
+    as long as this object is.
+    """
+
+    _hooks: tuple[Callable[[], object], ...] = ()
+    _release_on_exit = False
+
+    def __init__(self, event: EventHandle | None = None, extra_tensors: tuple[object, ...] | None = None) -> None:
+        self.event = event
+        self.extra_tensors = extra_tensors
+
+    def current_stream_wait(self, release_handle: bool = False) -> None:
+        """With `release_handle` it then lets go of the event and the tensors."""
+        if self.event is None:
+            raise DeepEPError("there is no event to wait for: only a call with async_finish=True returns one")
+        self.event.current_stream_wait()
+        hooks, self._hooks = self._hooks, ()
+        for hook in hooks:
+            hook()
+        if release_handle:
+            self.event = self.extra_tensors = None
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
+        """It is called once, after the next wait."""
+        self._hooks = (*self._hooks, hook_after_wait)
+
+    def __call__(self, release_handle: bool = False) -> EventOverlap:
+        """For `with event(release_handle=True):`."""
+        self._release_on_exit = release_handle
+        return self
+
+    def __enter__(self) -> EventOverlap:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.event is not None:
+            self.current_stream_wait(self._release_on_exit)

@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+import uuid
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from deep_ep._common import checks, settings
+from deep_ep.elastic import ElasticBuffer
+from deep_ep.nn import operators
+
+_shared: dict[tuple[dist.ProcessGroup, str], ElasticBuffer] = {}
+
+
+class Dispatched(NamedTuple):
+    """A row for each pair of a token and one of this rank's experts: by expert, then source rank, then token."""
+
+    rows: torch.Tensor  # [rows, hidden]
+    weights: torch.Tensor  # fp32 [rows]
+    counts: torch.Tensor  # int64 [local experts], on the CPU
+    handle: tuple[torch.Tensor, int]
+
+
+class Dispatcher:
+    """Differentiable dispatch and combine. All ranks make it together, and then make the same calls, backward too."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        group: dist.ProcessGroup | ElasticBuffer | None = None,
+        *,
+        num_sms: int = 0,
+        backend: str | None = None,
+    ) -> None:
+        """
+        Args:
+            num_experts: On all ranks together. Ranks hold equal runs of them, in order.
+            group: By default the whole job. All dispatchers of a group share one buffer, which is kept. To choose its
+                time-out or its lifetime, pass an `ElasticBuffer` here.
+            num_sms, backend: As for `ElasticBuffer`.
+        """
+        buffer = group if isinstance(group, ElasticBuffer) else _shared_buffer(group, backend)
+        self.num_experts = checks.expert_count("num_experts", num_experts, buffer.group_size)
+        self.num_local_experts = self.num_experts // buffer.group_size
+        self.num_sms = checks.integer("num_sms", num_sms)
+        self._buffer = next(
+            (number for number, known in operators.buffers.items() if known is buffer), uuid.uuid4().int >> 66
+        )
+        operators.buffers[self._buffer] = buffer
+        with torch.inference_mode(False):
+            self._anchor = torch.zeros((), device="cpu", requires_grad=True)
+
+    def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> Dispatched:
+        """Ranks may have any numbers of tokens, none included.
+
+        Args:
+            x: bf16, fp16 or fp32 `[tokens, hidden]`.
+            topk_idx: `[tokens, top-k]`; -1 is no expert, and no other may come twice in a token.
+            topk_weights: `[tokens, top-k]`, of any float type.
+        """
+        rows, weights, counts, key = operators.dispatch(
+            x,
+            topk_idx,
+            topk_weights.float(),
+            self._anchor,
+            self._buffer,
+            self.num_experts,
+            self.num_local_experts,
+            self.num_sms,
+        )
+        return Dispatched(rows, weights, counts, (key, x.size(0)))
+
+    def combine(self, rows: torch.Tensor, handle: tuple[torch.Tensor, int]) -> torch.Tensor:
+        """The sum of each token's rows, which should have been weighted. Their width may differ from the dispatch's."""
+        return operators.combine(rows, *handle)
+
+
+def _shared_buffer(group: dist.ProcessGroup | None, backend: str | None) -> ElasticBuffer:
+    chosen: Any = dist.group.WORLD if group is None else group
+    if chosen is None:
+        raise ValueError("group is None, and there is no default one; call torch.distributed.init_process_group first")
+    key = checks.process_group(chosen), settings.backend(backend)
+    if key not in _shared:
+        _shared[key] = ElasticBuffer(chosen, backend=backend)
+    return _shared[key]

@@ -1,0 +1,64 @@
+"""What a benchmark found. `--json` prints this, and the text and the plot are made from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from deep_ep.tools.bench.batch import Shape
+
+NEAR_ENOUGH = 0.05  # Of the best time.
+
+
+@dataclass
+class Figure:
+    operation: str
+    sms: int | None  # None where they cannot be chosen.
+    us: float
+    host_us: float
+    samples: int
+    gb_per_s: float  # Of the rows that the busiest rank receives in a dispatch, or returns in a combine.
+    floor_us: float  # To read the inputs and write the outputs once, at the copy limit.
+    share_of_copy_limit: float
+    baseline_us: float
+
+
+@dataclass
+class Table:
+    title: str
+    mode: str
+    interface: str
+    layout: str
+    shape: Shape
+    figures: list[Figure]
+    recommended_sms: int | None  # After a sweep.
+
+    def by_operation(self) -> dict[str, list[Figure]]:
+        return {f.operation: [each for each in self.figures if each.operation == f.operation] for f in self.figures}
+
+
+@dataclass
+class Results:
+    deep_ep: str
+    torch: str
+    backend: str
+    device: str
+    ranks: int
+    ranks_per_device: int
+    baseline_backend: str
+    copy_gb_per_s: float
+    notes: list[str]
+    tables: list[Table]
+
+    @property
+    def title(self) -> str:
+        ranks = f"{self.ranks} rank{'s' * (self.ranks != 1)}"
+        return f"deep-ep {self.deep_ep}, torch {self.torch}: {ranks} on {self.device}, {self.backend} backend"
+
+
+def recommend(figures: Sequence[Figure]) -> int | None:
+    """The fewest SMs on which these operations together take near enough the least time; None if there was no sweep."""
+    totals = {f.sms: sum(each.us for each in figures if each.sms == f.sms) for f in figures if f.sms is not None}
+    if len(totals) < 2:
+        return None
+    return min(sms for sms, us in totals.items() if us <= (1 + NEAR_ENOUGH) * min(totals.values()))

@@ -1,0 +1,1 @@
+"""One module for each `deep-ep` command, and what they share."""

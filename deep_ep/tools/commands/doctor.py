@@ -1,0 +1,72 @@
+"""`deep-ep doctor`: what is installed, what the machine has, and which features work."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from deep_ep.tools.diagnosis import diagnose
+
+_TITLES = {
+    "installation": "sole owner of deep_ep/",
+    "collective": "collective backend",
+    "cuda": "cuda backend",
+    "tma": "sm90 copy engine",
+    "peer_access": "peer access",
+    "nvshmem": "nvshmem backend",
+    "multi_node": "several hosts",
+    "ibgda": "GPU-driven NIC (IBGDA)",
+}
+
+
+def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "deep-ep", f"{report['version']}, {report['variant']} variant, on Python {report['python']}"
+    for name, module in report["modules"].items():
+        targets = ", ".join(each + "+PTX" * (each in module["ptx"]) for each in module["architectures"])
+        nvshmem = f" and NVSHMEM {module['nvshmem']}" if module["nvshmem"] else ""
+        yield name, f"{targets}, built with CUDA {module['cuda']}{nvshmem}"
+
+    torch, driver, nvshmem = report["torch"], report["driver"], report["nvshmem"]
+    yield "torch", f"{torch['version']}, " + (f"CUDA {torch['cuda']}" if torch["cuda"] else "without CUDA")
+    yield "driver", f"{driver['version'] or 'present'}, for CUDA up to {driver['cuda']}" if driver else "none"
+    yield "NVSHMEM", f"library {nvshmem['library'] or 'not found'}, nvshmem4py {nvshmem['nvshmem4py'] or 'not found'}"
+    for index, gpu in enumerate(report["gpus"]):
+        peers = f", maps GPUs {', '.join(map(str, gpu['peers']))}" if gpu["peers"] else ""
+        yield f"GPU {index}", f"{gpu['name']}, {gpu['architecture']}, {gpu['memory_bytes'] / 2**30:.0f} GiB{peers}"
+    if not report["gpus"]:
+        yield "GPUs", "none"
+    yield "NICs", ", ".join(f"{nic['name']} ({'up' if nic['active'] else 'down'})" for nic in report["nics"]) or "none"
+
+
+def _features(report: dict[str, Any]) -> Iterator[str]:
+    explained: dict[str, str] = {}
+    for name, feature in report["features"].items():
+        title, reason = _TITLES[name], feature["reason"]
+        if feature["available"]:
+            yield f"yes  {title}"
+        elif reason in explained:
+            yield f"no   {title}: as for {explained[reason]}"
+        else:
+            explained[reason] = title
+            yield f"no   {title}: {reason}\n     fix: {feature['fix']}"
+
+
+def run(options: argparse.Namespace) -> int:
+    report = diagnose()
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(*(f"{label:9}{text}" for label, text in _facts(report)), "", *_features(report), sep="\n")
+    return 0
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="say which features work here, and how to get the others",
+        description="Describes the installation and the machine, and says for each feature whether it is available.",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object, for programs")
+    parser.set_defaults(command=run)

@@ -1,0 +1,166 @@
+"""What this installation and this machine can do, and for the rest why not. It needs no GPU, and starts no NVSHMEM."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+import platform
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deep_ep._backends.native import loader
+from deep_ep._bootstrap.nvshmem import network, world
+from deep_ep.build import build_info
+from deep_ep.errors import SetupError
+from deep_ep.version import __version__
+
+_OLDEST_DRIVERS = {12: 525, 13: 580}  # By CUDA's major version.
+
+
+def _driver() -> dict[str, str | None] | None:
+    """Its version, and the newest CUDA that it runs."""
+    try:
+        library, number = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return None
+    library.cuDriverGetVersion(ctypes.byref(number))
+    record = Path("/sys/module/nvidia/version")
+    version = record.read_text().strip() if record.exists() else None
+    return {"version": version, "cuda": f"{number.value // 1000}.{number.value % 1000 // 10}"}
+
+
+def _gpus() -> list[dict[str, Any]]:
+    count = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
+    return [
+        {
+            "name": (gpu := torch.cuda.get_device_properties(index)).name,
+            "architecture": f"sm{gpu.major}{gpu.minor}",
+            "memory_bytes": gpu.total_memory,
+            "peers": [
+                other for other in range(count) if other != index and torch.cuda.can_device_access_peer(index, other)
+            ],
+        }
+        for index in range(count)
+    ]
+
+
+def _nvshmem() -> dict[str, str | None]:
+    try:
+        library = loader.dotted(loader.nvshmem_library_version())
+    except SetupError:
+        library = None
+    bindings = (
+        each.version
+        for cuda in _OLDEST_DRIVERS
+        for each in importlib.metadata.distributions(name=f"nvshmem4py-cu{cuda}")
+    )
+    return {"library": library, "nvshmem4py": next(bindings, None)}
+
+
+def _rivals() -> list[dict[str, str]]:
+    """Other distributions that install deep_ep/. Whichever came last has overwritten some of the other's files."""
+    owners = {
+        (each.name.replace("_", "-"), each.version)
+        for each in importlib.metadata.distributions()
+        if any(line.startswith("deep_ep/") for line in (each.read_text("RECORD") or "").splitlines())
+    }
+    return [{"name": name, "version": version} for name, version in sorted(owners - {("deep-ep", __version__)})]
+
+
+class _Features:
+    """Each method raises SetupError unless its feature is available."""
+
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self._facts = facts
+
+    def installation(self) -> None:
+        if rivals := self._facts["conflicts"]:
+            names = shlex.join(rival["name"] for rival in rivals)
+            raise SetupError(
+                f"{names} also installs deep_ep/, so some files may be its own",
+                f"remove both (pip uninstall {names} deep-ep), and install this one again",
+            )
+
+    def collective(self) -> None:
+        if not torch.distributed.is_gloo_available():
+            raise SetupError("this torch has no gloo", "install a build that has (pip install --force-reinstall torch)")
+
+    def cuda(self) -> None:
+        self._can_run(loader.core())
+
+    def tma(self) -> None:
+        self.cuda()
+        if torch.cuda.get_device_capability() < (9, 0):
+            raise SetupError("the GPU is older than sm90; the path without TMA is used", "use a Hopper GPU")
+        if not loader.core().has_sm90_features:
+            raise SetupError(
+                "this build has no sm90 features",
+                "build without DISABLE_SM90_FEATURES (TORCH_CUDA_ARCH_LIST=9.0 pip install .)",
+            )
+
+    def peer_access(self) -> None:
+        self.cuda()
+        for index, gpu in enumerate(gpus := self._facts["gpus"]):
+            if len(gpu["peers"]) < len(gpus) - 1:
+                raise SetupError(
+                    f"GPU {index} cannot map all of the others, so groups with it use the collective backend",
+                    "choose connected GPUs with CUDA_VISIBLE_DEVICES (nvidia-smi topo -p2p r shows them)",
+                )
+
+    def nvshmem(self) -> None:
+        module = loader.nvshmem()
+        world.nvshmem4py()
+        self._can_run(module)
+
+    def multi_node(self) -> None:
+        self.nvshmem()
+        network.check_nic()
+
+    def ibgda(self) -> None:
+        self.multi_node()
+        if obstacle := network.ibgda_obstacle():
+            raise obstacle
+        network.check_ibgda_driver()
+
+    def _can_run(self, module: Any) -> None:
+        driver, needed = self._facts["driver"], module.cuda_version[0]
+        if driver is None:
+            raise SetupError("there is no NVIDIA driver", "run on a machine with an NVIDIA GPU (nvidia-smi lists them)")
+        if float(driver["cuda"]) < needed:
+            raise SetupError(
+                f"the driver runs CUDA {driver['cuda']}, and this build has CUDA {needed}",
+                f"install driver {_OLDEST_DRIVERS[needed]} or later, or build with an older toolkit "
+                "(CUDA_HOME=/path/to/cuda-12 pip install .)",
+            )
+        if torch.version.cuda is None:
+            raise SetupError("this torch is not a CUDA build", "install one (pip install --force-reinstall torch)")
+        if not self._facts["gpus"]:
+            raise SetupError("torch finds no GPU", "check CUDA_VISIBLE_DEVICES (nvidia-smi lists the GPUs)")
+        loader.load_kernels(module, torch.device("cuda", torch.cuda.current_device()))
+
+
+def _verdict(check: Callable[[], None]) -> dict[str, Any]:
+    try:
+        check()
+    except SetupError as obstacle:
+        return {"available": False, "reason": obstacle.reason, "fix": obstacle.fix}
+    return {"available": True, "reason": None, "fix": None}
+
+
+def diagnose() -> dict[str, Any]:
+    facts = build_info() | {
+        "python": platform.python_version(),
+        "torch": {"version": str(torch.__version__), "cuda": torch.version.cuda},
+        "driver": _driver(),
+        "nvshmem": _nvshmem(),
+        "gpus": _gpus(),
+        "nics": [nic._asdict() for nic in network.list_nics()],
+        "conflicts": _rivals(),
+    }
+    features = _Features(facts)
+    names = [name for name in vars(_Features) if not name.startswith("_")]
+    return facts | {"features": {name: _verdict(getattr(features, name)) for name in names}}

@@ -1,0 +1,88 @@
+"""The figures for one operation of a run. Times are in microseconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deep_ep._common.signature import Operation
+from deep_ep.tools.report.patterns import (
+    MIN_CALLS,
+    Experts,
+    Period,
+    Straggler,
+    find_period,
+    find_stragglers,
+    weigh_experts,
+)
+from deep_ep.tools.report.runs import Run, is_complete, usual_means, usual_most
+from deep_ep.tracing.ring import Array
+
+
+@dataclass
+class Latency:
+    median: float
+    p99: float
+    most: float
+
+
+@dataclass
+class Figures:
+    """Over the calls that were completed. Means are for one call on one rank."""
+
+    calls: int
+    latency_us: Latency
+    transfer_us: float
+    waiting_us: float
+    waited_for: int | None  # The rank that was the last to come for the largest part of the waiting,
+    waited_for_share: float  # and that part.
+    stragglers: list[Straggler]
+    tokens: dict[int, float]  # By rank.
+    sent_bytes: dict[int, list[int]]  # By rank, to each rank.
+    waits_us: dict[int, list[float]]  # By rank, for each rank.
+    experts: Experts | None
+    period: Period | None
+
+
+def latencies(calls: Array) -> Array:
+    """The time inside each call, which leaves out that between a send and its hook. NaN if it was not completed."""
+    return np.where(is_complete(calls), (calls["end_ns"] - calls["start_ns"]).sum(-1) / 1e3, np.nan)
+
+
+def calls_of(run: Run, operation: int) -> Array:
+    return run.calls.compress(((run.calls["operation"] == operation) & is_complete(run.calls)).any(0), 1)
+
+
+def _figures(run: Run, operation: int) -> Figures:
+    calls, waits = calls_of(run, operation), run.waits_ns[operation] / 1e3
+    latency, done = latencies(calls), is_complete(calls)
+    waiting = calls["waited_ns"].sum(-1) / 1e3
+    transfer = (latency - waiting).clip(0)
+    blame = np.bincount(
+        calls["waited_for"][done] + 1, np.minimum(waiting[done], usual_most(waiting[done])), run.header.ranks + 1
+    )[1:]
+    has_pattern = calls.shape[1] >= MIN_CALLS
+
+    def by_rank(rows: Array) -> dict[int, Any]:
+        return {rank: row.tolist() for rank, row, valid in zip(run.ranks, rows, done, strict=True) if valid.any()}
+
+    return Figures(
+        calls=calls.shape[1],
+        latency_us=Latency(*np.percentile(latency[done], [50, 99, 100]).tolist()),
+        transfer_us=float(np.nanmean(usual_means(transfer, done))),
+        waiting_us=float(np.nanmean(usual_means(waiting, done))),
+        waited_for=int(blame.argmax()) if blame.any() else None,
+        waited_for_share=blame.max() / blame.sum() if blame.any() else 0.0,
+        stragglers=find_stragglers(run, calls, waits, float(np.median(transfer[done]))) if has_pattern else [],
+        tokens=by_rank((calls["tokens"] * done).sum(1) / done.sum(1).clip(1)),
+        sent_bytes=by_rank(run.sent_bytes[operation].round().astype(int)),
+        waits_us=by_rank(waits.round(1)),
+        experts=weigh_experts(run, calls),
+        period=find_period(run, latency) if has_pattern else None,
+    )
+
+
+def measure(run: Run) -> dict[str, Figures]:
+    return {str(Operation(operation)): _figures(run, operation) for operation in run.waits_ns}

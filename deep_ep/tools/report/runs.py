@@ -1,0 +1,193 @@
+"""Reads a folder of traces, one file at a time, and lines up each call's records from all ranks."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from deep_ep._common.signature import Operation
+from deep_ep.errors import name_ranks
+from deep_ep.tools.formatting import printable
+from deep_ep.tracing.format import Header, TraceError, read_contents, read_header
+from deep_ep.tracing.ring import FIRST_SPAN, SECOND_SPAN, Array, record_type
+
+LOW_LATENCY = (Operation.LOW_LATENCY_DISPATCH, Operation.LOW_LATENCY_COMBINE)
+
+# A record without its peers, which would not fit in memory. Operation 0 stands for a call that a rank does not have.
+_KEPT = [field for field in record_type(1).descr if field[0] != "peers"]
+CALL = np.dtype([*_KEPT, ("waited_for", "i2"), ("outside_ns", "f4")])
+_SEQUENCE_BITS = 40
+_CACHED_CALLS = 500  # Their records stay in the CPU's cache between two passes.
+
+Progress = Callable[[int, int], None]  # Is told the bytes read so far, and of how many.
+
+
+@dataclass
+class Member:
+    """A rank that has left files."""
+
+    rank: int
+    job_rank: int
+    host: str
+    closed: bool = True
+    stalled_seconds: int = 0
+
+
+@dataclass
+class Run:
+    """All that one group has traced under one label."""
+
+    header: Header  # Of its first file.
+    members: list[Member]
+    calls: Array  # CALL [members, calls]. The calls of one operation are in order.
+    # By operation, the mean for a call, [members, ranks]:
+    waits_ns: dict[int, Array]
+    sent_bytes: dict[int, Array]
+
+    @property
+    def ranks(self) -> list[int]:
+        return [member.rank for member in self.members]
+
+
+def is_complete(calls: Array) -> Array:
+    routed, moved = (calls["end_ns"][..., span] > 0 for span in (FIRST_SPAN, SECOND_SPAN))
+    return (moved | routed & (calls["operation"] == Operation.BARRIER)) & (calls["failed"] == 0)
+
+
+def first_start(calls: Array) -> Array:
+    starts = calls["start_ns"]
+    return np.where(starts[..., FIRST_SPAN] > 0, starts[..., FIRST_SPAN], starts[..., SECOND_SPAN])
+
+
+def usual_most(values: Array) -> float:
+    """Means are taken with values cut down to this, or one slow first call would outweigh all others."""
+    return float(np.percentile(values, 95, method="lower"))
+
+
+def usual_means(values: Array, valid: Array) -> Array:
+    """Of each row; NaN if it has no valid value."""
+    rows = (row[chosen] for row, chosen in zip(values, valid, strict=True))
+    return np.array([np.minimum(row, usual_most(row)).mean() if len(row) else np.nan for row in rows], float)
+
+
+def _summarize(records: Array) -> Array:
+    calls = np.zeros(len(records), CALL)
+    for name, *_ in _KEPT:
+        calls[name] = records[name]
+    waits = records["peers"]["waited_ns"]
+    calls["waited_for"] = np.where(records["waited_ns"].any(-1), waits.argmax(-1), -1)
+
+    # The time before each span, in which the rank did other things.
+    starts, ends = records["start_ns"].ravel(), records["end_ns"].ravel()
+    order = np.flatnonzero(starts)[np.argsort(starts[starts != 0])]
+    outside = np.zeros(len(starts))
+    outside[order[1:]] = starts[order[1:]] - np.maximum.accumulate(np.maximum(starts, ends)[order[:-1]])
+    calls["outside_ns"] = outside.reshape(-1, 2).clip(0).sum(1)
+    return calls
+
+
+class _Builder:
+    def __init__(self, header: Header) -> None:
+        self._header = header
+        self._members: dict[int, Member] = {}
+        self._parts: dict[int, list[tuple[Array, Array]]] = collections.defaultdict(list)  # By rank: keys and calls.
+        self._files: dict[tuple[int, int], set[int]] = collections.defaultdict(set)  # By buffer and part, their ranks;
+        self._used: set[tuple[int, int]] = set()  # and those that have calls.
+        self._streams: dict[tuple[int, ...], int] = {}
+        # By (operation, rank), sums over calls:
+        self._waits: dict[tuple[int, int], Array] = collections.defaultdict(lambda: np.zeros(header.ranks))
+        self._bytes: dict[tuple[int, int], Array] = collections.defaultdict(lambda: np.zeros(header.ranks))
+
+    def add(self, path: Path, header: Header) -> list[str]:
+        records, closed, stalled_seconds, flaws = read_contents(path)
+        member = self._members.setdefault(header.rank, Member(header.rank, header.job_rank, printable(header.host)))
+        member.closed &= closed
+        member.stalled_seconds = max(member.stalled_seconds, stalled_seconds)
+
+        self._files[header.buffer, header.part].add(header.rank)
+        if len(records):
+            self._used.add((header.buffer, header.part))
+
+        calls = _summarize(records)
+        self._parts[header.rank].append((self._keys(header, calls), calls))
+        complete = is_complete(calls)
+        for operation in np.unique(calls["operation"][complete]).tolist():
+            (chosen,) = np.nonzero(complete & (calls["operation"] == operation))
+            most = usual_most(np.maximum(*calls["waited_ns"][chosen].T))
+            for part in np.array_split(chosen, len(chosen) // _CACHED_CALLS + 1):
+                peers = records.take(part)["peers"]
+                self._waits[operation, header.rank] += np.minimum(peers["waited_ns"], most).sum(0)
+                self._bytes[operation, header.rank] += np.einsum(
+                    "c,cr->r", calls["row_bytes"][part].astype(float), peers["rows"]
+                )
+        return flaws
+
+    def _keys(self, header: Header, calls: Array) -> Array:
+        """Equal for one call on all ranks. Each mode numbers its own calls, and starts again after a reset."""
+        keys = calls["sequence"] % (1 << _SEQUENCE_BITS)
+        for low_latency in (False, True):
+            (places,) = np.nonzero(np.isin(calls["operation"], LOW_LATENCY) == low_latency)
+            resets = np.flatnonzero(np.diff(calls["sequence"][places]) <= 0) + 1
+            for epoch, stretch in enumerate(np.split(places, resets)):
+                stream = self._streams.setdefault((header.buffer, header.part, low_latency, epoch), len(self._streams))
+                keys[stretch] += stream << _SEQUENCE_BITS
+        return keys
+
+    def missing_ranks(self) -> list[int]:
+        return [rank for rank in range(self._header.ranks) if any(rank not in self._files[each] for each in self._used)]
+
+    def finish(self) -> Run:
+        ranks = sorted(self._members)
+        keys = np.unique(np.concatenate([keys for parts in self._parts.values() for keys, _ in parts]))
+        calls = np.zeros((len(ranks), len(keys)), CALL)
+        for row, rank in zip(calls, ranks, strict=True):
+            for own_keys, own_calls in self._parts.pop(rank):
+                row.put(np.searchsorted(keys, own_keys), own_calls)
+
+        complete, waits, sent = is_complete(calls), {}, {}
+        for operation in sorted({operation for operation, _ in self._waits}):
+            counts = (complete & (calls["operation"] == operation)).sum(1, keepdims=True).clip(1)
+            waits[operation] = np.array([self._waits[operation, rank] for rank in ranks]) / counts
+            sent[operation] = np.array([self._bytes[operation, rank] for rank in ranks]) / counts
+        return Run(self._header, [self._members[rank] for rank in ranks], calls, waits, sent)
+
+
+def _find_traces(folder: Path, warnings: list[str]) -> list[tuple[Path, Header]]:
+    if not folder.is_dir():
+        what = "is not a folder" if folder.exists() else "does not exist"
+        raise TraceError(f"{printable(folder)} {what}; give the folder that DEEP_EP_TRACE named")
+    traces: dict[Header, Path] = {}
+    for path in sorted(filter(Path.is_file, folder.iterdir())):
+        try:
+            if (header := read_header(path)) in traces:
+                raise TraceError(f"it is a copy of {printable(traces[header].name)}")
+            traces[header] = path
+        except (TraceError, OSError) as error:
+            warnings.append(f"left out {printable(path.name)}: {error}")
+    if not traces:
+        advice = warnings[:3] or ["run the job with DEEP_EP_TRACE set to it"]
+        raise TraceError("; ".join([f"{printable(folder)} has no traces", *advice]))
+    return sorted(((path, header) for header, path in traces.items()), key=lambda each: (each[1].buffer, each[1].part))
+
+
+def read_runs(folder: Path, progress: Progress) -> tuple[list[Run], list[str]]:
+    """The runs from the oldest, and warnings. Groups that were idle are left out, unless all were."""
+    warnings: list[str] = []
+    by_run = collections.defaultdict(list)
+    for path, header in _find_traces(folder, warnings):
+        by_run[header.group, header.ranks, header.label].append((path, header))
+
+    runs, done, total = [], 0, sum(path.stat().st_size for files in by_run.values() for path, _ in files)
+    for files in sorted(by_run.values(), key=lambda files: files[0][1].created):
+        builder = _Builder(files[0][1])
+        for path, header in files:
+            warnings += [f"{printable(path.name)}: {flaw}" for flaw in builder.add(path, header)]
+            progress(done := done + path.stat().st_size, total)
+        if absent := builder.missing_ranks():
+            warnings.append(f"a file is missing from {name_ranks(absent)} of {files[0][1].ranks}")
+        runs.append(builder.finish())
+    return [run for run in runs if run.calls.size] or runs, warnings

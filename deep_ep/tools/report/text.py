@@ -1,0 +1,77 @@
+"""The findings in words, as sections of labelled lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from deep_ep.errors import name_ranks
+from deep_ep.tools.formatting import duration
+from deep_ep.tools.report.findings import Findings, describe_period
+from deep_ep.tools.report.hangs import LastCall
+from deep_ep.tools.report.operations import Figures
+from deep_ep.tools.report.runs import Member
+
+Lines = list[tuple[str, str]]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def title(findings: Findings) -> str:
+    hosts = sorted({member.host for member in findings.members})
+    where = ", ".join(hosts) if len(hosts) <= 4 else _count(len(hosts), "host")
+    when = f"{findings.created[:19].replace('T', ' ')} UTC"
+    about = f"{_count(findings.ranks, 'rank')} on {where}, {findings.backend} backend, {when}"
+    return f"{findings.label}: {about}" if findings.label else about
+
+
+def _lines(figures: Figures) -> Iterator[tuple[str, str]]:
+    latency = figures.latency_us
+    yield "latency", f"median {duration(latency.median)}, p99 {duration(latency.p99)}, most {duration(latency.most)}"
+    yield "split", f"transfer {duration(figures.transfer_us)}, waiting {duration(figures.waiting_us)}"
+    if late := figures.stragglers:
+        by = duration(max(each.late_by_us for each in late))
+        yield "waited for", f"{name_ranks(each.rank for each in late)}, late by {by} a call"
+    elif figures.waited_for is not None:
+        yield "waited for", f"no straggler; most for rank {figures.waited_for} ({figures.waited_for_share:.0%})"
+
+    fewest, most = min(figures.tokens.values()), max(figures.tokens, key=figures.tokens.__getitem__)
+    tokens = f"{fewest:.0f} on each rank"
+    if round(fewest) != round(figures.tokens[most]):
+        tokens = f"{fewest:.0f} to {figures.tokens[most]:.0f}, most on rank {most}"
+    yield "tokens", f"{tokens}; a rank sends up to {max(map(sum, figures.sent_bytes.values())) / 1e6:.3g} MB"
+    if figures.experts and (hot := figures.experts.hot):
+        load = f"{hot.times_the_mean:.1f} times the mean load in {hot.share_of_calls:.0%} of calls"
+        yield "experts", f"expert {hot.expert} on rank {hot.rank} is hot: {load}"
+    elif figures.experts:
+        yield "experts", f"none is hot; the busiest has {figures.experts.busiest_over_mean:.1f} times the mean load"
+    if period := figures.period:
+        yield "period", describe_period(period) + ("" if period.rank is None else f" on rank {period.rank}")
+    else:
+        yield "period", "none"
+
+
+def _last_call(member: Member, call: LastCall) -> tuple[str, str]:
+    where = member.host + f", the job's rank {member.job_rank}" * (member.job_rank != member.rank)
+    what = f"{call.operation} #{call.sequence}, {call.state}" if call.operation else "none"
+    if call.stalled_seconds:
+        what += f" for {call.stalled_seconds} s"
+    if call.waited_for is not None:
+        link = ", longest" if call.state == "waiting" else " after waiting"
+        what += f"{link} for rank {call.waited_for}"
+    return f"rank {call.rank}", f"{what} ({where})"
+
+
+def sections(findings: Findings) -> Iterator[tuple[str, Lines]]:
+    for name, figures in findings.operations.items():
+        yield f"{name}, {_count(figures.calls, 'call')}", list(_lines(figures))
+    if findings.hang:
+        yield "each rank's last call", list(map(_last_call, findings.members, findings.hang.last_calls))
+
+
+def as_text(findings: Findings) -> str:
+    blocks = [
+        "\n".join([heading, *(f"  {label:12}{line}" for label, line in lines)]) for heading, lines in sections(findings)
+    ]
+    return "\n\n".join([title(findings), *blocks, findings.conclusion])

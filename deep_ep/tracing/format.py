@@ -1,0 +1,106 @@
+"""A trace file: one line of JSON, and then records of a fixed size. A file that is cut short loses only its end."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from deep_ep._common.signature import Operation
+from deep_ep.tracing.ring import Array, record_type
+
+VERSION = 1
+MAX_LABEL = 200
+
+# Records with these operations are not calls.
+LOST = 0xFFFF_FFFD  # The ring overflowed: `tokens` calls are missing here.
+STALLED = 0xFFFF_FFFE  # A call is under way, and nothing has happened for `tokens` seconds.
+CLOSED = 0xFFFF_FFFF
+
+_MAGIC = b'{"format": "deep-ep trace", '
+_MAX_HEADER_BYTES = 1 << 16
+_MAX_RANKS = 1 << 15
+
+
+class TraceError(ValueError):
+    """A file or a folder that cannot be reported on."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    # Equal on all of a buffer's ranks:
+    group: str  # Differs between runs, and between the groups of a run.
+    buffer: int
+    part: int  # How often the buffer has been traced before.
+    ranks: int
+    backend: str
+    # The rank's own:
+    rank: int
+    job_rank: int  # In the default process group.
+    host: str
+    label: str
+    created: str  # By the host's clock, in UTC.
+
+    def encode(self) -> bytes:
+        return _MAGIC + json.dumps({"version": VERSION, **vars(self)}).encode()[1:] + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> Header:
+        if not _MAGIC.startswith(line[: len(_MAGIC)]):
+            raise TraceError("it is not a deep-ep trace")
+        try:
+            fields = json.loads(line)
+        except ValueError:
+            raise TraceError("it is cut short or damaged in its first line") from None
+        if (version := fields.get("version")) != VERSION:
+            raise TraceError(f"it has format {version!r}, and this deep-ep reads format {VERSION}; upgrade deep-ep")
+        for field in dataclasses.fields(cls):
+            if type(fields.get(field.name)).__name__ != field.type:
+                raise TraceError(f"its first line has no valid {field.name!r}")
+        if not 0 <= fields["rank"] < fields["ranks"] <= _MAX_RANKS:
+            raise TraceError(f"it claims to be of rank {fields['rank']} out of {fields['ranks']}")
+        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+
+
+def marker(ranks: int, kind: int, count: int = 0) -> Array:
+    record = np.zeros(1, record_type(ranks))
+    record["operation"], record["tokens"] = kind, min(count, 2**32 - 1)
+    return record
+
+
+def read_header(path: Path) -> Header:
+    with path.open("rb") as file:
+        return Header.decode(file.readline(_MAX_HEADER_BYTES))
+
+
+class Contents(NamedTuple):
+    calls: Array  # Those of each mode are in order.
+    closed: bool
+    stalled_seconds: int
+    flaws: list[str]
+
+
+def read_contents(path: Path) -> Contents:
+    with path.open("rb") as file:
+        dtype = record_type(Header.decode(file.readline(_MAX_HEADER_BYTES)).ranks)
+        body = file.read()
+    whole, surplus = divmod(len(body), dtype.itemsize)
+    records = np.frombuffer(body, dtype, whole)
+
+    flaws, closed = [], CLOSED in records["operation"][-1:]
+    if len(unknown := np.flatnonzero(~np.isin(records["operation"], [*Operation, LOST, STALLED, CLOSED]))):
+        records = records[: unknown[0]]
+        flaws.append(f"it is damaged after {len(records)} records, and the rest is left out")
+    elif surplus:
+        flaws.append(f"it is cut short after {whole} records")
+    elif not closed:
+        flaws.append("it was not closed: its rank is still running or was killed, or it is cut short")
+    lost, stalled = (int(records["tokens"][records["operation"] == kind].sum()) for kind in (LOST, STALLED))
+    if lost:
+        flaws.append(f"{lost} calls are missing, which came faster than they could be written")
+    is_call = records["operation"] < LOST
+    calls = records[: is_call.sum()] if is_call[: is_call.sum()].all() else records.compress(is_call)  # Saves a copy.
+    return Contents(calls, closed, stalled, flaws)

@@ -1,0 +1,75 @@
+"""Whether calls are being traced, and where to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from deep_ep._common import settings
+from deep_ep._common.streams import this_thread_captures
+from deep_ep.errors import DeepEPError
+from deep_ep.tracing.format import MAX_LABEL
+
+
+class Destination(NamedTuple):
+    folder: Path
+    label: str = ""
+
+
+class Traceable(Protocol):
+    def trace_to(self, destination: Destination | None, wait: bool) -> None:
+        """Closes the buffer's file, if `wait` after its calls have ended, and begins one at the destination."""
+
+
+buffers: weakref.WeakSet[Traceable] = weakref.WeakSet()
+_blocks: list[Destination] = []  # Of `trace`, from the outermost.
+
+
+def _writable(source: str, folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"{source} is {str(folder)!r}, where no folder can be made ({error.strerror})") from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise ValueError(f"{source} is {str(folder)!r}, a folder that this process may not write to")
+    return folder.resolve()
+
+
+def destination() -> Destination | None:
+    if _blocks:
+        return _blocks[-1]
+    folder = settings.trace_folder()
+    return None if folder is None else Destination(_writable("DEEP_EP_TRACE", folder))
+
+
+def _redirect(wait: bool) -> None:
+    for buffer in list(buffers):
+        buffer.trace_to(destination(), wait)
+
+
+@contextlib.contextmanager
+def trace(folder: str | os.PathLike[str], label: str = "") -> Iterator[None]:
+    """Records the calls of all this process's buffers in `folder`, for `deep-ep report`. All ranks should do so.
+
+    Entering and leaving wait for the calls made so far. A CUDA graph is traced only if it was captured while tracing.
+    """
+    if not isinstance(folder, str | os.PathLike) or not str(folder).strip():
+        raise TypeError(f"folder is {folder!r}; it must be a path")
+    if not isinstance(label, str) or len(label) > MAX_LABEL:
+        raise ValueError(f"label is {label!r:.40}; it must be text of at most {MAX_LABEL} characters")
+    if this_thread_captures():
+        raise DeepEPError("deep_ep.trace cannot begin inside a graph capture; put it around the capture")
+
+    _blocks.append(Destination(_writable("folder", Path(folder).expanduser()), label))
+    ended_well = False
+    try:
+        _redirect(wait=True)
+        yield
+        ended_well = True
+    finally:
+        _blocks.pop()
+        _redirect(wait=ended_well)
