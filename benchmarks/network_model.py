@@ -15,8 +15,8 @@ from deep_ep._backends.native import loader
 
 
 class Traffic(NamedTuple):
-    puts: float  # Each with its signal.
-    signals: float  # Alone.
+    puts: float  # Puts, each of which comes with its signal.
+    signals: float  # Signals that are sent without a put.
     bytes: float
 
     def plus(self, other: Traffic) -> Traffic:
@@ -24,7 +24,10 @@ class Traffic(NamedTuple):
 
 
 def normal(remote_ranks: int, sent: float, answered: float, packet_bytes: int) -> Traffic:
-    """A cached dispatch or a combine: a hello for each rank, our packets, and our answers to those of others."""
+    """Models a cached dispatch or a combine.
+
+    A rank sends a call header to each remote rank, its own packets, and a signal in answer to each packet it receives.
+    """
     return Traffic(
         remote_ranks + sent,
         answered,
@@ -33,7 +36,10 @@ def normal(remote_ranks: int, sent: float, answered: float, packet_bytes: int) -
 
 
 def routing(ranks: int, remote_ranks: int, remote_nodes: int, local_experts: int, most_tokens: int) -> Traffic:
-    """What a dispatch without a handle adds: a tally and a hello for each rank, and its bitmaps through a gateway."""
+    """Models what a dispatch without a handle adds.
+
+    A rank sends token counts and a call header to each remote rank, and its bitmaps through a gateway on each node.
+    """
     sizes = loader.nvshmem().message_bytes(ranks, local_experts)
     rounds = math.ceil(most_tokens / sizes["bitmap_tokens"])
     per_rank = sizes["counts"] + sizes["header"] + rounds * sizes["bitmap"]
@@ -41,7 +47,10 @@ def routing(ranks: int, remote_ranks: int, remote_nodes: int, local_experts: int
 
 
 def low_latency(remote_ranks: int, rows: float, row_bytes: int, header_bytes: int = 0) -> Traffic:
-    """A hello for each rank, in a dispatch also its counts and records, and the rows."""
+    """Models a low-latency call.
+
+    A rank sends its rows, and a call header to each remote rank. A dispatch also sends each its counts and records.
+    """
     per_rank = loader.nvshmem().message_bytes(1, 1)["header"] + header_bytes
     return Traffic(remote_ranks * (1 + bool(header_bytes)) + rows, 0, remote_ranks * per_rank + rows * row_bytes)
 

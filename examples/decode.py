@@ -19,7 +19,7 @@ CAPACITY, HIDDEN, LOCAL_EXPERTS, TOPK, LAYERS = 16, 256, 4, 2, 3
 
 
 class Model:
-    """The same on every rank, which lets each check its result. A real one would hold only its own experts."""
+    """Every rank holds the whole model, so that it can check its result. A real rank holds only its own experts."""
 
     def __init__(self, ranks: int) -> None:
         torch.manual_seed(0)
@@ -72,7 +72,7 @@ def main() -> None:
     torch.manual_seed(1 + buffer.rank)
     batches = [[torch.randn(tokens, HIDDEN).bfloat16()] for tokens in (CAPACITY, 5)]
     for _ in zip(*(decode(model, buffer, states) for states in batches), strict=True):
-        pass  # Each turn of the loop advances one micro-batch to its next send, and then the other.
+        pass  # Each iteration advances one micro-batch to its next send, and then the other.
     buffer.check()
 
     for states in batches:

@@ -24,7 +24,7 @@ SECONDS_PER_TOKEN = 8e-6
 
 class Scenario(NamedTuple):
     name: str
-    working_layers: int  # Of each step's three.
+    working_layers: int  # How many of a step's three layers have the extra work.
     overlapped: bool = False
     even: bool = False
 
@@ -39,7 +39,7 @@ SCENARIOS = [
 
 
 def work(x: torch.Tensor) -> None:
-    """It only takes time, so that ranks which share a GPU do not slow each other down."""
+    """Stands in for extra work by sleeping, so that ranks which share a GPU do not slow each other down."""
     if x.is_cuda:
         torch.cuda._sleep(int(len(x) * SECONDS_PER_TOKEN * 2e9))  # It counts cycles, at about 2 GHz.
     else:
@@ -52,7 +52,7 @@ def run(buffer: deep_ep.Buffer, scenario: Scenario, hidden: int, steps: int) -> 
     batches = [LIGHT if rank % 4 else HEAVY for rank in range(ranks)]
     tokens, experts = sum(batches) // ranks if scenario.even else batches[buffer.rank], ranks * LOCAL_EXPERTS
     x, weights = torch.randn(tokens, hidden).bfloat16(), torch.full((tokens, TOPK), 1 / TOPK)
-    indices = (torch.arange(tokens)[:, None] + torch.arange(TOPK) * ranks) % experts  # All experts alike.
+    indices = (torch.arange(tokens)[:, None] + torch.arange(TOPK) * ranks) % experts  # Loads all experts equally.
     outputs = torch.zeros(LOCAL_EXPERTS, ranks * HEAVY, hidden, dtype=torch.bfloat16)
 
     dist.barrier()

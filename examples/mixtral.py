@@ -66,8 +66,8 @@ def main() -> int:
 
     logits, gradients = errors[0].item(), torch.stack(errors[1:]).max().item()
     matches = logits <= TOLERANCE and gradients <= TOLERANCE
-    verdict = "matches one process" if matches else "MISMATCH"
-    print(f"rank {rank}: logits within {logits:.1e}, gradients within {gradients:.1e}: {verdict}\n", end="", flush=True)
+    outcome = "matches one process" if matches else "MISMATCH"
+    print(f"rank {rank}: logits within {logits:.1e}, gradients within {gradients:.1e}: {outcome}\n", end="", flush=True)
     dist.destroy_process_group()
     return 0 if matches else 1
 

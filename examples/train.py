@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/train.py
 
-Each rank has its own batches, a copy of the dense weights, and its share of the experts.
+Each rank has its own batches, a copy of the dense weights, and its own slice of the experts.
 """
 
 from __future__ import annotations

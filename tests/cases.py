@@ -13,7 +13,9 @@ ROUTINGS = ("uniform", "sparse", "repeats", "one_rank", "nowhere", "everywhere")
 
 @dataclass(frozen=True)
 class Case:
-    tokens: int | tuple[int, ...] = 37  # For all ranks, or for each in turn.
+    """The sizes, types and routing of one test's inputs."""
+
+    tokens: int | tuple[int, ...] = 37  # One count for all ranks, or a tuple that is repeated over the ranks.
     hidden: int = 136
     topk: int = 4
     local_experts: int = 4
@@ -26,7 +28,7 @@ class Case:
 
 
 class Inputs:
-    """A case as one rank sees it."""
+    """The inputs of a case on all ranks, and the checks of what one rank should receive."""
 
     def __init__(self, rank, case):
         self.rank, self.case = rank, case
@@ -37,7 +39,7 @@ class Inputs:
         return torch.Generator(self.rank.device).manual_seed(hash((self.case.seed, *key)) % 2**63)
 
     def random(self, rows, columns, dtype, *key):
-        """Floats of very different sizes, so that the order of a sum shows; any bits at all for other types."""
+        """Returns floats of very different sizes, so that the order of a sum shows. Other types get random bits."""
         options = {"generator": self.generator(*key), "device": self.rank.device}
         if dtype in (torch.bfloat16, torch.float16, torch.float32):
             return (
@@ -122,7 +124,7 @@ class Inputs:
         return oracle.received(per_source, self.memberships, self.rank.index)
 
     def check_rows(self, x, capacity=None):
-        """Returns how many rows were really received."""
+        """Checks the received rows and their scales. Returns how many rows were received, not counting padding."""
         assert isinstance(x, tuple) == bool(self.case.scale_columns)
         for actual, sent in zip(x, (self.rows, self.scales), strict=True) if isinstance(x, tuple) else [(x, self.rows)]:
             expected = self.received(sent)
@@ -155,7 +157,7 @@ class Inputs:
         assert_identical(handle[4], self.memberships[me], "handle[4]")
 
     def expert_outputs(self, columns, dtype, key, capacity=None):
-        """What this rank gives to combine, and what each rank gives for this rank's tokens."""
+        """Returns what this rank gives to combine, and a list of what each rank gives for this rank's tokens."""
         me = self.rank.index
 
         def part(source, target):
@@ -167,7 +169,7 @@ class Inputs:
 
 
 class Combination:
-    """The inputs of one combine, and its right result."""
+    """The inputs of one combine, and its expected result."""
 
     def __init__(self, inputs, dtype=torch.bfloat16, hidden=None, weights=True, biases=0, capacity=None):
         me, hidden = inputs.rank.index, hidden or inputs.case.hidden
@@ -191,7 +193,7 @@ class Combination:
 
 
 def dispatch(buffer, inputs, **options):
-    """A checked dispatch. Returns its handle."""
+    """Dispatches, checks the results, and returns the handle."""
     result = buffer.dispatch(**inputs.dispatch_arguments(), **options)
     buffer.check()
     inputs.check_dispatched(result, options.get("expert_alignment", 1), options.get("num_worst_tokens"))

@@ -16,7 +16,7 @@ def make_buffer(rank, num_bytes=8 * MIB, **options):
 
 
 class Batch(Inputs):
-    """`options` are those of the dispatch that shape its results."""
+    """Inputs and checks for an ElasticBuffer. `options` are the dispatch's arguments that shape its results."""
 
     def __init__(self, rank, case=None, spare=0, **options):
         super().__init__(rank, case := case or Case())
@@ -26,7 +26,7 @@ class Batch(Inputs):
         self.waits = options.get("do_cpu_sync", True)
 
     def _indices_of(self, source):
-        """No token names an expert twice."""
+        """Replaces repeated experts by -1, so that no token names an expert twice."""
         indices = super()._indices_of(source)
         return indices.masked_fill((indices[:, :, None] == indices[:, None]).tril(-1).any(2), -1)
 
@@ -46,7 +46,11 @@ class Batch(Inputs):
 
     @functools.cached_property
     def expansion(self):
-        """Each received column's expanded row or -1, and for each expert its first row and its count."""
+        """Returns the expanded layout as three tensors.
+
+        The first has the output row of each received (token, column), or -1. The second has each expert's first row,
+        followed by the total. The third has each expert's number of rows.
+        """
         rows, starts, counts = torch.full_like(self.local_indices, -1, dtype=torch.int64), [0], []
         for expert in range(self.local):
             tokens, columns = oracle.expanded_order(self.local_indices, expert)
@@ -56,6 +60,7 @@ class Batch(Inputs):
         return rows, torch.tensor(starts, dtype=torch.int32), torch.tensor(counts, dtype=torch.int32)
 
     def size(self, expanded):
+        """Returns how many rows the outputs should have: the worst case, if the host does not wait for counts."""
         if self.waits:
             return int(self.expansion[1][-1]) if expanded else len(self.local_indices)
         tokens = self.rank.size * self.most_tokens
@@ -112,7 +117,7 @@ class Batch(Inputs):
         assert len(handle.recv_src_metadata) == self.size(False) and (handle.recv_src_metadata[received:] == -1).all()
 
     def combination(self, dtype=torch.bfloat16, biases=0):
-        """The arguments of a combine but for its handle, and the right sum."""
+        """Returns the arguments of a combine except for its handle, and the expected sum."""
         if not self.expand:
             compact = Combination(self, dtype, weights=False, biases=biases, capacity=self.size(False))
             return compact.arguments, compact.expected
@@ -137,7 +142,7 @@ class Batch(Inputs):
         return result
 
     def run(self, buffer, num_sms=0, **combine_options):
-        """Dispatch, cached dispatch and combine."""
+        """Makes a dispatch, a cached dispatch and a combine, and checks each."""
         _, _, weights, handle, _ = self.dispatch(buffer, num_sms=num_sms)
         layout = {name: value for name, value in self.options.items() if name.startswith(("do_e", "do_z", "use"))}
         x, indices, again, same, _ = buffer.dispatch(self.x, None, self.weights[self.me], handle=handle, **layout)
@@ -152,7 +157,10 @@ class Batch(Inputs):
 
 
 def reduce_in_place(batch, handle):
-    """As LightLLM does: one row for each received token, named in its first column. Returns `x`, and the right sum."""
+    """Edits a handle as LightLLM does, so that each received token has one row, named in its first top-k column.
+
+    Returns the `x` to combine, and the expected sum.
+    """
     compact = Combination(batch, weights=False, capacity=batch.size(False))
     received = len(batch.local_indices)
     handle.recv_src_metadata[:, 2:] = -1

@@ -34,7 +34,7 @@ def mask_of(rank, buffer):
 
 
 class Step(Inputs):
-    """`without` names the ranks that this one is expected to do without."""
+    """Inputs and checks for one dispatch and combine. The methods' `without` lists the ranks that are masked."""
 
     def __init__(self, rank, case=None, capacity=CAPACITY, form="fp8", seed=0):
         super().__init__(rank, case or Case(tokens=(37, 40, 3), hidden=HIDDEN, seed=seed))
@@ -47,7 +47,7 @@ class Step(Inputs):
         return {"x": self.x, "topk_idx": self.own_indices, **sizes, **FORMATS[self.form]}
 
     def chosen(self, expert, without):
-        """For each source, which of its tokens the expert gets."""
+        """Returns, for each source rank, which of its tokens the expert gets."""
         return [(indices == expert).any(1) & (source not in without) for source, indices in enumerate(self.indices)]
 
     def check_dispatched(self, result, without=()):
@@ -74,7 +74,7 @@ class Step(Inputs):
                 assert_identical(actual[index, : len(expected)], expected, name)
 
     def expert_output(self, rows, experts):
-        """Differs from expert to expert."""
+        """Stands in for the experts. Each scales its rows differently, so that a row from the wrong one shows."""
         return (rows.float() * (1 + experts[:, None] % 251 / 128)).to(rows.dtype)
 
     def combine_arguments(self, without=()):
@@ -92,7 +92,7 @@ class Step(Inputs):
         assert_identical(x, expected, "combined_x")
 
     def dispatch(self, buffer, without=(), **options):
-        """Returns the handle."""
+        """Dispatches, checks the results, and returns the handle."""
         result = buffer.low_latency_dispatch(**self.dispatch_arguments(), **options)
         assert result[3].event is None and result[4] is None
         buffer.check()

@@ -6,7 +6,7 @@ import torch
 
 
 def layout(indices, experts, ranks):
-    """Tokens per rank, per expert, and the membership matrix."""
+    """Returns the tokens per rank, the tokens per expert, and the [tokens, ranks] matrix of where each token goes."""
     local = experts // ranks
     membership = torch.stack([((indices >= r * local) & (indices < (r + 1) * local)).any(1) for r in range(ranks)], 1)
     per_expert = torch.histc(indices.double(), experts, -0.5, experts - 0.5)
@@ -14,13 +14,14 @@ def layout(indices, experts, ranks):
 
 
 def received(per_source, memberships, rank):
-    """One field as `rank` receives it. The arguments have an item for each source rank."""
+    """Returns one tensor as `rank` receives it. The first two arguments have an item for each source rank."""
     return torch.cat([as_integers(field)[m[:, rank]] for field, m in zip(per_source, memberships, strict=True)]).view(
         per_source[0].dtype
     )
 
 
 def localized(indices, weights, rank, local_experts):
+    """Returns the top-k indices and weights as `rank` sees them: local expert numbers, and -1 and 0 for other ranks."""
     ours = (indices >= rank * local_experts) & (indices < (rank + 1) * local_experts)
     return torch.where(ours, indices % local_experts, -1), torch.where(ours, weights, 0)
 
@@ -30,7 +31,10 @@ def node_membership(membership, node_of):
 
 
 def combined(per_rank, membership, biases=(), node_of=None):
-    """`per_rank[r]` has rank r's rows for the tokens that it got from us. Any nodes are summed first."""
+    """Returns combine's sum. `per_rank[r]` has rank r's rows for the tokens that it got from this rank.
+
+    With `node_of`, each node's rows are summed and rounded first.
+    """
     if node_of is not None:
         on_node, per_node = node_membership(membership, node_of), []
         for node in range(on_node.size(1)):
@@ -47,7 +51,7 @@ def combined(per_rank, membership, biases=(), node_of=None):
 
 
 def to_e4m3(values):
-    """The nearest of the format's values, found in a table; ties go to the even code."""
+    """Rounds to the nearest FP8 E4M3 value, found in a table. Ties go to the even code."""
     table = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
     midpoints = torch.tensor([(a + b) / 2 for a, b in itertools.pairwise(table)], device=values.device)
     low, high = (torch.bucketize(values.abs(), midpoints, right=right) for right in (False, True))
@@ -56,7 +60,7 @@ def to_e4m3(values):
 
 
 def quantized(x, round_scale=False, use_ue8m0=False):
-    """Each step is exact in fp64, or close enough to round to the same fp32."""
+    """Returns FP8 rows and their scales. Each step is exact in fp64, or close enough to round to the same fp32."""
     groups = x.double().view(len(x), x.size(1) // 128, 128)
     largest = torch.where(groups.isnan(), 0, groups.abs()).amax(2).clamp_min(1e-4).float().double()
     scales = (largest * torch.tensor(1 / 448, dtype=torch.float32).item()).float()
@@ -72,7 +76,7 @@ def quantized(x, round_scale=False, use_ue8m0=False):
 
 
 def weighted_sum(term_of, indices, weights):
-    """`term_of(experts)` gives each token's row from the expert named for it."""
+    """Returns a low-latency combine's sum. `term_of(experts)` gives each token's row from the expert named for it."""
     total = 0
     for experts, weight in zip(indices.t(), weights.t(), strict=True):
         term = term_of(experts)
@@ -85,7 +89,7 @@ def as_integers(tensor):
 
 
 def assert_identical(actual, expected, what="result"):
-    """Every bit of every element."""
+    """Asserts that two tensors have the same dtype, shape and bits."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
         f"{what} is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
     )
@@ -104,7 +108,10 @@ def expanded_order(indices, expert):
 
 
 def combined_columns(terms, owners, ranks, biases=(), node_of=None):
-    """`terms[t, k]` comes from rank `owners[t, k]`, or from nobody. They are added by rank, and then by column."""
+    """Returns an expanded combine's sum, added up by rank and then by column.
+
+    `terms[t, k]` comes from rank `owners[t, k]`, and is left out if that is negative.
+    """
 
     def add_up(ranks, start):
         for rank, column in itertools.product(ranks, range(owners.size(1))):

@@ -6,7 +6,10 @@ import pytest
 
 
 def refuses(function, good, mistakes):
-    """Each mistake is: changes to the good arguments, the error, and its text with ... for gaps."""
+    """Checks that `function` raises for each mistake.
+
+    A mistake is a tuple of changes to the `good` arguments, the error's class, and its text with ... for gaps.
+    """
     for changes, error, text in mistakes:
         with pytest.raises(error, match=".*".join(map(re.escape, text.split("...")))):
             function(**good | changes)

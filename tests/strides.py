@@ -1,4 +1,4 @@
-"""Copies of a matrix that lie differently in memory."""
+"""Copies of a matrix with unusual strides or alignment."""
 
 
 def column_major(tensor):

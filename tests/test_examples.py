@@ -1,3 +1,5 @@
+"""The programs in examples/ run, and print what they should."""
+
 import re
 from pathlib import Path
 

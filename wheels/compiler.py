@@ -1,7 +1,7 @@
 """Compiles a native module: its kernels with nvcc, and the rest with the C++ compiler.
 
-Objects are kept in build/objects under a hash of all that goes into them. So variants share those that are equal, and
-none can be stale.
+Object files are cached in build/objects under a hash of all their inputs. Variants therefore share equal objects, and
+no object can be stale.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ ROOT = Path(__file__).resolve().parents[1]
 CSRC = ROOT / "csrc"
 OBJECTS = ROOT / "build" / "objects"
 VERSION: str = runpy.run_path(str(ROOT / "deep_ep/version.py"))["__version__"]
-NVSHMEM_LICENCE = "NVSHMEM-LICENSE.txt"  # Beside the module that has a part of NVSHMEM linked in.
+NVSHMEM_LICENCE = "NVSHMEM-LICENSE.txt"  # This file is shipped beside the module that has a part of NVSHMEM linked in.
 
-# Every other .cpp file is in both modules.
+# The sources that belong to one module only. Every other .cpp file is in both modules.
 OWN_SOURCES = {"core": ("bindings/core.cpp", "host/ipc.cpp"), "nvshmem": ("bindings/nvshmem.cpp",)}
 
 
@@ -36,7 +36,10 @@ def _run(*command: object) -> str:
 
 
 def compile_object(compiler: Sequence[str], flags: Sequence[str], includes: Sequence[object], source: Path) -> Path:
-    """The hash has contents but no paths, which differ from one isolated build to the next."""
+    """Compiles one source file unless its object is cached, and returns the object's path.
+
+    The hash covers the contents of the files but not their paths, which differ from one isolated build to the next.
+    """
     command = [*compiler, *flags, *(f"-I{folder}" for folder in includes), source]
     rule = _run(*command, "-M").replace("\\\n", " ")
     digest = hashlib.sha256(repr((_run(*compiler, "--version"), _run(*_cxx(), "--version"), flags)).encode())
@@ -47,7 +50,7 @@ def compile_object(compiler: Sequence[str], flags: Sequence[str], includes: Sequ
     if not result.exists():
         print(f"compiling {source.name}", flush=True)
         OBJECTS.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=OBJECTS) as folder:  # A broken-off build leaves no half object.
+        with tempfile.TemporaryDirectory(dir=OBJECTS) as folder:  # An interrupted build must leave no partial object.
             _run(*command, "-c", "-o", Path(folder, result.name))
             Path(folder, result.name).replace(result)
     return result
@@ -66,8 +69,8 @@ def _gencode(module: str, variant: Variant) -> list[str]:
 
 
 def build_module(module: str, variant: Variant, output: Path, kernels: Path | None = None) -> None:
-    """`kernels` stands in for the module's file in csrc/modules."""
-    import pybind11  # Not installed yet when the add-on's requirements are worked out.
+    """Compiles and links a native module. `kernels`, if given, is compiled instead of its file in csrc/modules."""
+    import pybind11  # pybind11 is not installed yet when the add-on's build requirements are worked out.
 
     cuda = Cuda.find()
     nvshmem = Nvshmem.find(cuda) if module == "nvshmem" else None
@@ -77,7 +80,8 @@ def build_module(module: str, variant: Variant, output: Path, kernels: Path | No
     device_flags = [*common, "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden", *_gencode(module, variant)]
     if not variant.sm90_features:
         device_flags.append("-DDISABLE_SM90_FEATURES")
-    if nvshmem:  # Its device library is linked in. What a block of 1024 threads calls must fit in 64 registers.
+    # NVSHMEM's device library is linked in. Functions that a block of 1024 threads calls must fit in 64 registers.
+    if nvshmem:
         device_flags += ["-rdc=true", "-maxrregcount=64"]
     jobs = [
         functools.partial(

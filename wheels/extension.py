@@ -1,4 +1,4 @@
-"""What setuptools is told about a variant, for the root project and the add-on alike."""
+"""The arguments that make setuptools build a variant. The root project and the add-on both use them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from wheels import compiler, toolchain, variants
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
-    """For a bad setting or a missing tool, where a traceback would only hide the message."""
+    """Reports a bad setting or a missing tool in one line, since a traceback would only hide the message."""
     try:
         yield
     except (ValueError, FileNotFoundError) as error:
@@ -45,6 +45,6 @@ def setup_arguments(variant: variants.Variant) -> dict[str, Any]:
         "ext_modules": [Extension(f"{variant.package}._{module}", sources=[]) for module in variant.modules],
         "cmdclass": {"build_ext": Build},
         "license_expression": "MIT AND LicenseRef-NVIDIA-Proprietary" if "nvshmem" in variant.modules else "MIT",
-        # So that no variant picks up another's files.
+        # Each variant has its own build folder, so that it picks up no other variant's files.
         "options": {"build": {"build_base": str(compiler.ROOT / "build" / variant.name)}},
     }

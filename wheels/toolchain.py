@@ -14,7 +14,8 @@ from pathlib import Path
 from wheels.variants import Variant
 
 DEFAULT_CUDA = 13
-OLDEST_NVSHMEM = "3.4.5"  # The default: torch 2.11 to 2.14 pin it, and a build also runs on any later 3.x.
+# This version is also the default: torch 2.11 to 2.14 pin it, and a build with it runs on any later 3.x.
+OLDEST_NVSHMEM = "3.4.5"
 
 
 def _setting(name: str) -> str:
@@ -50,9 +51,9 @@ class Cuda:
                 raise FileNotFoundError(
                     "no CUDA compiler was found; set CUDA_HOME, or build without --no-build-isolation"
                 )
-            # Often a wrapper script, so its own path says little. A dry run prints where the toolkit is.
-            plan = subprocess.run([nvcc, "--dryrun", "-E", "none.cu"], capture_output=True, text=True, check=True)
-            root = Path(re.findall(r"_HERE_=(.*)", plan.stderr)[0]).parent
+            # An nvcc on the PATH is often a wrapper script outside the toolkit. A dry run prints where the toolkit is.
+            dry_run = subprocess.run([nvcc, "--dryrun", "-E", "none.cu"], capture_output=True, text=True, check=True)
+            root = Path(re.findall(r"_HERE_=(.*)", dry_run.stderr)[0]).parent
         return cls(
             _find(root, "CUDA_HOME", "nvcc", "bin"),
             _find(root, "CUDA_HOME", "cuda_runtime_api.h", "include", "targets/*/include").parent,
@@ -104,7 +105,7 @@ class Nvshmem:
 
 
 def nvshmem_version() -> str:
-    """The one to fetch."""
+    """Returns the version of NVSHMEM to fetch for a build."""
     version = _setting("DEEP_EP_NVSHMEM_VERSION").lower().removeprefix("v") or OLDEST_NVSHMEM
     if not re.fullmatch(r"3\.\d+\.\d+", version) or int(version.split(".")[1]) < int(OLDEST_NVSHMEM.split(".")[1]):
         raise ValueError(f"DEEP_EP_NVSHMEM_VERSION is {version!r}; allowed are releases 3.x.y from {OLDEST_NVSHMEM} on")
@@ -112,7 +113,7 @@ def nvshmem_version() -> str:
 
 
 def build_requirements(variant: Variant) -> list[str]:
-    """What an isolated build must install."""
+    """Returns the packages that an isolated build must install."""
     requirements, major = [], DEFAULT_CUDA
     if _setting("CUDA_HOME"):
         major = Cuda.find().major
@@ -127,7 +128,10 @@ def build_requirements(variant: Variant) -> list[str]:
 
 
 def nvshmem_requirements() -> list[str]:
-    """What the nvshmem module needs when it runs. An exact version would make pip change torch's to match."""
+    """Returns the nvshmem module's run-time requirements.
+
+    NVSHMEM is not pinned to an exact version, because pip would then change torch's version to match.
+    """
     try:
         cuda = Cuda.find()
         major, version = cuda.major, Nvshmem.find(cuda).version

@@ -21,7 +21,7 @@ TARGETS = {
     "9.0": 227 << 10,
 }
 
-# What a source build can be asked for.
+# Further GPUs that a source build can be asked to compile for.
 _OTHERS = ("8.7", "8.9", "9.0a", "10.0", "10.0a", "10.3", "10.3a", "12.0", "12.0a", "12.1")
 CAPABILITIES = sorted({*TARGETS, *_OTHERS}, key=lambda capability: (float(capability.rstrip("a")), capability))
 FAMILIES = {"ampere": "8.0 8.6+PTX", "ada": "8.9+PTX", "hopper": "9.0+PTX", "blackwell": "10.0 12.0+PTX"}
@@ -39,7 +39,7 @@ SWITCH_VALUES = {
 
 @dataclass(frozen=True)
 class Target:
-    capability: str  # As in CAPABILITIES.
+    capability: str  # One of CAPABILITIES.
     ptx: bool = False  # Also embed PTX, which the driver can compile for any newer GPU.
 
     @property
@@ -83,17 +83,17 @@ def parse_switch(environment: Mapping[str, str], name: str) -> bool:
 @dataclass(frozen=True)
 class Variant:
     targets: tuple[Target, ...]
-    modules: tuple[str, ...] = ("core",)  # The native ones.
+    modules: tuple[str, ...] = ("core",)  # The native modules to build.
     sm90_features: bool = True
 
     @property
     def is_addon(self) -> bool:
-        """The distribution `deep-ep-nvshmem`, which holds the nvshmem module alone."""
+        """Whether this is the distribution `deep-ep-nvshmem`, which holds only the nvshmem module."""
         return "core" not in self.modules
 
     @property
     def project(self) -> str:
-        """The folder to build, from the root."""
+        """The folder to build, relative to the repository's root."""
         return "wheels/nvshmem" if self.is_addon else "."
 
     @property
@@ -102,14 +102,14 @@ class Variant:
 
     @property
     def name(self) -> str:
-        """Differs between any two variants."""
+        """A name that is unique to this variant."""
         return "-".join([*self.modules, *map(str, self.targets), *([] if self.sm90_features else ["no-tma"])]).lower()
 
     def uses_tma(self, target: Target) -> bool:
         return self.sm90_features and target.major >= 9
 
     def targets_of(self, module: str) -> tuple[Target, ...]:
-        """NVSHMEM's device library cannot be linked as PTX."""
+        """Returns a module's targets. The nvshmem module has no PTX, as NVSHMEM's library cannot be linked as PTX."""
         return self.targets if module == "core" else tuple(Target(target.capability) for target in self.targets)
 
     def runs_on(self, module: str, major: int, minor: int) -> bool:
@@ -134,7 +134,7 @@ class Variant:
 _NEWEST = max(TARGETS, key=float)
 _ALL = parse_targets(" ".join(TARGETS) + f" {_NEWEST}+PTX")
 
-# One target each. The PTX lets a newer GPU run, and so test, an older one's path.
+# The variants that CI builds have one target each. Their PTX lets a newer GPU run, and so test, an older GPU's code.
 MATRIX = {
     f"{kind}-{Target(capability).sm}": Variant((Target(capability, ptx=capability != _NEWEST),), modules)
     for kind, modules in (("base", ("core",)), ("nvshmem", ("core", "nvshmem")))

@@ -1,4 +1,4 @@
-"""What this installation and this machine can do, and for the rest why not. It needs no GPU, and starts no NVSHMEM."""
+"""Finds out which features work on this machine, and why the others do not. It needs no GPU and starts no NVSHMEM."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from deep_ep.build import build_info
 from deep_ep.errors import SetupError
 from deep_ep.version import __version__
 
-_OLDEST_DRIVERS = {12: 525, 13: 580}  # By CUDA's major version.
+_OLDEST_DRIVERS = {12: 525, 13: 580}  # The oldest driver for each major version of CUDA.
 
 
 def _driver() -> dict[str, str | None] | None:
-    """Its version, and the newest CUDA that it runs."""
+    """Returns the NVIDIA driver's version and the newest CUDA that it runs, or None if there is no driver."""
     try:
         library, number = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     except OSError:
@@ -61,8 +61,10 @@ def _nvshmem() -> dict[str, str | None]:
     return {"library": library, "nvshmem4py": next(bindings, None)}
 
 
-def _rivals() -> list[dict[str, str]]:
-    """Other distributions that install deep_ep/. Whichever came last has overwritten some of the other's files."""
+def _conflicts() -> list[dict[str, str]]:
+    """Lists other distributions that install deep_ep/. The one installed last has overwritten some of the other's
+    files.
+    """
     owners = {
         (each.name.replace("_", "-"), each.version)
         for each in importlib.metadata.distributions()
@@ -78,8 +80,8 @@ class _Features:
         self._facts = facts
 
     def installation(self) -> None:
-        if rivals := self._facts["conflicts"]:
-            names = shlex.join(rival["name"] for rival in rivals)
+        if conflicts := self._facts["conflicts"]:
+            names = shlex.join(conflict["name"] for conflict in conflicts)
             raise SetupError(
                 f"{names} also installs deep_ep/, so some files may be its own",
                 f"remove both (pip uninstall {names} deep-ep), and install this one again",
@@ -143,7 +145,7 @@ class _Features:
         loader.load_kernels(module, torch.device("cuda", torch.cuda.current_device()))
 
 
-def _verdict(check: Callable[[], None]) -> dict[str, Any]:
+def _availability(check: Callable[[], None]) -> dict[str, Any]:
     try:
         check()
     except SetupError as obstacle:
@@ -159,8 +161,8 @@ def diagnose() -> dict[str, Any]:
         "nvshmem": _nvshmem(),
         "gpus": _gpus(),
         "nics": [nic._asdict() for nic in network.list_nics()],
-        "conflicts": _rivals(),
+        "conflicts": _conflicts(),
     }
     features = _Features(facts)
     names = [name for name in vars(_Features) if not name.startswith("_")]
-    return facts | {"features": {name: _verdict(getattr(features, name)) for name in names}}
+    return facts | {"features": {name: _availability(getattr(features, name)) for name in names}}

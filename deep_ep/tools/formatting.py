@@ -1,4 +1,4 @@
-"""How the commands write times, and names that come from outside."""
+"""Formats durations and untrusted names for the commands' output."""
 
 from __future__ import annotations
 
@@ -8,5 +8,5 @@ def duration(us: float) -> str:
 
 
 def printable(text: object) -> str:
-    """Names and labels must not steer a terminal."""
+    """Escapes control characters, so that a file name or a label cannot send commands to the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))

@@ -31,18 +31,20 @@ class TraceError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    # Equal on all of a buffer's ranks:
-    group: str  # Differs between runs, and between the groups of a run.
+    """The first line of a trace file. Its field names are the keys of that line's JSON."""
+
+    # These fields are equal on all of a buffer's ranks.
+    group: str  # An id that differs between runs, and between the groups of a run.
     buffer: int
-    part: int  # How often the buffer has been traced before.
+    part: int  # How many times the buffer has been traced before this file.
     ranks: int
     backend: str
-    # The rank's own:
+    # These fields belong to the rank that wrote the file.
     rank: int
-    job_rank: int  # In the default process group.
+    job_rank: int  # The rank's number in the default process group.
     host: str
     label: str
-    created: str  # By the host's clock, in UTC.
+    created: str  # When the file was created, by the host's clock, in UTC.
 
     def encode(self) -> bytes:
         return _MAGIC + json.dumps({"version": VERSION, **vars(self)}).encode()[1:] + b"\n"
@@ -66,6 +68,7 @@ class Header:
 
 
 def marker(ranks: int, kind: int, count: int = 0) -> Array:
+    """Returns a record that is not a call. `kind` is LOST, STALLED or CLOSED."""
     record = np.zeros(1, record_type(ranks))
     record["operation"], record["tokens"] = kind, min(count, 2**32 - 1)
     return record
@@ -77,10 +80,10 @@ def read_header(path: Path) -> Header:
 
 
 class Contents(NamedTuple):
-    calls: Array  # Those of each mode are in order.
+    calls: Array  # The records without the markers. The calls of each mode are in order.
     closed: bool
     stalled_seconds: int
-    flaws: list[str]
+    flaws: list[str]  # What is wrong with the file, in words for the user.
 
 
 def read_contents(path: Path) -> Contents:
@@ -102,5 +105,6 @@ def read_contents(path: Path) -> Contents:
     if lost:
         flaws.append(f"{lost} calls are missing, which came faster than they could be written")
     is_call = records["operation"] < LOST
-    calls = records[: is_call.sum()] if is_call[: is_call.sum()].all() else records.compress(is_call)  # Saves a copy.
+    # Markers usually come last. A slice then removes them without copying the calls.
+    calls = records[: is_call.sum()] if is_call[: is_call.sum()].all() else records.compress(is_call)
     return Contents(calls, closed, stalled, flaws)

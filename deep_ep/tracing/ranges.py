@@ -1,4 +1,4 @@
-"""The host's part in a traced call: an NVTX range, and a flush if it raises, since the process may not live long."""
+"""What the host does around a traced call."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Range:
+    """Marks a call with an NVTX range. If the call raises, it flushes the trace, since the process may end soon."""
+
     def __init__(self, writer: Writer, name: str) -> None:
         self._writer, self._name = writer, f"deep_ep {name}"
         self._has_nvtx = torch.version.cuda is not None

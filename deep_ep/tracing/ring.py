@@ -14,7 +14,7 @@ FIRST_SPAN, SECOND_SPAN = 0, 1
 
 
 def record_type(ranks: int) -> np.dtype[Any]:
-    """docs/tracing.md explains the fields."""
+    """Returns the dtype of one call's record in a group of `ranks`. docs/tracing.md explains the fields."""
     return np.dtype(
         [
             ("start_ns", "<i8", 2),
@@ -35,7 +35,7 @@ def has_ended(records: Array) -> Array:
 
 
 class Ring:
-    """In host memory. A subclass can make that a mirror of the device's."""
+    """A ring of call records in host memory. A subclass can make that memory a mirror of a ring on the GPU."""
 
     def __init__(self, ranks: int, memory: Array | None = None) -> None:
         memory = np.zeros(self.bytes(ranks), np.uint8) if memory is None else memory
@@ -47,29 +47,31 @@ class Ring:
         return HEAD_BYTES + SLOTS * record_type(ranks).itemsize
 
     def _refresh(self, part: Array) -> None:
-        """Brings a part of the memory up to date."""
+        """Brings a view of the memory up to date before it is read. Only a mirror has anything to do here."""
 
     def calls(self) -> int:
+        """Returns how many calls have been recorded, including those that have been overwritten."""
         self._refresh(self._calls)
         return int(self._calls[0])
 
     def read(self, first: int) -> tuple[int, Array]:
-        """The records from number `first` on. Returns how many of those have been overwritten, and the others."""
+        """Reads the records from number `first` on. Returns how many of them were overwritten, and the rest."""
         end = self.calls()
         begin = max(first, end - SLOTS)
-        stretches = (
+        slices = (
             self._records[begin % SLOTS :][: end - begin],
             self._records[: max(begin % SLOTS + end - begin - SLOTS, 0)],
         )
-        for stretch in stretches:
-            self._refresh(stretch)
-        records = np.concatenate(stretches)
-        # Calls went on meanwhile. One that is not yet counted writes its own record, and clears the next.
+        for view in slices:
+            self._refresh(view)
+        records = np.concatenate(slices)
+        # More calls may have overwritten the oldest records during the copy. A call that is not yet counted writes its
+        # own record and clears the next one, so two further slots cannot be trusted.
         intact = min(max(begin, self.calls() + 2 - SLOTS), end)
         return intact - first, records[intact - begin :]
 
     def append(self, **fields: Any) -> np.void:
-        """For a host that keeps its own records. Writing to the result writes to the ring."""
+        """Adds a record for a backend that runs on the host. Writing to the result updates the ring."""
         slot = self._calls[0] % SLOTS
         self._records[slot] = 0
         record = self._records[slot]

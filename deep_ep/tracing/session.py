@@ -22,11 +22,14 @@ class Destination(NamedTuple):
 
 class Traceable(Protocol):
     def trace_to(self, destination: Destination | None, wait: bool) -> None:
-        """Closes the buffer's file, if `wait` after its calls have ended, and begins one at the destination."""
+        """Closes the buffer's trace file, and begins a new one if there is a destination.
+
+        With `wait`, it first waits for the buffer's calls to end.
+        """
 
 
 buffers: weakref.WeakSet[Traceable] = weakref.WeakSet()
-_blocks: list[Destination] = []  # Of `trace`, from the outermost.
+_blocks: list[Destination] = []  # The destinations of the open `trace` blocks, outermost first.
 
 
 def _writable(source: str, folder: Path) -> Path:
@@ -40,6 +43,7 @@ def _writable(source: str, folder: Path) -> Path:
 
 
 def destination() -> Destination | None:
+    """Returns where calls are traced to: the innermost `trace` block's folder, or else DEEP_EP_TRACE, or else None."""
     if _blocks:
         return _blocks[-1]
     folder = settings.trace_folder()

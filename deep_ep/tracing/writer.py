@@ -1,4 +1,4 @@
-"""Keeps one rank's file of one buffer up to date."""
+"""Copies a buffer's call records from its rings to this rank's trace file, in a background thread."""
 
 from __future__ import annotations
 
@@ -15,43 +15,48 @@ import torch
 from deep_ep.tracing.format import CLOSED, LOST, STALLED, Header, marker
 from deep_ep.tracing.ring import Ring, has_ended
 
-INTERVAL = 0.1
+INTERVAL = 0.1  # Seconds between flushes.
 
-_OPEN_CALLS = 2  # Of a ring: its latest records can still change, and so are written again by the next flush.
-_LAST_WAIT = 1.0
+_OPEN_CALLS = 2  # This many of a ring's latest records can still change, so the next flush writes them again.
+_LAST_WAIT = 1.0  # Seconds to wait, before closing, for kernels that the program has left running.
 
 
 class Writer:
     def __init__(self, folder: Path, header: Header, rings: Sequence[Ring], in_use: Callable[[], object]) -> None:
-        """It closes the file once the buffer is no longer `in_use`, or the program ends."""
+        """Creates the file and starts the thread. The file is closed when `in_use` returns None or the program ends."""
         self.path = folder / f"rank{header.job_rank}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.trace"
         self._ranks = header.ranks
-        self._unsettled = {ring: ring.calls() for ring in rings}  # The first record that may still change.
+        # For each ring, the number of the first record that may still change.
+        self._unsettled = {ring: ring.calls() for ring in rings}
         self._lock = threading.Lock()
         self._file = self.path.open("xb")
         self._file.write(header.encode())
         self._file.flush()
+        # The file's first `_settled_bytes` are final. The tail follows them, and is rewritten when it changes.
         self._settled_bytes, self._tail = self._file.tell(), b""
-        self._times: object = None  # In the latest records,
-        self._moved = 0.0  # and when they last changed.
+        self._times: object = None  # The start and end times in the latest records.
+        self._changed_at = 0.0  # When those times last changed, which tells how long a call has stalled.
 
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        # Not a daemon, so that Python waits for it, also in the children of multiprocessing, which skip atexit.
-        threading.Thread(target=self._keep, args=(in_use, gpu), name="deep_ep trace", daemon=False).start()
+        # The thread is not a daemon, so that Python waits for it at exit. Unlike atexit, that also works in the
+        # children of multiprocessing.
+        threading.Thread(
+            target=self._flush_periodically, args=(in_use, gpu), name="deep_ep trace", daemon=False
+        ).start()
 
     def flush(self, close: bool = False) -> bool:
-        """Returns whether all calls have ended."""
+        """Brings the file up to date, and returns whether all calls have ended."""
         with self._lock:
             if self._file.closed:
                 return True
             try:
                 ended = self._write(close)
-            except (OSError, RuntimeError) as error:  # A full disk or a crashed GPU. The job matters more.
+            except (OSError, RuntimeError) as error:  # A full disk or a crashed GPU ends the trace, but not the job.
                 warnings.warn(f"deep_ep has stopped writing {self.path}: {error}", stacklevel=1)
                 ended = close = True
             if close:
                 self._unsettled = {}
-                with contextlib.suppress(OSError):  # It would try the failed write again.
+                with contextlib.suppress(OSError):  # Closing retries the write that failed.
                     self._file.close()
             return ended
 
@@ -66,8 +71,8 @@ class Writer:
         ended = all(has_ended(records).all() for records in latest)
         times = [records[field].tolist() for records in latest for field in ("start_ns", "end_ns")]
         if ended or times != self._times:
-            self._times, self._moved = times, time.monotonic()
-        if stalled := int(time.monotonic() - self._moved):
+            self._times, self._changed_at = times, time.monotonic()
+        if stalled := int(time.monotonic() - self._changed_at):
             latest.append(marker(self._ranks, STALLED, stalled))
         if close:
             latest.append(marker(self._ranks, CLOSED))
@@ -80,14 +85,14 @@ class Writer:
             self._settled_bytes, self._tail = self._settled_bytes + len(new), tail
         return ended
 
-    def _keep(self, in_use: Callable[[], object], gpu: int | None) -> None:
+    def _flush_periodically(self, in_use: Callable[[], object], gpu: int | None) -> None:
         if gpu is not None:
-            torch.cuda.set_device(gpu)  # Or this thread would make a context on GPU 0.
+            torch.cuda.set_device(gpu)  # Otherwise this thread would create a CUDA context on GPU 0.
         program = threading.main_thread()
         while program.is_alive() and in_use() is not None and not self._file.closed:
             program.join(INTERVAL)
             self.flush()
-        deadline = time.monotonic() + _LAST_WAIT  # For kernels that the program has left running.
+        deadline = time.monotonic() + _LAST_WAIT
         while not self.flush() and time.monotonic() < deadline:
             time.sleep(INTERVAL / 10)
         self.flush(close=True)

@@ -16,12 +16,12 @@ def send(buffer, step):
 
 
 @on_ranks(3)
-def test_ranks_can_take_turns(rank):
+def test_ranks_can_call_one_at_a_time(rank):
     """No send waits for a peer's send, no hook for a peer's hook, and nothing runs on the GPU between the two."""
 
-    def in_turn(call):
-        for turn in range(rank.size):
-            if turn == rank.index:
+    def one_at_a_time(call):
+        for caller in range(rank.size):
+            if caller == rank.index:
                 result = call()
                 buffer.check()
             rank.barrier()
@@ -30,12 +30,12 @@ def test_ranks_can_take_turns(rank):
     buffer = make_buffer(rank)
     for seed in range(3):
         step = Step(rank, seed=seed)
-        dispatched = in_turn(lambda step=step: send(buffer, step))
-        in_turn(dispatched[4])
+        dispatched = one_at_a_time(lambda step=step: send(buffer, step))
+        one_at_a_time(dispatched[4])
         step.check_dispatched(dispatched)
         arguments = step.combine_arguments() | {"handle": dispatched[2], "return_recv_hook": True}
-        x, event, hook = in_turn(lambda arguments=arguments: buffer.low_latency_combine(**arguments))
-        in_turn(hook)
+        x, event, hook = one_at_a_time(lambda arguments=arguments: buffer.low_latency_combine(**arguments))
+        one_at_a_time(hook)
         assert event.event is None
         step.check_combined(x)
 
@@ -68,7 +68,7 @@ def test_a_third_call_completes_the_oldest(rank):
     for step, result in zip(steps[:-2], results, strict=False):
         step.check_dispatched(result)
     for step, result in zip(steps, results, strict=True):
-        result[4]()  # The early ones' phases have been reused by now, so these must do nothing.
+        result[4]()  # The early calls' phases have been reused by now, so their hooks must do nothing.
         step.check_dispatched(result)
 
 
@@ -112,9 +112,9 @@ def test_calls_on_different_streams_stay_in_order(rank):
     arguments, results = [step.dispatch_arguments() for step in steps], []
     if on_gpu:
         torch.cuda.synchronize()
-    for turn, each in enumerate(arguments):
+    for iteration, each in enumerate(arguments):
         with torch.cuda.stream(next(streams)):
-            if on_gpu and turn % 3 == rank.index:
+            if on_gpu and iteration % 3 == rank.index:
                 torch.cuda._sleep(20_000_000)
             results.append(buffer.low_latency_dispatch(**each, return_recv_hook=True))
     for result in results:

@@ -17,7 +17,7 @@ from tests.pool import MIB, on_ranks
 
 
 def peak_bytes(device, call):
-    """The most that `call` holds at once, and its result."""
+    """Returns the most memory that `call` holds at once, and its result."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -69,15 +69,15 @@ def test_fifty_buffers_come_and_go(rank):
     dispatch(rank.buffer(), inputs)
     gc.collect()
     before, backends = free_bytes(), []
-    for turn in range(50):
-        buffer = rank.buffer(64 * MIB, explicitly_destroy=turn % 2 == 0)
+    for iteration in range(50):
+        buffer = rank.buffer(64 * MIB, explicitly_destroy=iteration % 2 == 0)
         backends.append(weakref.ref(buffer._endpoint.backend))
         dispatch(buffer, inputs)
         if buffer.explicitly_destroy:
             buffer.destroy()
     del buffer
     assert not any(backend() for backend in backends)
-    assert before - free_bytes() < 512 * MIB  # A leak would be 6400; torch keeps a little for each new stream.
+    assert before - free_bytes() < 512 * MIB  # A leak would be 6400 MiB. torch keeps a little for each new stream.
 
 
 @on_ranks(2)

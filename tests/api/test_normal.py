@@ -36,7 +36,7 @@ def test_ranks_without_tokens(rank, tokens):
 
 @on_ranks(3)
 def test_a_batch_may_be_far_larger_or_smaller_than_the_last(rank):
-    """The kernels guess a route's size from the last. Here that falls short on all ranks, on some, and on none."""
+    """The kernels guess a route's size from the previous one. Here the guess is too small on all, some and no ranks."""
     buffer = rank.buffer()
     for seed, (tokens, routing) in enumerate(
         [(0, "uniform"), (3, "uniform"), (5000, "one_rank"), (5000, "uniform"), (4000, "uniform"), (2, "sparse")]
@@ -140,8 +140,8 @@ def test_handles_serve_other_rows_in_any_order_with_any_sms(rank):
     buffer = rank.buffer()
     cases = [Case(tokens=(50, 9), seed=seed) for seed in range(3)]
     handles = [dispatch(buffer, Inputs(rank, case)) for case in cases]
-    for turn, which in enumerate([2, 0, 1, 0]):
-        config = Config(num_sms=(0, 1, 7, 1000)[(turn + rank.index) % 4])
+    for iteration, which in enumerate([2, 0, 1, 0]):
+        config = Config(num_sms=(0, 1, 7, 1000)[(iteration + rank.index) % 4])
         other = Inputs(rank, replace(cases[which], hidden=512, dtype=FP8, scale_columns=4))
         other.check_rows(buffer.dispatch(other.x, tuple(handles[which]), config=config)[0])
         combine(buffer, other, handles[which], config, hidden=2048)

@@ -1,4 +1,4 @@
-"""A letter's body arrives whole, whether it travels in the envelope or after it."""
+"""A message's body arrives whole, whether it travels in one frame with the header or after it."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests.pool import PEER_TIMEOUT, on_ranks
 
 @pytest.mark.platforms("collective")
 @on_ranks(3)
-def test_bodies_around_the_size_of_the_envelope(rank):
+def test_bodies_around_the_size_of_the_frame(rank):
     p2p, tag = PointToPoint(rank.group, PEER_TIMEOUT), make_tag(-1, 0)
     room = 2 * (len(p2p._new_frame()) - 3)
 
@@ -17,7 +17,8 @@ def test_bodies_around_the_size_of_the_envelope(rank):
         body = torch.arange(length + source, dtype=torch.int32, device=rank.device) * 9 + 3 * source + target
         return Message([source, 1 << 40], body)
 
-    for length in (0, room - 1, 10 * room):  # In the second, ranks 0 and 1 fit and rank 2 does not.
+    # At the second length, the bodies of ranks 0 and 1 fit in the frame and that of rank 2 does not.
+    for length in (0, room - 1, 10 * room):
         ours = {peer: message(rank.index, peer, length) for peer in p2p.peers}
         swapped = p2p.swap_messages("test", tag, ours)
         incoming = {peer: p2p.receive_message(peer, tag, header_words=2) for peer in ours}

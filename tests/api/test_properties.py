@@ -1,4 +1,4 @@
-"""Shapes and routings that nobody thought of."""
+"""Round trips on shapes and routings that Hypothesis generates."""
 
 from dataclasses import replace
 
@@ -66,11 +66,11 @@ def run_step(rank, case, spare, form):
     form=st.sampled_from(list(FORMATS)),
 )
 def test_random_low_latency_steps(pool, platform, ranks, case, spare, form):
-    unit = {"plain": 8, "ue8m0": 512}.get(form, 128)
+    multiple = {"plain": 8, "ue8m0": 512}.get(form, 128)
     dtype = torch.float16 if case.dtype == torch.float16 else torch.bfloat16
     case = replace(
         case,
-        hidden=(case.hidden // 2 // unit + 1) * unit,
+        hidden=(case.hidden // 2 // multiple + 1) * multiple,
         dtype=dtype,
         scale_columns=0,
         local_experts=case.local_experts % 8 + 1,

@@ -1,4 +1,4 @@
-"""Runs `deep-ep bench` on ranks that are already there."""
+"""Runs `deep-ep bench` on a pool's ranks, which saves starting new processes."""
 
 import contextlib
 import io
@@ -38,7 +38,7 @@ def run_here(rank, arguments, prepare):
 
 
 def bench(world, words="", *more, ranks=2, prepare=None):
-    """Rank 0's outcome. `prepare(monkeypatch, rank)` runs first on each rank."""
+    """Runs the command and returns rank 0's outcome. `prepare(monkeypatch, rank)` runs first on each rank."""
     first, *others = world(run_here, ranks, arguments=[*f"{SMALL} {words}".split(), *map(str, more)], prepare=prepare)
     assert all(outcome == (first.status, "", "") for outcome in others)
     return first

@@ -26,7 +26,7 @@ def in_fp8(change):
     return lambda result, *_: isinstance(result[0], tuple) and change(*result[0])
 
 
-# The method, what to do to its result given that and its arguments, and the complaint.
+# Each fault has a class and its method, a function that corrupts the method's result, and the expected error text.
 FAULTS = {
     "element": (Buffer, "dispatch", lambda r, *_: flip_the_last(r[0]), "normal, Buffer: dispatch): x["),
     "order": (Buffer, "dispatch", lambda r, *_: swap_two_rows(r[0]), "normal, Buffer: dispatch): x[0, "),

@@ -100,7 +100,7 @@ def test_it_draws_both_formats_and_replaces_only_its_own(world, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "complaint"),
+    ("words", "message"),
     [
         ("--experts 7", "--experts is 7; it must be a multiple of the number of ranks, 2"),
         ("--topk 13", "--topk is 13; it must be 1 to 12"),
@@ -125,7 +125,7 @@ def test_a_bad_value_is_named(capsys, words):
 def share_a_gpu_without_mps(patch, rank):
     survey = machine.survey
     patch.setattr(machine.Machine, "on_gpu", True)
-    patch.setattr(machine, "survey", lambda: dataclasses.replace(survey(), homes=["one"] * 2, take_turns=True))
+    patch.setattr(machine, "survey", lambda: dataclasses.replace(survey(), device_ids=["one"] * 2, time_sliced=True))
 
 
 def test_it_says_when_ranks_share_a_gpu(world):
@@ -147,9 +147,10 @@ def test_local_ranks_refuse_in_one_line(tmp_path):
 
 def test_ctrl_c_ends_all_ranks():
     command = [sys.executable, "-m", "deep_ep", "bench", *SMALL.split(), "--seconds", "100"]
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A job in the background ignores it.
+    # A job in the background inherits a setting that ignores SIGINT.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         assert any("measuring" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
-        start, rest = time.monotonic(), process.stderr.read()  # It ends when no rank holds it open.
+        start, rest = time.monotonic(), process.stderr.read()  # The read ends when no rank holds the pipe open.
     assert (process.returncode, rest) == (130, "deep-ep: interrupted\n") and time.monotonic() - start < 20

@@ -20,7 +20,7 @@ FP8 = Case(hidden=HIDDEN, dtype=torch.float8_e4m3fn, scale_columns=4)
 
 
 def choosing(rank):
-    """Frameworks pass no backend."""
+    """Selects the backend through the environment, since frameworks pass no `backend` argument."""
     return mock.patch.dict(os.environ, DEEP_EP_BACKEND=rank.backend)
 
 
@@ -92,19 +92,19 @@ def interleaved(*layers):
 
 
 def in_two_threads(rank, *layers):
-    """Each has a stream of its own, and they hand over to each other at every stop."""
-    turns = [threading.Semaphore(1), threading.Semaphore(0)]
+    """Runs two layers in two threads. Each has its own stream, and they alternate at every yield."""
+    may_run = [threading.Semaphore(1), threading.Semaphore(0)]
     if rank.device.type == "cuda":
-        torch.cuda.synchronize()  # The inputs were made on this stream, for which theirs do not wait.
+        torch.cuda.synchronize()  # The inputs were made on this stream, for which the threads' streams do not wait.
 
     def run(index):
         with torch.cuda.stream(torch.cuda.Stream(rank.device) if rank.device.type == "cuda" else None):
             for _ in range(3):
-                assert turns[index].acquire(timeout=60)
+                assert may_run[index].acquire(timeout=60)
                 try:
                     next(layers[index], None)
                 finally:
-                    turns[1 - index].release()
+                    may_run[1 - index].release()
 
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
         list(threads.map(run, range(2)))
@@ -149,7 +149,7 @@ def test_vllm_low_latency(rank):
         in_two_threads(
             rank, *(low_latency_layer(buffer, s, zero_copy=False, out=o) for s, o in zip(steps, outs, strict=True))
         )
-        # Its recovery from a fault.
+        # This is how vLLM recovers from a fault.
         buffer.low_latency_update_mask_buffer(rank.index ^ 1, True)
         assert mask_of(rank, buffer) == {rank.index ^ 1}
         rank.barrier()

@@ -44,7 +44,7 @@ def test_vllm(rank):
         yield
         assert result[-1].event is None
         batch.check_dispatched(result)
-        result[1].add_(4 * rank.index)  # It makes the indices global, in place.
+        result[1].add_(4 * rank.index)  # vLLM makes the indices global, in place.
         arguments, expected = batch.combination()
         x, _, event = buffer.combine(
             x=arguments["x"],
@@ -91,7 +91,8 @@ def test_torchtitan(rank):
         )
     assert (buffer.group, buffer.num_bytes, buffer.deterministic) == (rank.group, size, True)
     sms = buffer.get_theoretical_num_sms(4 * rank.size, 4)
-    for options in ({}, {"do_expand": True, "do_cpu_sync": False}):  # Training, then what its graphs hold.
+    # The options for training, and then those for CUDA graphs.
+    for options in ({}, {"do_expand": True, "do_cpu_sync": False}):
         batch = Batch(rank, Case(routing="sparse"), num_max_tokens_per_rank=64, **options)
         _, _, weights, handle, _ = batch.dispatch(buffer, num_sms=sms)
         arguments, expected = batch.combination()
@@ -124,7 +125,8 @@ def test_lightllm(rank):
         yield
         result[-1].current_stream_wait()
         batch.check_dispatched(result)
-        decoding.get_local_buffer_tensor(torch.uint8, use_rdma_buffer=True).random_()  # Scratch for its GEMMs.
+        # LightLLM uses the region as scratch memory for its GEMMs.
+        decoding.get_local_buffer_tensor(torch.uint8, use_rdma_buffer=True).random_()
         reduced, expected = reduce_in_place(batch, result[3])
         x, _, event = buffer.combine(
             reduced, result[3], topk_weights=None, previous_event=ElasticBuffer.capture(), **streams

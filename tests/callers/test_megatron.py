@@ -23,7 +23,7 @@ except importlib.metadata.PackageNotFoundError:
 
 
 def load_fused_a2a():
-    """By itself: the package around it needs Python 3.12 and triton."""
+    """Loads megatron-core's fused_a2a module alone, because the package around it needs Python 3.12 and triton."""
     module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("fused_a2a", SOURCE))
     with mock.patch.dict(
         sys.modules, {f"megatron.core.{name}": mock.MagicMock() for name in ("parallel_state", "utils")}
@@ -57,7 +57,7 @@ def test_forward_and_backward(rank, interface, asynchronous):
             sizes = {"num_max_tokens_per_rank": 37, "hidden": 136, "num_topk": 4}
             size = ElasticBuffer.get_buffer_size_hint(rank.group, **sizes)
             buffer = megatron._elastic_buffer = ElasticBuffer(rank.group, num_bytes=size, **sizes, deterministic=True)
-            assert megatron.get_elastic_buffer(rank.group, **sizes) is buffer  # It sees no need to rebuild.
+            assert megatron.get_elastic_buffer(rank.group, **sizes) is buffer  # Megatron reuses its buffer.
             rows, local, probs, counts, handle = megatron.deepepv2_dispatch(
                 buffer, x, indices, weights, batch.experts, 37, 1, 0, *streams
             )

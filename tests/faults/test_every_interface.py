@@ -26,7 +26,10 @@ pytestmark = pytest.mark.platforms("collective", "native", "nvshmem_2x2")
 
 
 class Normal:
-    """`dispatch` returns what `combine` needs. Neither waits for the GPU unless the library does."""
+    """Drives a Buffer in normal mode. Subclasses drive the other modes and interfaces in the same way.
+
+    `dispatch` returns what `combine` needs. Neither waits for the GPU unless the library does.
+    """
 
     def __init__(self, rank, timeout=PEER_TIMEOUT):
         self.rank = rank
@@ -106,13 +109,13 @@ class Layer(Elastic):
         return self.dispatcher.combine(self.back["x"], handle).detach()
 
 
-FACES = {"normal": Normal, "low_latency": LowLatency, "elastic": Elastic, "nn": Layer}
-every_face = pytest.mark.parametrize("face", FACES)
+INTERFACES = {"normal": Normal, "low_latency": LowLatency, "elastic": Elastic, "nn": Layer}
+every_interface = pytest.mark.parametrize("interface", INTERFACES)
 
 
-def warmed_up(rank, face, timeout=LIMIT):
-    FACES[face](rank).run()  # So that nobody is slow for other reasons.
-    return FACES[face](rank, timeout)
+def warmed_up(rank, interface, timeout=LIMIT):
+    INTERFACES[interface](rank).run()  # Warm up, so that no rank is slow for other reasons.
+    return INTERFACES[interface](rank, timeout)
 
 
 def fails_in_time(error, pattern, call, limit=LIMIT):
@@ -123,22 +126,22 @@ def fails_in_time(error, pattern, call, limit=LIMIT):
     return caught.value
 
 
-@every_face
+@every_interface
 @on_ranks(3)
-def test_late_and_then_absent(rank, face):
-    user = warmed_up(rank, face)
+def test_late_and_then_absent(rank, interface):
+    user = warmed_up(rank, interface)
     time.sleep(LIMIT / 3 * (rank.index == 1))
     user.run()
     rank.barrier()
     if rank.index != 1:
         assert fails_in_time(PeerTimeoutError, "dispatch.* rank 1 .*1 s", user.run).ranks == (1,)
-    FACES[face](rank).run()
+    INTERFACES[interface](rank).run()
 
 
-@every_face
+@every_interface
 @on_ranks(3)
-def test_another_call_or_size(rank, face):
-    user = warmed_up(rank, face)
+def test_another_call_or_size(rank, interface):
+    user = warmed_up(rank, interface)
     handle = user.dispatch()
 
     def differ():
@@ -146,16 +149,16 @@ def test_another_call_or_size(rank, face):
         user.buffer.check()
 
     assert "dispatch" in str(fails_in_time(MismatchError, "rank 1 called .*combine", differ))
-    user = FACES[face](rank, LIMIT)
+    user = INTERFACES[interface](rank, LIMIT)
     user.prepare(Case(hidden=256 if rank.index == 1 else 128))
     assert "256 on rank 1" in str(fails_in_time(MismatchError, f"hidden is ({both(128, 256)})", user.run))
-    FACES[face](rank).run()
+    INTERFACES[interface](rank).run()
 
 
-@every_face
+@every_interface
 @on_ranks(2)
-def test_a_bad_expert_id(rank, face):
-    user = warmed_up(rank, face, PEER_TIMEOUT)
+def test_a_bad_expert_id(rank, interface):
+    user = warmed_up(rank, interface, PEER_TIMEOUT)
     if rank.index == 0:
         user.arguments["topk_idx"][5, 1] = -7
         fails_in_time(ExpertIdError, "id -7 for token 5", lambda: (user.dispatch(), user.buffer.check()))
@@ -171,15 +174,15 @@ def interrupt(call):
     fails_in_time(KeyboardInterrupt, None, call, limit=0)
 
 
-@every_face
+@every_interface
 @on_ranks(2)
-def test_ctrl_c(rank, face):
-    user = warmed_up(rank, face, PEER_TIMEOUT)
+def test_ctrl_c(rank, interface):
+    user = warmed_up(rank, interface, PEER_TIMEOUT)
     if rank.index == 0:
         interrupt(user.run)
         fails_in_time(DeepEPError, "broken? off", user.buffer.check, limit=0)
         user.buffer.destroy()
-    FACES[face](rank).run()
+    INTERFACES[interface](rank).run()
 
 
 @on_ranks(2)
@@ -193,32 +196,32 @@ def test_ctrl_c_in_a_clean(rank):
     user.run()
 
 
-def lose_the_last_rank(rank, face):
-    """It is killed while its call waits for rank 0, which then comes."""
+def lose_the_last_rank(rank, interface):
+    """The last rank is killed while its call waits for rank 0, which makes its own call afterwards."""
     survivors, last = dist.new_group([0, 1]), rank.size - 1
-    user = warmed_up(rank, face, timeout=2)
+    user = warmed_up(rank, interface, timeout=2)
     if rank.index == last:
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
     time.sleep(0.7 * (rank.index == 0))
     assert fails_in_time(PeerTimeoutError, f"rank {last}", user.run, limit=2).ranks == (last,)
     user.buffer.destroy()
 
-    # They are on one node, and so need no second NVSHMEM world.
+    # The survivors are on one node, and so need no second NVSHMEM world.
     os.environ["DEEP_EP_RANKS_PER_NODE"] = ""
-    FACES[face](Rank(survivors, Platform(rank.backend.replace("nvshmem", "cuda"), rank.device.type))).run()
+    INTERFACES[interface](Rank(survivors, Platform(rank.backend.replace("nvshmem", "cuda"), rank.device.type))).run()
 
 
 @pytest.mark.platforms("collective_cpu", "native", "nvshmem_2x2")
-@pytest.mark.parametrize("face", ["normal", "low_latency", "elastic"])
-def test_killed_in_mid_call(platform, face):
+@pytest.mark.parametrize("interface", ["normal", "low_latency", "elastic"])
+def test_killed_in_mid_call(platform, interface):
     with Pool(3) as pool:
-        pool.run(lose_the_last_rank, 3, platform, may_exit=[2], face=face)
+        pool.run(lose_the_last_rank, 3, platform, may_exit=[2], interface=interface)
 
 
 @pytest.mark.platforms("native", "nvshmem_2x2")
-@pytest.mark.parametrize("face", ["normal", "low_latency", "elastic"])
+@pytest.mark.parametrize("interface", ["normal", "low_latency", "elastic"])
 @on_ranks(3)
-def test_one_rank_runs_out_of_memory_at_construction(rank, face):
+def test_one_rank_runs_out_of_memory_at_construction(rank, interface):
     make = Window.__init__
 
     def ask_for_too_much(window, *arguments):
@@ -226,14 +229,16 @@ def test_one_rank_runs_out_of_memory_at_construction(rank, face):
         window.bytes += (rank.index == 1) << 40
 
     with mock.patch.object(Window, "__init__", ask_for_too_much):
-        fails_in_time(DeepEPError, "failed on rank 1: could not allocate a window", lambda: FACES[face](rank), 5)
-    FACES[face](rank).run()
+        fails_in_time(
+            DeepEPError, "failed on rank 1: could not allocate a window", lambda: INTERFACES[interface](rank), 5
+        )
+    INTERFACES[interface](rank).run()
 
 
 @pytest.mark.platforms("collective")
 @on_ranks(3)
 def test_one_rank_runs_out_of_memory_on_first_use(rank):
-    """That is when the collective backend allocates."""
+    """The collective backend allocates on first use, and not at construction."""
     user = warmed_up(rank, "normal")
     if rank.index == 1:
         with mock.patch("deep_ep._backends.collective.workspace.Workspace.memory", side_effect=torch.OutOfMemoryError):
@@ -267,8 +272,8 @@ time.sleep(2)
     options = {"stderr": subprocess.PIPE, "text": True, "env": environment}
     ranks = [subprocess.Popen([*command, str(r), platform.backend, platform.device], **options) for r in range(2)]
     try:
-        complaints = [process.communicate(timeout=60)[1] for process in ranks]
+        stderrs = [process.communicate(timeout=60)[1] for process in ranks]
     finally:
         for process in ranks:
             process.kill()
-    assert [process.returncode for process in ranks] == [-signal.SIGINT, 0], complaints
+    assert [process.returncode for process in ranks] == [-signal.SIGINT, 0], stderrs

@@ -13,7 +13,7 @@ LIMIT = 1.0
 
 
 def shrinking_buffer(rank, timeout=LIMIT):
-    Step(rank).run(make_buffer(rank))  # So that nobody is slow for other reasons.
+    Step(rank).run(make_buffer(rank))  # Warm up, so that no rank is slow for other reasons.
     return make_buffer(rank, enable_shrink=True, timeout=timeout)
 
 
@@ -128,5 +128,5 @@ def test_a_masked_rank_that_is_still_alive_writes_nothing(rank):
         assert mask_of(rank, buffer) == {0}
     rank.barrier()
     if rank.index == 0:
-        assert (region != before)[65536:].sum() == 0  # The first bytes are the ledger.
+        assert (region != before)[65536:].sum() == 0  # The first bytes hold the low-latency state.
         Step(rank, seed=1).run(buffer, without=[1])

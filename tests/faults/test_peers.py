@@ -40,7 +40,7 @@ def test_a_late_peer_does_not_freeze_other_threads(rank):
 def test_absent_peers_are_named(rank, operation):
     inputs = Inputs(rank, Case())
     arguments, combination = inputs.dispatch_arguments(), Combination(inputs)
-    round_trip(rank, rank.buffer())  # So that nobody is slow for other reasons.
+    round_trip(rank, rank.buffer())  # Warm up, so that no rank is slow for other reasons.
     buffer = rank.buffer(timeout=LIMIT)
     handle = buffer.dispatch(**arguments)[4]
     rank.barrier()
@@ -101,11 +101,11 @@ store, rank, backend, device = sys.argv[1], int(sys.argv[2]), *sys.argv[3:]
 dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
 indices = torch.zeros(4, 1, dtype=torch.int64, device=device)
 x = torch.ones(4, 8, device=device)
-deep_ep.Buffer(dist.group.WORLD, backend=backend)  # The first takes longest.
+deep_ep.Buffer(dist.group.WORLD, backend=backend)  # The first construction takes longest.
 buffer = deep_ep.Buffer(dist.group.WORLD, 1 << 20, backend=backend, timeout=2)
 per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(indices, 2)
 if rank == 1:
-    time.sleep(2.4)  # So that it goes while rank 0 is shutting down.
+    time.sleep(2.4)  # This rank then exits while rank 0 is shutting down.
     raise KeyError("the caller's own")
 buffer.dispatch(x, None, per_rank, None, in_rank, per_expert)
 """
@@ -117,12 +117,12 @@ buffer.dispatch(x, None, per_rank, None, in_rank, per_expert)
     }
     ranks = [subprocess.Popen([*command, str(r), platform.backend, platform.device], **options) for r in range(2)]
     try:
-        complaints = [process.communicate(timeout=90)[1] for process in ranks]
+        stderrs = [process.communicate(timeout=90)[1] for process in ranks]
     finally:
         for process in ranks:
             process.kill()
-    assert [process.returncode for process in ranks] == [1, 1], complaints
-    assert "PeerTimeoutError" in complaints[0] and "KeyError" in complaints[1]
+    assert [process.returncode for process in ranks] == [1, 1], stderrs
+    assert "PeerTimeoutError" in stderrs[0] and "KeyError" in stderrs[1]
 
 
 def test_a_program_ends_cleanly_right_after_a_collective():

@@ -21,7 +21,8 @@ def region_of(buffer):
 
 
 def zero(buffer):
-    if buffer.backend == "nvshmem":  # A real network has long delivered by now. The strict one has to be told.
+    # A real network has delivered every put by now, but the strict network must be told to.
+    if buffer.backend == "nvshmem":
         torch.cuda.synchronize()
         loader.nvshmem().drain_network(torch.cuda.current_device())
         torch.distributed.barrier(buffer.group)
@@ -39,7 +40,8 @@ def test_the_region_can_be_scratch_between_calls(rank):
     ):
         Step(rank, seed=seed).run(buffer)
         copy = scribble(region_of(buffer)).clone()
-        time.sleep(0.05 * (rank.index == 1))  # The others are in their clean by now, and must not touch ours.
+        # The other ranks are in their clean by now, and must not touch this rank's region.
+        time.sleep(0.05 * (rank.index == 1))
         assert torch.equal(region_of(buffer), copy)
         clean(buffer)
     Step(rank).run(buffer)
@@ -83,7 +85,7 @@ def test_calls_left_open_by_a_reset_come_to_nothing(rank, reset):
 
 
 @on_ranks(2, exactly=True)
-def test_a_clean_that_times_out_does_not_spoil_the_next(rank):
+def test_a_clean_that_times_out_does_not_break_the_next(rank):
     Step(rank).run(make_buffer(rank))
     buffer = make_buffer(rank, timeout=LIMIT)
     for lonely in (0, 0, 1):

@@ -1,4 +1,4 @@
-"""ElasticBuffer where only the kernels go: CUDA graphs, and rings of one slot."""
+"""ElasticBuffer in cases that only the kernels have: CUDA graphs, and rings of one slot."""
 
 import pytest
 import torch

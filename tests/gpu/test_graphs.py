@@ -110,13 +110,13 @@ def test_failed_calls_are_poisoned_and_share_one_timeout(rank):
         assert (indices == -1).all() and (handle[0] == 0).all() and (handle[3] == -1).all()
         assert all(tensor.isnan().all() for tensor in (x, weights, *(t for result in combined for t in result[:2])))
     rank.barrier()
-    if rank.index == 1:  # Too late: it is told so, and does not take stale slots for data.
+    if rank.index == 1:  # This rank is too late. It must get an error, and not take stale slots for data.
         with pytest.raises(PeerTimeoutError, match="rank 0 gave up on rank 1"):
             dispatch(buffer, inputs)
 
 
 @on_ranks(2)
-def test_dropping_a_buffer_neither_waits_nor_spoils_its_last_call(rank):
+def test_dropping_a_buffer_neither_waits_nor_poisons_its_last_call(rank):
     buffer, inputs = rank.buffer(), Inputs(rank, Case())
     handle = dispatch(buffer, inputs)
     if rank.index == 1:
@@ -139,7 +139,7 @@ def drop_in_another_thread(holder):
 @pytest.mark.parametrize("last_user", ["used_buffer", "unused_buffer", "view"])
 @on_ranks(2)
 def test_a_window_that_is_dropped_during_a_capture_is_freed_after_it(rank, last_user, drop):
-    """The garbage collector does that, in whichever thread happens to start it."""
+    """The garbage collector can drop a window during a capture, in whichever thread happens to start a collection."""
     gc.collect()
     other, holder = rank.buffer(), [rank.buffer()]
     window = weakref.ref(holder[0]._endpoint.backend.window.native)

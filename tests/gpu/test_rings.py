@@ -1,4 +1,4 @@
-"""Schedules in which a simpler ring protocol would deadlock or overwrite. They bite hardest under MPS."""
+"""Schedules in which a simpler ring protocol would deadlock or overwrite. They are most effective under MPS."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ SM86_SHARED_BYTES = 99 << 10
 
 
 def with_limits(buffer, **changes):
-    """Has a buffer take the GPU for a smaller one. With no L2 cache, rings have one slot."""
+    """Makes a buffer plan for a smaller GPU than it has. With no L2 cache, rings have one slot."""
     window = buffer._endpoint.backend.window
     limits = {name: getattr(window.limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
     window.limits = window.module.Limits(**limits | changes)
@@ -23,7 +23,7 @@ def with_limits(buffer, **changes):
 
 
 def with_indices(rank, per_source, hidden=136):
-    """One expert on each rank, so that an index is a rank."""
+    """Returns inputs with these top-k indices. Each rank has one expert, so that an index is also a rank."""
     inputs = Inputs(rank, Case(tuple(map(len, per_source)), hidden, topk=len(per_source[0][0]), local_experts=1))
     inputs.indices = [torch.tensor(indices, device=rank.device) for indices in per_source]
     return inputs
@@ -37,7 +37,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("hidden", [136, 20000], ids=["whole", "in_pieces"])
+@pytest.mark.parametrize("hidden", [136, 20000], ids=["whole", "in_chunks"])
 def test_one_slot(pool, platform, schedule, hidden):
     pool.run(
         follow_schedule, len(SCHEDULES[schedule]), platform, exactly=True, per_source=SCHEDULES[schedule], hidden=hidden
@@ -76,11 +76,11 @@ def test_back_to_back_calls_with_one_token(rank):
     work = [(inputs, inputs.x, Combination(inputs)) for inputs in batches]
 
     dispatched, combined = [], []
-    for turn, (_, x, _) in enumerate(work):
-        torch.cuda._sleep(200_000 * ((turn + rank.index) % 3))
+    for iteration, (_, x, _) in enumerate(work):
+        torch.cuda._sleep(200_000 * ((iteration + rank.index) % 3))
         dispatched.append(buffer.dispatch(x, handle)[0])
-    for turn, (_, _, combination) in enumerate(work):
-        torch.cuda._sleep(200_000 * ((turn + rank.index) % 3))
+    for iteration, (_, _, combination) in enumerate(work):
+        torch.cuda._sleep(200_000 * ((iteration + rank.index) % 3))
         combined.append(buffer.combine(**combination.arguments, handle=handle))
     for (inputs, _, combination), x, result in zip(work, dispatched, combined, strict=True):
         inputs.check_rows(x)

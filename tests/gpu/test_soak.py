@@ -21,7 +21,10 @@ CALLS, JOBS, CAPACITY = 100_000, 20, 96
 
 
 def normal_job(rank, buffer, case, choose):
-    """A job makes two calls. It returns their results, and the parts of those that are defined."""
+    """Returns a job, which makes a dispatch and a combine, and the job's expected outputs.
+
+    A job returns the results of both calls, and a list of the parts of them that are defined.
+    """
     inputs, config = Inputs(rank, case), deep_ep.Config(choose.choice([1, 2, 8, 16]))
     sent, back = inputs.dispatch_arguments(), Combination(inputs)
 
@@ -85,14 +88,14 @@ def test_a_hundred_thousand_mixed_calls(rank):
             jobs.append((job, [oracle.as_integers(each) for each in expected]))
 
     wrong, memory = torch.zeros((), dtype=torch.bool, device=rank.device), []
-    for turn in range(CALLS // 2):
+    for iteration in range(CALLS // 2):
         job, expected = together.choice(jobs)
         if alone.random() < 0.02:
             torch.cuda._sleep(alone.randrange(400_000))
         wrong |= torch.cat(
             [(oracle.as_integers(a) != b).flatten() for a, b in zip(job()[1], expected, strict=True)]
         ).any()
-        if turn % 5000 == 4999:
+        if iteration % 5000 == 4999:
             buffer.check(), elastic.check()
             assert not wrong
             with open("/proc/self/statm") as pages:
@@ -112,19 +115,20 @@ def test_sequence_numbers_pass_2_to_the_32(rank, tmp_path):
     buffer.check()
     rank.barrier()
 
-    # A window begins with normal mode's counts of kernels and of stamps.
+    # A window begins with normal mode's count of kernels and its sequence number.
     progress = torch.as_tensor(_View(None, opened.call_args.args[2][rank.index], 16), device=rank.device).view(
         torch.int64
     )
     assert progress[0] == 5
     progress.fill_(2**32 - 7)
-    # In the ledger the latest call numbers stand alone, or in flags above a count. Phases must not move.
-    ledger, leap = (
+    # The low-latency state holds the latest call numbers, either alone or in flags above a count. They advance by a
+    # multiple of 3, so that each call keeps its phase.
+    state, leap = (
         buffer.get_local_buffer_tensor(torch.int64, (1024,), use_rdma_buffer=True),
         (2**32 - calls - 3) // 3 * 3,
     )
     for shift in (0, 24):
-        ledger[torch.isin(ledger, torch.arange(calls - 2, calls + 1, device=rank.device) << shift)] += leap << shift
+        state[torch.isin(state, torch.arange(calls - 2, calls + 1, device=rank.device) << shift)] += leap << shift
     torch.cuda.synchronize()
     rank.barrier()
 

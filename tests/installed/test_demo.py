@@ -58,7 +58,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize(
-    ("arguments", "environment", "complaint"),
+    ("arguments", "environment", "message"),
     [
         (["--ranks", "0"], {}, "0 is not between 1 and 32"),
         ([], {"DEEP_EP_BACKEND": "gloo"}, "DEEP_EP_BACKEND is 'gloo'"),

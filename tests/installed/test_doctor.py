@@ -1,3 +1,5 @@
+"""`deep-ep doctor` describes the installation, and explains each feature that is unavailable."""
+
 import json
 import os
 import subprocess
@@ -33,7 +35,7 @@ def test_the_json_extends_build_info(tmp_path):
         assert bool(feature["reason"]) == bool(feature["fix"]) == (name not in available)
 
 
-def test_a_module_that_does_not_load_and_a_rival_are_explained(tmp_path):
+def test_a_module_that_does_not_load_and_a_conflicting_package_are_explained(tmp_path):
     (record := tmp_path / "sgl_deep_ep-0.1.3.dist-info").mkdir()
     (record / "METADATA").write_text("Name: sgl-deep-ep\nVersion: 0.1.3\n")
     (record / "RECORD").write_text("deep_ep/__init__.py,,\r\n")

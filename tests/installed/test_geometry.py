@@ -51,7 +51,7 @@ def test_launches_fit_even_the_smallest_buffer(module, gpu, vectors, topk, scale
             <= geometry.chunks_per_row * geometry.chunk_bytes
         )
         assert geometry.chunk_bytes <= 16 << 10 and 0 < geometry.link_bytes <= 1 << 20
-    assert dispatch.stages >= 2  # A stager and a puller.
+    assert dispatch.stages >= 2  # One stage for a producer, and one for a consumer.
     assert min(combine.roles.values()) >= 1 and combine.roles["reducers"] * 2048 >= combine.chunk_bytes
 
 
@@ -87,6 +87,6 @@ def test_gateways_share_the_sources_evenly(module, sizes, order):
 
 
 @pytest.mark.parametrize("module", ["nvshmem"], indirect=True)
-def test_between_equal_nodes_a_token_keeps_its_seat(module):
+def test_between_equal_nodes_a_token_keeps_its_local_rank(module):
     nodes = module.Nodes([rank // 8 for rank in range(256)])
     assert all(nodes.gateway(source, node) == 8 * node + source % 8 for source in range(256) for node in range(32))

@@ -152,23 +152,23 @@ def test_each_fault_of_a_nic_has_its_message(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    def complains(text):
+    def fails_with(text):
         with pytest.raises(SetupError, match=text):
             network.check_nic()
 
     monkeypatch.setattr(network, "ROOT", tmp_path)
     monkeypatch.setattr("ctypes.util.find_library", lambda name: None)
-    complains("no RDMA NIC in")
+    fails_with("no RDMA NIC in")
     add("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n")
-    complains(r"no RDMA NIC has an active port \(mlx5_0\)")
+    fails_with(r"no RDMA NIC has an active port \(mlx5_0\)")
     add("sys/class/infiniband/mlx5_1/ports/1/state", "4: ACTIVE\n")
-    complains("no device in /dev/infiniband")
+    fails_with("no device in /dev/infiniband")
     add("dev/infiniband/uverbs1")
-    complains("libibverbs")
+    fails_with("libibverbs")
     monkeypatch.setattr("ctypes.util.find_library", lambda name: "libibverbs.so.1")
     network.check_nic()
     monkeypatch.setenv("NVSHMEM_REMOTE_TRANSPORT", "None")
-    complains("NVSHMEM_REMOTE_TRANSPORT=none")
+    fails_with("NVSHMEM_REMOTE_TRANSPORT=none")
 
 
 @pytest.mark.filterwarnings("error")
@@ -188,7 +188,7 @@ def test_ibgda_is_used_unless_the_library_has_outgrown_the_build(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("node_of", "complaint"),
+    ("node_of", "message"),
     [
         ([rank // 8 for rank in range(264)], "264 ranks.*at most 256"),
         ([0] * 33 + [1] * 8, "a node has 33 ranks"),

@@ -61,7 +61,7 @@ def test_several_nodes_choose_nvshmem_unasked(rank):
 
 
 def smoke(rank):
-    """With more than 32 ranks, the last is in a second band."""
+    """Checks a large group. With more than 32 ranks, the last rank is in a second rank block."""
     last, few = rank.size - 1, Case(tokens=(9, 0, 4), hidden=512, topk=8, local_experts=2)
     buffer = make_buffer(rank, 9, local_experts=2, num_nvl_bytes=MIB, enable_shrink=True, timeout=100)
     round_trip(rank, buffer, few, Config(2), biases=1)

@@ -26,7 +26,7 @@ def goes_wrong_somewhere(rank, check):
     return bool(wrong)
 
 
-def in_turn(rank, buffer, call):
+def send_then_receive(rank, buffer, call):
     """All ranks send before any receives, so that nothing is delivered early."""
     result = call()
     buffer.check()
@@ -79,12 +79,12 @@ def test_a_signal_without_a_fence_after_its_data_is_caught(rank, fault):
 @pytest.mark.parametrize("fault", ["none", "no_quiet"])
 @on_ranks(4)
 def test_a_source_that_is_reused_early_is_caught(rank, fault):
-    """One rank returns four times as many rows as it can stage."""
+    """One rank returns four times as many rows as its staging area holds."""
     buffer = make_buffer(rank, 4, local_experts=32)
     step = Step(rank, Case(4, 512, topk=32, local_experts=32, routing="one_rank"), 4)
     arguments = step.combine_arguments() | {"handle": step.dispatch(buffer), "return_recv_hook": True}
     with rank.network.fault(fault):
-        x, _, _ = in_turn(rank, buffer, lambda: buffer.low_latency_combine(**arguments))
+        x, _, _ = send_then_receive(rank, buffer, lambda: buffer.low_latency_combine(**arguments))
         assert goes_wrong_somewhere(rank, lambda: step.check_combined(x)) == (fault != "none")
 
 
@@ -108,7 +108,7 @@ def test_a_token_crosses_to_a_node_once_and_one_sum_comes_back(rank):
     handle, traffic = measure(rank, lambda: dispatch(buffer, inputs))
     assert traffic == model.normal(2, ours, theirs, 2048 + 8 * 12).plus(model.routing(4, 2, 1, 4, 90))
     assert measure(rank, lambda: buffer.dispatch(inputs.x, handle))[1] == model.normal(2, ours, theirs, 2048)
-    # A slot's first token needs no invitation, and these all have a slot of their own.
+    # A slot's first token needs no credit, and each of these tokens has a slot of its own.
     assert measure(rank, lambda: combine(buffer, inputs, handle, weights=False))[1] == model.normal(2, theirs, 0, 2048)
 
 

@@ -18,7 +18,7 @@ PAIR = Platform("nvshmem", "cuda", 2, 1)
 
 
 def pair_of(rank):
-    """Ranks 0 and 2, as two nodes. All ranks call this."""
+    """Makes a group of ranks 0 and 2, as two nodes. All ranks must call this."""
     group = dist.new_group([0, 2])
     os.environ["DEEP_EP_RANKS_PER_NODE"] = "1"
     return Rank(group, PAIR) if rank.index in (0, 2) else None
@@ -40,17 +40,17 @@ def test_a_buffer_over_other_ranks_is_refused(rank):
 def test_a_buffer_is_rebuilt_while_the_old_one_lives(rank):
     """Ranks drop the old buffer at different times, as their garbage collectors would."""
     buffer, kept = rank.buffer(), []
-    for turn in range(1, 7):
-        if turn % rank.size == rank.index:
+    for iteration in range(1, 7):
+        if iteration % rank.size == rank.index:
             kept = [buffer]
-        buffer = make_buffer(rank, 40 * turn, num_nvl_bytes=turn * MIB)
-        round_trip(rank, buffer, Case(seed=turn))
-        Step(rank, seed=turn).run(buffer)
+        buffer = make_buffer(rank, 40 * iteration, num_nvl_bytes=iteration * MIB)
+        round_trip(rank, buffer, Case(seed=iteration))
+        Step(rank, seed=iteration).run(buffer)
     assert kept
 
 
 def start_as_someone_else(rank):
-    """With the ranks numbered backwards."""
+    """Starts NVSHMEM as another library would, with the ranks numbered backwards."""
     import nvshmem.core
     from cuda.core import Device
 
@@ -77,7 +77,7 @@ def share_a_world(rank):
     buffer = make_buffer(rank, num_nvl_bytes=MIB)
     assert theirs.init_status() >= 2 and (tensor == rank.index).all()
     theirs.free_tensor(tensor)
-    theirs.finalize()  # Leaves it running for us.
+    theirs.finalize()  # This leaves NVSHMEM running for deep-ep's buffer.
     round_trip(rank, buffer)
     Step(rank).run(buffer)
 

@@ -1,4 +1,4 @@
-"""Every rule of the audit passes on a copy of the installed package, and fails once that is spoilt."""
+"""Every rule of the audit passes on a copy of the installed package, and fails once the copy breaks that rule."""
 
 import dataclasses
 import os
@@ -27,7 +27,7 @@ static PyMethodDef methods[] = {{"low_latency_update_mask_buffer", update_mask, 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_core", nullptr, -1, methods};
 PyMODINIT_FUNC PyInit__core() { return PyModule_Create(&definition); }
 """
-# It keeps 96 values in registers.
+# This kernel keeps 96 values in registers.
 GREEDY_KERNEL = """
 namespace deep_ep {
 __global__ void dispatch_kernel(volatile float* data) {

@@ -26,7 +26,7 @@ def test_an_object_is_reused_exactly_when_its_inputs_are_equal(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "complaint"),
+    ("name", "value", "message"),
     [
         ("TORCH_CUDA_ARCH_LIST", "7.5;8.0", "has '7.5'; allowed are 8.0, 8.6"),
         ("DISABLE_NVSHMEM", "maybe", "is 'maybe'; allowed are 1, true"),

@@ -1,3 +1,5 @@
+"""The table of build variants, and the environment variables that select one."""
+
 import json
 import subprocess
 import sys

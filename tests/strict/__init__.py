@@ -19,7 +19,7 @@ class Meter(ctypes.Structure):
 
 
 def build(folder):
-    """For the GPU at hand. It needs nvcc, and takes a minute or two unless the objects are in the tree's cache."""
+    """Builds the module for this machine's GPU with nvcc. That takes a minute or two unless its objects are cached."""
     from wheels import compiler, variants
 
     targets = variants.parse_targets("{}.{}".format(*torch.cuda.get_device_capability()))

@@ -1,4 +1,4 @@
-"""Runs `deep-ep report`, and makes up the traces of runs that are too large to make."""
+"""Runs `deep-ep report`, and writes synthetic traces of runs that are too large for a test."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from deep_ep.tracing import format, ring
 
 
 def report(*arguments):
-    """The status, standard output and standard error."""
+    """Runs the command, and returns its exit status, standard output and standard error."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         status = cli.main(["report", *map(str, arguments)])
     return status, out.getvalue(), err.getvalue()
@@ -26,9 +26,10 @@ def findings(folder):
 
 
 def simulate(folder, ranks=4, calls=60, late=2, host="host", label="", group="group", same_clocks=False):
-    """Cached dispatches of 50 us. Before every third, rank `late` works for 2 ms more than the others' 100 us.
+    """Writes traces of cached dispatches that take 50 us each, and returns their paths.
 
-    Clocks are up to a day apart, and drift by up to 50 us a second.
+    Ranks work for 100 us between calls, and rank `late` for 2 ms more before every third. Their clocks are up to a day
+    apart, and drift by up to 50 us a second.
     """
     random = np.random.default_rng(0)
     work = 100_000 + random.integers(2000, size=(calls, ranks))

@@ -1,4 +1,4 @@
-"""In the traces of real runs the report finds what was planted, and nothing else."""
+"""In the traces of real runs, the report finds the problem that the test introduced, and no other."""
 
 import os
 import signal
@@ -9,21 +9,21 @@ import pytest
 
 import deep_ep
 from tests.cases import Case
-from tests.faults.test_every_interface import FACES
+from tests.faults.test_every_interface import INTERFACES
 from tests.low_latency_cases import Step, make_buffer
 from tests.pool import Pool, needs_overlap, on_ranks
 from tests.tracing.reports import findings, report
 from tests.tracing.test_records import eventually, own_calls
 
 pytestmark = pytest.mark.platforms("collective_cpu", "native", "nvshmem_2x2")
-WORK, DELAY = 0.02, 0.08  # Ranks that take turns on a GPU, or on two cores, are slow.
+WORK, DELAY = 0.02, 0.08  # These are long because ranks that share a GPU, or two cores, are slow.
 
 
 @pytest.mark.parametrize("plant", ["nothing", "straggler", "period", "hot_expert"])
-@pytest.mark.parametrize("face", ["normal", "low_latency"])
+@pytest.mark.parametrize("interface", ["normal", "low_latency"])
 @on_ranks(3, exactly=True)
-def test_what_is_planted_is_found(rank, face, plant, tmp_path):
-    user = FACES[face](rank)
+def test_what_is_planted_is_found(rank, interface, plant, tmp_path):
+    user = INTERFACES[interface](rank)
     if plant == "hot_expert":
         user.prepare(Case(tokens=40, hidden=128, topk=1, routing="expert_zero"))
     user.run()
@@ -55,12 +55,12 @@ def test_what_is_planted_is_found(rank, face, plant, tmp_path):
         assert (hot["expert"], hot["rank"], hot["times_the_mean"]) == (0, 0, 12) and "xpert 0 " in run["conclusion"]
 
 
-@pytest.mark.parametrize("face", ["normal", "low_latency", "elastic"])
+@pytest.mark.parametrize("interface", ["normal", "low_latency", "elastic"])
 @on_ranks(3, exactly=True)
-def test_a_hang_is_explained_while_it_lasts(rank, face, tmp_path):
-    FACES[face](rank).run()
+def test_a_hang_is_explained_while_it_lasts(rank, interface, tmp_path):
+    INTERFACES[interface](rank).run()
     with deep_ep.trace(tmp_path):
-        user = FACES[face](rank)
+        user = INTERFACES[interface](rank)
         user.run()
         if rank.index == 1:
             eventually(lambda: "hangs on ranks 0, 2" in report(tmp_path)[1])
@@ -74,10 +74,10 @@ def test_a_hang_is_explained_while_it_lasts(rank, face, tmp_path):
     assert findings(tmp_path)["hang"] is None
 
 
-@pytest.mark.parametrize("face", ["normal", "low_latency"])
+@pytest.mark.parametrize("interface", ["normal", "low_latency"])
 @on_ranks(3, exactly=True)
-def test_different_calls_are_shown(rank, face, tmp_path):
-    user = FACES[face](rank)
+def test_different_calls_are_shown(rank, interface, tmp_path):
+    user = INTERFACES[interface](rank)
     with pytest.raises(deep_ep.MismatchError), deep_ep.trace(tmp_path):
         handle = user.dispatch()
         user.combine(handle) if rank.index == 2 else user.dispatch()
@@ -91,9 +91,9 @@ def test_different_calls_are_shown(rank, face, tmp_path):
 
 
 def be_killed(rank, folder):
-    FACES["normal"](rank).run()
+    INTERFACES["normal"](rank).run()
     os.environ["DEEP_EP_TRACE"] = str(folder)
-    user = FACES["normal"](rank, timeout=2)
+    user = INTERFACES["normal"](rank, timeout=2)
     user.run()
     time.sleep(0.5)
     if rank.index == 1:

@@ -27,7 +27,10 @@ def own_files(rank, folder):
 
 
 def own_calls(rank, folder):
-    """In the order that they were made. Buffers that other tests have left behind have empty files."""
+    """Returns this rank's call records, in the order that the calls were made.
+
+    Buffers that other tests have left behind have empty files.
+    """
     ((calls, closed, stalled, flaws),) = (each for each in own_files(rank, folder) if len(each.calls))
     assert closed and not stalled and not flaws
     return calls[np.where(calls["start_ns"] > 0, calls["start_ns"], 2**62).min(1).argsort()]

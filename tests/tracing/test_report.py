@@ -150,7 +150,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
 
 
 def test_format_1_stays_readable(tmp_path):
-    """Written out here byte by byte, so that no change to the package can change it."""
+    """The file is spelled out here byte by byte, so that no change to the package can change it."""
     header = (
         '{"format": "deep-ep trace", "version": 1, "group": "g", "buffer": 1, "part": 0, "ranks": 2, '
         '"backend": "cuda", "rank": 1, "job_rank": 9, "host": "h", "label": "l", "created": "2026-01-01T00:00:00"}\n'

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from wheels.audit import kernels, package
 from wheels.audit.wheel import Wheel
 
-# Each yields what is wrong with one wheel.
+# Each rule yields a message for each problem that it finds in one wheel.
 RULES = (
     package.has_its_modules,
     package.loads_with_immediate_binding,

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from wheels import variants
 from wheels.audit.wheel import ProbeError, Wheel, cuobjdump, probe
 
-_REGISTERS_PER_PARTITION, _PARTITIONS = 16384, 4  # An SM deals its warps to these in turn.
+_REGISTERS_PER_PARTITION, _PARTITIONS = 16384, 4  # An SM has four partitions, and spreads its warps evenly over them.
 _MAX_THREADS = 1024
-_RESERVED_SHARED_BYTES = 1024  # From sm90 on it is counted in a kernel's own, although the limit excludes it.
+# From sm90 on, a kernel's reported shared memory includes these reserved bytes, although the GPU's limit excludes them.
+_RESERVED_SHARED_BYTES = 1024
 _COPYING_KERNELS = ("dispatch", "combine")
 
 
@@ -56,6 +57,7 @@ def uses_tma_on_sm90(wheel: Wheel) -> Iterator[str]:
 
 
 def misfit(kernel: Kernel, launch: tuple[int, int, int], shared_limit: int) -> str | None:
+    """Returns why a launch of (threads, dynamic shared bytes, blocks per SM) does not fit on the GPU, or None."""
     threads, shared_bytes, blocks = launch
     warps = -(-threads // 32) * blocks
     if threads > _MAX_THREADS:

@@ -34,7 +34,7 @@ def loads_with_immediate_binding(wheel: Wheel) -> Iterator[str]:
 
 
 def base_has_no_nvshmem(wheel: Wheel) -> Iterator[str]:
-    """The core module has none in any wheel."""
+    """The core module must be free of NVSHMEM in every wheel. A base wheel must not ship or require it either."""
     if core := wheel.modules().get("core"):
         if names := [name for name in itertools.chain(*Linkage.of(core)) if _NVSHMEM.search(name)]:
             yield f"core refers to NVSHMEM: {_some(names)}"
@@ -57,7 +57,7 @@ def links_neither_torch_nor_the_driver(wheel: Wheel) -> Iterator[str]:
 
 
 def exports_no_nvshmem(wheel: Wheel) -> Iterator[str]:
-    """torch has a copy of the device library too, and the loader would give both the same one."""
+    """torch also has a copy of NVSHMEM's device library, and the dynamic loader would bind both to the same symbols."""
     for name, path in wheel.modules().items():
         if symbols := [
             each for each in Linkage.of(path).exports if _NVSHMEM.search(each) and each != "PyInit__nvshmem"

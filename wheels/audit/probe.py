@@ -33,7 +33,10 @@ def load(path: str) -> None:
 
 
 def launches(path: str, shared_bytes: str) -> dict[str, list[tuple[int, int, int]]]:
-    """For each kernel the threads, dynamic shared memory and blocks per SM of its launches on such a GPU."""
+    """Returns each kernel's launches on a GPU with this much shared memory.
+
+    A launch is given as (threads, dynamic shared bytes, blocks per SM).
+    """
     module = _load(path)
     limits, shapes = module.Limits(100, int(shared_bytes), 40 << 20, 200), {"dispatch": set(), "combine": set()}  # type: ignore[var-annotated]
     row_sizes = [*range(16, 34 << 10, 112), *(1 << power for power in range(4, 20))]

@@ -64,7 +64,7 @@ class Linkage(NamedTuple):
 
 
 def cuobjdump(module: Path, *options: str) -> str:
-    """Nothing, for a module that has no GPU code."""
+    """Returns cuobjdump's output, which is empty for a module that has no GPU code."""
     tools = Path(str(importlib.metadata.distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin")))
     environment = os.environ | {"NVDISASM_PATH": str(tools)}
     result = subprocess.run([tools / "cuobjdump", *options, module], capture_output=True, text=True, env=environment)
@@ -78,7 +78,7 @@ class ProbeError(Exception):
 
 
 def probe(*arguments: object) -> Any:
-    """Runs probe.py in a new process, which has loaded nothing that could fill a module's gaps."""
+    """Runs probe.py in a new process, where no library that is already loaded can supply a module's missing symbols."""
     command = [sys.executable, "-I", "-B", str(Path(__file__).with_name("probe.py")), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:

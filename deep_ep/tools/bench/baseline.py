@@ -1,4 +1,4 @@
-"""What a user would write instead of calling us: a permute and `all_to_all_single`."""
+"""The baseline, which is what a user would write without deep-ep: a permute and `all_to_all_single`."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ import torch.distributed as dist
 
 from deep_ep.fp8 import quantize_fp8
 from deep_ep.tools.bench.batch import Batch
-from deep_ep.tools.bench.callers import Caller, Received, Suite
+from deep_ep.tools.bench.callers import Caller, DispatchOutput, Suite
 
 
-class _Route(NamedTuple):
-    tokens: torch.Tensor  # Of the rows that we send, by destination.
-    sent: list[int]
-    received: list[int]
-    # In an expanded layout:
-    weights: torch.Tensor | None = None  # Of the rows that we send.
-    by_expert: torch.Tensor | None = None  # Puts the received rows in that order,
-    by_source: torch.Tensor | None = None  # and back.
+class _AllToAllRoute(NamedTuple):
+    tokens: torch.Tensor  # The token of each row that this rank sends, sorted by destination.
+    sent: list[int]  # The number of rows sent to each rank.
+    received: list[int]  # The number of rows received from each rank.
+    # Only the expanded layout has the remaining fields.
+    weights: torch.Tensor | None = None  # The weight of each row that this rank sends.
+    by_expert: torch.Tensor | None = None  # The permutation that sorts the received rows by expert.
+    by_source: torch.Tensor | None = None  # Its inverse, which sorts them by source rank again.
 
 
 class Baseline(Caller):
-    """It returns the same as the suite's own caller, and is checked in the same way."""
+    """Returns the same results as the suite's deep-ep caller, and is checked in the same way."""
 
     def __init__(self, suite: Suite, batch: Batch, group: dist.ProcessGroup) -> None:
         super().__init__(suite, batch)
         self._group = group
 
-    def dispatch(self, fp8: bool) -> Received:
+    def dispatch(self, fp8: bool) -> DispatchOutput:
         batch, (route, counts) = self.batch, self._route()
         if fp8:
             values, scales = quantize_fp8(batch.x) if self.suite.fused else batch.x_fp8
@@ -37,25 +37,25 @@ class Baseline(Caller):
         else:
             x = self._scatter(route, batch.x)
         if self.suite.fused:
-            return Received(x, route, counts)
+            return DispatchOutput(x, route, counts)
         if route.weights is not None:
-            return Received(x, route, counts, weights=self._deliver(route, route.weights))
+            return DispatchOutput(x, route, counts, weights=self._deliver(route, route.weights))
         indices = self._scatter(route, batch.indices) - batch.rank * batch.local_experts
         indices.masked_fill_((indices < 0) | (indices >= batch.local_experts), -1)
-        return Received(x, route, counts, indices, self._scatter(route, batch.weights))
+        return DispatchOutput(x, route, counts, indices, self._scatter(route, batch.weights))
 
-    def dispatch_again(self, handle: _Route) -> Received:
-        return Received(self._scatter(handle, self.batch.x), handle)
+    def dispatch_again(self, handle: _AllToAllRoute) -> DispatchOutput:
+        return DispatchOutput(self._scatter(handle, self.batch.x), handle)
 
-    def combine(self, y: torch.Tensor, handle: _Route) -> torch.Tensor:
+    def combine(self, y: torch.Tensor, handle: _AllToAllRoute) -> torch.Tensor:
         rows = y if handle.by_source is None else y.index_select(0, handle.by_source)
         terms = self._exchange(rows, handle.received, handle.sent)
         if self.suite.fused and handle.weights is not None:
             terms *= handle.weights[:, None].to(terms.dtype)
         return torch.zeros_like(self.batch.x).index_add_(0, handle.tokens, terms)
 
-    def _route(self) -> tuple[_Route, torch.Tensor]:
-        """With the number of rows for each local expert."""
+    def _route(self) -> tuple[_AllToAllRoute, torch.Tensor]:
+        """Exchanges token counts with the peers. Returns the route, and the rows for each local expert."""
         batch = self.batch
         per_expert = batch.indices.flatten().bincount(minlength=batch.shape.experts).view(batch.ranks, -1)
         if not self.suite.expanded:
@@ -63,20 +63,20 @@ class Baseline(Caller):
             in_rank.scatter_(1, batch.indices // batch.local_experts, True)
             ours = torch.column_stack((in_rank.sum(0), per_expert))
             theirs = self._exchange(ours)
-            route = _Route(in_rank.t().nonzero()[:, 1], ours[:, 0].tolist(), theirs[:, 0].tolist())
+            route = _AllToAllRoute(in_rank.t().nonzero()[:, 1], ours[:, 0].tolist(), theirs[:, 0].tolist())
             return route, theirs[:, 1:].sum(0)
 
         slots, theirs = batch.indices.flatten().argsort(stable=True), self._exchange(per_expert)
         experts = torch.arange(batch.local_experts, device=slots.device).repeat(batch.ranks)
         by_expert = experts.repeat_interleave(theirs.flatten()).argsort(stable=True)
         sent, received, weights = per_expert.sum(1).tolist(), theirs.sum(1).tolist(), batch.weights.flatten()[slots]
-        route = _Route(slots // batch.shape.topk, sent, received, weights, by_expert, by_expert.argsort())
+        route = _AllToAllRoute(slots // batch.shape.topk, sent, received, weights, by_expert, by_expert.argsort())
         return route, theirs.sum(0)
 
-    def _scatter(self, route: _Route, by_token: torch.Tensor) -> torch.Tensor:
+    def _scatter(self, route: _AllToAllRoute, by_token: torch.Tensor) -> torch.Tensor:
         return self._deliver(route, by_token.index_select(0, route.tokens))
 
-    def _deliver(self, route: _Route, rows: torch.Tensor) -> torch.Tensor:
+    def _deliver(self, route: _AllToAllRoute, rows: torch.Tensor) -> torch.Tensor:
         arrived = self._exchange(rows, route.sent, route.received)
         return arrived if route.by_expert is None else arrived.index_select(0, route.by_expert)
 

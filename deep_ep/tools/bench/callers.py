@@ -1,4 +1,4 @@
-"""The ways in which a program can call us, behind one interface."""
+"""Wraps each of deep-ep's interfaces and modes in one `Caller` interface, so that all are checked and timed alike."""
 
 from __future__ import annotations
 
@@ -16,18 +16,20 @@ MODES, INTERFACES = ("normal", "low-latency"), ("buffer", "elastic")
 
 
 class Suite(NamedTuple):
+    """One way to call deep-ep. Each suite gets one table of results."""
+
     mode: str
     interface: str
     layout: str
 
     @property
     def expanded(self) -> bool:
-        """Whether a token has a row for each of its experts, and not one on each of their ranks."""
+        """Whether a token has one row for each of its experts, rather than one on each rank that it goes to."""
         return self.layout == "expanded"
 
     @property
     def fused(self) -> bool:
-        """Whether these are the low-latency kernels, which also cast and weight, and choose their own SMs."""
+        """Whether the suite uses the low-latency kernels, which also cast, apply weights and choose their SMs."""
         return (self.mode, self.interface) == ("low-latency", "buffer")
 
 
@@ -40,17 +42,17 @@ SUITES = (
 )
 
 
-class Operation(enum.Enum):
+class CallKind(enum.Enum):
     DISPATCH = "dispatch"
     FP8_DISPATCH = "dispatch, FP8"
     CACHED_DISPATCH = "dispatch, cached"
     COMBINE = "combine"
 
 
-class Received(NamedTuple):
-    """A dispatch's results. None stands for what it does not return."""
+class DispatchOutput(NamedTuple):
+    """A dispatch's results. A field is None if this kind of dispatch does not return it."""
 
-    x: Any  # Rows, or FP8 rows and their scales.
+    x: Any  # The rows, or a pair of FP8 rows and their scales.
     handle: Any
     counts: Any = None
     indices: torch.Tensor | None = None
@@ -62,26 +64,26 @@ class Caller(abc.ABC):
         self.suite, self.batch = suite, batch
 
     @abc.abstractmethod
-    def dispatch(self, fp8: bool) -> Received: ...
+    def dispatch(self, fp8: bool) -> DispatchOutput: ...
 
-    def dispatch_again(self, handle: Any) -> Received:
-        """In normal mode only."""
+    def dispatch_again(self, handle: Any) -> DispatchOutput:
+        """Makes a cached dispatch with an earlier dispatch's handle. Only normal mode has one."""
         raise NotImplementedError
 
     @abc.abstractmethod
     def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor: ...
 
     def used_rows(self, rows: torch.Tensor, counts: Any) -> torch.Tensor:
-        """Which of a dispatch's rows hold tokens, counting through all dimensions but the last."""
+        """Returns the indices of the rows that hold tokens, with all dimensions but the last flattened into one."""
         return torch.arange(len(rows), device=rows.device)
 
 
 class BufferCaller(Caller):
-    """Of either interface."""
+    """A caller that uses a `Buffer` or an `ElasticBuffer`."""
 
     buffer: Buffer | ElasticBuffer
-    default_sms: int | None = None  # None if they cannot be chosen.
-    sms: int | None = None  # For the next calls.
+    default_sms: int | None = None  # None if the number of SMs cannot be chosen.
+    sms: int | None = None  # The number of SMs for the next calls, or None for the default.
 
 
 class _Normal(BufferCaller):
@@ -93,7 +95,7 @@ class _Normal(BufferCaller):
         self.buffer = Buffer(group, Config().get_nvl_buffer_size_hint(2 * batch.shape.hidden, batch.ranks))
         self._layout = self.buffer.get_dispatch_layout(batch.indices, batch.shape.experts)
 
-    def dispatch(self, fp8: bool) -> Received:
+    def dispatch(self, fp8: bool) -> DispatchOutput:
         batch, (per_rank, per_node, per_expert, in_rank, _) = self.batch, self._layout
         x, indices, weights, counts, handle, _ = self.buffer.dispatch(
             batch.x_fp8 if fp8 else batch.x,
@@ -105,10 +107,10 @@ class _Normal(BufferCaller):
             topk_weights=batch.weights,
             config=self._config(),
         )
-        return Received(x, handle, counts, indices, weights)
+        return DispatchOutput(x, handle, counts, indices, weights)
 
-    def dispatch_again(self, handle: Any) -> Received:
-        return Received(self.buffer.dispatch(self.batch.x, handle, config=self._config())[0], handle)
+    def dispatch_again(self, handle: Any) -> DispatchOutput:
+        return DispatchOutput(self.buffer.dispatch(self.batch.x, handle, config=self._config())[0], handle)
 
     def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor:
         return self.buffer.combine(y, handle, config=self._config())[0]
@@ -126,12 +128,12 @@ class _LowLatency(BufferCaller):
         size = Buffer.get_low_latency_rdma_size_hint(shape.tokens, shape.hidden, batch.ranks, shape.experts)
         self.buffer = Buffer(group, 0, size, low_latency_mode=True)
 
-    def dispatch(self, fp8: bool) -> Received:
+    def dispatch(self, fp8: bool) -> DispatchOutput:
         batch, shape = self.batch, self.batch.shape
         x, counts, handle, _, _ = self.buffer.low_latency_dispatch(
             batch.x, batch.indices, shape.tokens, shape.experts, use_fp8=fp8
         )
-        return Received(x, handle, counts)
+        return DispatchOutput(x, handle, counts)
 
     def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor:
         return self.buffer.low_latency_combine(y, self.batch.indices, self.batch.weights, handle)[0]
@@ -141,7 +143,7 @@ class _LowLatency(BufferCaller):
 
 
 class _Elastic(BufferCaller):
-    """Its low-latency mode is the one in which the host does not wait."""
+    """Calls an `ElasticBuffer`. Low-latency mode here means `do_cpu_sync=False`, so that the host does not wait."""
 
     buffer: ElasticBuffer
 
@@ -150,7 +152,7 @@ class _Elastic(BufferCaller):
         self.buffer = ElasticBuffer(group, num_max_tokens_per_rank=batch.shape.tokens)
         self.default_sms = self.buffer.get_theoretical_num_sms(batch.shape.experts, batch.shape.topk)
 
-    def dispatch(self, fp8: bool) -> Received:
+    def dispatch(self, fp8: bool) -> DispatchOutput:
         batch = self.batch
         x, indices, weights, handle, _ = self.buffer.dispatch(
             batch.x_fp8 if fp8 else batch.x,
@@ -161,11 +163,11 @@ class _Elastic(BufferCaller):
             do_cpu_sync=self.suite.mode == "normal",
             do_expand=self.suite.expanded,
         )
-        return Received(x, handle, handle.num_unaligned_recv_tokens_per_expert, indices, weights)
+        return DispatchOutput(x, handle, handle.num_unaligned_recv_tokens_per_expert, indices, weights)
 
-    def dispatch_again(self, handle: Any) -> Received:
+    def dispatch_again(self, handle: Any) -> DispatchOutput:
         x = self.buffer.dispatch(self.batch.x, handle=handle, num_sms=self.sms or 0, do_expand=self.suite.expanded)[0]
-        return Received(x, handle)
+        return DispatchOutput(x, handle)
 
     def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor:
         return self.buffer.combine(y, handle, num_sms=self.sms or 0)[0]

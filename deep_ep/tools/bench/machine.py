@@ -1,4 +1,4 @@
-"""What the ranks run on, and who shares it."""
+"""Finds out which devices the ranks run on, and which ranks share one."""
 
 from __future__ import annotations
 
@@ -23,33 +23,39 @@ class Machine:
     backend: str
     device: torch.device
     name: str
-    homes: list[str]  # By rank: its GPU, or without one its host. Ranks with the same home share its memory.
-    free_bytes: int  # Of this rank's home.
-    sms: int | None = None  # The most that a call may occupy, if that can be chosen.
-    take_turns: bool = False  # Ranks share a GPU without MPS.
+    device_ids: list[str]  # Each rank's GPU, or its host if it has no GPU. Ranks with equal ids share that memory.
+    free_bytes: int  # The memory available on this rank's device.
+    sms: int | None = None  # The most SMs that a call may occupy, or None if that cannot be chosen.
+    time_sliced: bool = False  # Whether ranks share a GPU without MPS, so that only one runs at a time.
 
     @property
     def ranks(self) -> int:
-        return len(self.homes)
+        return len(self.device_ids)
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
     @property
-    def sharers(self) -> int:
-        """The most ranks that have one home."""
-        return max(map(self.homes.count, self.homes))
+    def ranks_per_device(self) -> int:
+        """The largest number of ranks that share one device."""
+        return max(map(self.device_ids.count, self.device_ids))
 
-    def busiest_home(self, by_rank: Sequence[int]) -> int:
-        """The largest sum over ranks that have one home."""
-        return max(sum(n for n, at in zip(by_rank, self.homes, strict=True) if at == home) for home in set(self.homes))
+    def largest_device_total(self, by_rank: Sequence[int]) -> int:
+        """Adds up the values of the ranks on each device, and returns the largest sum."""
+        return max(
+            sum(n for n, at in zip(by_rank, self.device_ids, strict=True) if at == device)
+            for device in set(self.device_ids)
+        )
 
     def copy_bytes_per_us(self, stopwatch: Stopwatch) -> float:
-        """Read and written in one home. A GPU is kept busy by one rank, and a host needs all."""
+        """Measures how many bytes a plain copy reads and writes per microsecond on one device.
+
+        One rank is enough to saturate a GPU, but a host needs all of its ranks.
+        """
         rank = dist.get_rank()
-        home = [other for other, at in enumerate(self.homes) if at == self.homes[rank]]
-        copiers = home[:1] if self.on_gpu else home
+        neighbours = [other for other, at in enumerate(self.device_ids) if at == self.device_ids[rank]]
+        copiers = neighbours[:1] if self.on_gpu else neighbours
         size = _COPY_BYTES // len(copiers) if rank in copiers else 0
         source, target = torch.ones(2, size, dtype=torch.uint8, device=self.device)
         return 2 * _COPY_BYTES / stopwatch.time(lambda: target.copy_(source)).us
@@ -66,7 +72,7 @@ def survey() -> Machine:
     gpu = torch.cuda.get_device_properties(device)
     machine = Machine(probe.backend, device, gpu.name, from_every_rank(str(gpu.uuid)), torch.cuda.mem_get_info()[0])
     if machine.backend != "collective":
-        share = loader.core().query_limits(device.index, machine.homes.count(str(gpu.uuid))).sms
-        machine.sms = min(from_every_rank(share))
-        machine.take_turns = machine.sharers > 1 and all(from_every_rank(share == gpu.multi_processor_count))
+        sms = loader.core().query_limits(device.index, machine.device_ids.count(str(gpu.uuid))).sms
+        machine.sms = min(from_every_rank(sms))
+        machine.time_sliced = machine.ranks_per_device > 1 and all(from_every_rank(sms == gpu.multi_processor_count))
     return machine

@@ -14,12 +14,13 @@ from deep_ep.tools.bench.text import describe
 from deep_ep.tools.formatting import duration, printable
 
 _FORMATS = (".png", ".svg")
-_MARK, _MARK_WITHIN = "Drawn by deep-ep bench", 4096  # Both formats put their metadata first.
+# _MARK goes into a plot's metadata, to tell it from other files. Both formats put their metadata first.
+_MARK, _MARK_WITHIN = "Drawn by deep-ep bench", 4096
 _OURS, _BASELINE = "#1f6fb4", "#b8bec6"
 
 
 def check_target(path: Path) -> None:
-    """Says before the benchmark what would otherwise go wrong after it. Only an earlier plot may be replaced."""
+    """Raises before the benchmark if the plot could not be written after it. Only an earlier plot may be replaced."""
     name = printable(path)
     if path.suffix.lower() not in _FORMATS:
         raise BenchError(f"--plot is {name}; it must end in {' or '.join(_FORMATS)}")
@@ -50,7 +51,7 @@ def _bars(axes: Any, table: Table, baseline: str) -> None:
 
 
 def _sweep(axes: Any, table: Table) -> None:
-    """The baseline has no SM count, and is often so slow that it would flatten the curves."""
+    """Plots time against SMs. The baseline is left out: it has no SM count, and would often flatten the curves."""
     for operation, figures in table.by_operation().items():
         counts = [f.sms for f in figures]
         (line,) = axes.plot(counts, [f.us for f in figures], "o-", markersize=4, label=operation)
@@ -75,6 +76,6 @@ def draw(results: Results, path: Path) -> None:
         axes.set_title(f"{table.title}: {describe(table.shape)}", loc="left", fontsize=9)
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8, labelspacing=1.2)
         axes.spines[["top", "right"]].set_visible(False)
-    if results.notes:  # A picture gets passed on without the text.
+    if results.notes:  # The notes are repeated here, because a picture is often passed on without the text.
         picture.supxlabel("\n".join(textwrap.fill(note, 140) for note in results.notes), fontsize=8)
     picture.savefig(path, metadata={"Description": _MARK})

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class BenchError(Exception):
-    """Raised on all ranks at once."""
+    """An error that all ranks raise at once. `status` is the command's exit status."""
 
     status = 2
 
@@ -29,7 +29,7 @@ def from_every_rank(value: T) -> list[T]:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Wraps local work. If it raises a `BenchError` on some ranks, all raise that of the first."""
+    """Wraps local work. If it raises `BenchError` on any rank, all ranks raise the lowest such rank's error."""
     ours = None
     try:
         yield

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deep_ep.tools.bench.batch import Shape
+from deep_ep.tools.bench.batch import BatchShape
 
-NEAR_ENOUGH = 0.05  # Of the best time.
+NEAR_ENOUGH = 0.05  # A time that is within this fraction of the best counts as equally good.
 
 
 @dataclass
 class Figure:
+    """The measurement of one kind of call at one SM count. Field names in this file are keys of `--json`."""
+
     operation: str
-    sms: int | None  # None where they cannot be chosen.
+    sms: int | None  # None where the number of SMs cannot be chosen.
     us: float
     host_us: float
     samples: int
-    gb_per_s: float  # Of the rows that the busiest rank receives in a dispatch, or returns in a combine.
-    floor_us: float  # To read the inputs and write the outputs once, at the copy limit.
+    gb_per_s: float  # Counts the rows that the busiest rank receives in a dispatch, or returns in a combine.
+    floor_us: float  # The time to read the inputs and write the outputs once, at the speed of a plain copy.
     share_of_copy_limit: float
     baseline_us: float
 
@@ -29,9 +31,9 @@ class Table:
     mode: str
     interface: str
     layout: str
-    shape: Shape
+    shape: BatchShape
     figures: list[Figure]
-    recommended_sms: int | None  # After a sweep.
+    recommended_sms: int | None  # None unless several SM counts were tried.
 
     def by_operation(self) -> dict[str, list[Figure]]:
         return {f.operation: [each for each in self.figures if each.operation == f.operation] for f in self.figures}
@@ -57,7 +59,7 @@ class Results:
 
 
 def recommend(figures: Sequence[Figure]) -> int | None:
-    """The fewest SMs on which these operations together take near enough the least time; None if there was no sweep."""
+    """Returns the fewest SMs whose total time is within NEAR_ENOUGH of the best, or None if there was no sweep."""
     totals = {f.sms: sum(each.us for each in figures if each.sms == f.sms) for f in figures if f.sms is not None}
     if len(totals) < 2:
         return None

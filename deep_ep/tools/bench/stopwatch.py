@@ -14,53 +14,54 @@ import torch.distributed as dist
 from deep_ep._common import torch_private
 
 _MIN_SAMPLES = 3
-_MOST_REPEATS, _SAMPLE_US = 4, 10_000  # Short calls are timed several in a row: ranks never start quite together.
-_HEAD_START_CYCLES = 2_000_000  # About a millisecond, in which the host queues a sample's launches.
+# Ranks never start quite together, so a sample repeats a short call, up to these limits on count and time.
+_MOST_REPEATS, _SAMPLE_US = 4, 10_000
+_HEAD_START_CYCLES = 2_000_000  # The GPU spins for about a millisecond while the host queues a sample's launches.
 
 
 class Timing(NamedTuple):
     """Medians, over the samples, of the slowest rank's time per call."""
 
     us: float
-    host_us: float  # Until the call returns.
+    host_us: float  # The time until the call returns on the host.
     samples: int
 
 
 class _Sample(NamedTuple):
     us: float
     host_us: float
-    seconds: float  # That it took to take.
+    seconds: float  # How long it took to take this sample.
 
 
 @dataclass
 class Stopwatch:
     device: torch.device
-    seconds: float  # To spend on each call, unless the fewest samples take longer.
+    seconds: float  # How long to sample each call for. At least _MIN_SAMPLES are taken, however long they need.
 
     def time(self, call: Callable[[], object]) -> Timing:
         return self.compare([call])[0]
 
     def compare(self, calls: Sequence[Callable[[], object]]) -> list[Timing]:
-        """Takes their samples in turn, so that a machine that drifts favours none of them."""
+        """Times several calls. Their samples alternate, so that a drift in the machine's speed favours none of them."""
         repeats = [max(1, min(int(_SAMPLE_US / (self._sample(call, 1).us + 1)), _MOST_REPEATS)) for call in calls]
         samples: list[list[_Sample]] = [[] for _ in calls]
-        while unfinished := [place for place, taken in enumerate(samples) if not self._is_enough(taken)]:
-            for place in unfinished:
-                samples[place].append(self._sample(calls[place], repeats[place]))
+        while unfinished := [index for index, taken in enumerate(samples) if not self._is_enough(taken)]:
+            for index in unfinished:
+                samples[index].append(self._sample(calls[index], repeats[index]))
         return [Timing(median(s.us for s in taken), median(s.host_us for s in taken), len(taken)) for taken in samples]
 
     def _is_enough(self, samples: Sequence[_Sample]) -> bool:
         return len(samples) >= _MIN_SAMPLES and sum(sample.seconds for sample in samples) >= self.seconds
 
     def _sample(self, call: Callable[[], object], repeats: int) -> _Sample:
-        """The slowest rank's. All ranks get the same, and so stop together."""
+        """Takes one sample of the slowest rank's times. All ranks get the same result, and so stop together."""
         began = time.monotonic()
         dist.barrier()
         if on_gpu := self.device.type == "cuda":
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             torch_private.keep_gpu_busy(_HEAD_START_CYCLES)
         if repeats > 1:
-            call()  # Lines the ranks up more closely than the barrier does.
+            call()  # An untimed call aligns the ranks more closely than the barrier does.
         if on_gpu:
             start.record()
         host_start = time.perf_counter()

@@ -5,14 +5,14 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable
 
-from deep_ep.tools.bench.batch import Shape
+from deep_ep.tools.bench.batch import BatchShape
 from deep_ep.tools.bench.results import NEAR_ENOUGH, Figure, Results, Table, recommend
 from deep_ep.tools.formatting import duration
 
 _WIDTH = 100
 
 
-def describe(shape: Shape) -> str:
+def describe(shape: BatchShape) -> str:
     tokens = f"{shape.tokens} token{'s' * (shape.tokens != 1)} per rank"
     return f"{tokens}, hidden {shape.hidden}, top-{shape.topk} of {shape.experts} experts, {shape.routing}"
 
@@ -30,7 +30,7 @@ def _table(table: Table, on_gpu: bool) -> str:
     }
     if table.figures[0].sms is None:
         del columns["SMs"]
-    if not on_gpu or table.mode == "normal":  # There the host waits.
+    if not on_gpu or table.mode == "normal":  # In these cases the host waits for the call, so its time adds nothing.
         del columns["host"]
     rows = [("", list(columns)), *((f.operation, [cell(f) for cell in columns.values()]) for f in table.figures)]
     lines = [f"  {name:16}" + "".join(f"{cell:>10}" for cell in cells) for name, cells in rows]

@@ -29,14 +29,14 @@ def _say(message: object) -> None:
 
 
 def _bench(options: argparse.Namespace) -> None:
-    leads, found = dist.get_rank() == 0, machine.survey()
+    is_rank_0, found = dist.get_rank() == 0, machine.survey()
     with together():
         shapes = request.shapes(options, found)
         sweep = request.sweep(options.sms and [count for word in options.sms for count in word], found)
-        if options.plot and leads:
+        if options.plot and is_rank_0:
             plot.check_target(options.plot)
     results = Bench(found, options.seconds, sweep, _say).run(shapes)
-    if not leads:
+    if not is_rank_0:
         return
     as_json = json.dumps({"version": JSON_VERSION, **dataclasses.asdict(results)})
     print(as_json if options.json else text.as_text(results), flush=True)
@@ -105,5 +105,5 @@ def add_to(commands: Any) -> None:
 
 
 def _interface(text: str) -> str:
-    """The names of the classes will do too."""
+    """Parses --interface, which also accepts the names of the classes."""
     return {"elasticbuffer": "elastic", "elastic-buffer": "elastic"}.get(values.word(text), values.word(text))

@@ -19,7 +19,7 @@ from deep_ep.tools.commands.launch import add_ranks_option, launch
 
 TOKENS, HIDDEN, INNER, LOCAL_EXPERTS, TOPK = 128, 512, 128, 4, 4
 REPEATS = 5
-# Each rank's share of a token is rounded to bf16, and then their sum. A token gone astray is off by about 1.
+# Each rank's partial sum for a token is rounded to bf16, and so is their total. A misrouted token is off by about 1.
 TOLERANCE = 2**-6
 
 

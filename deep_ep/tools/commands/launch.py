@@ -19,7 +19,8 @@ from deep_ep.tracing import session
 
 MAX_LOCAL_RANKS = 32
 
-# Runs on every rank, with the default process group and the rank's GPU set up. Returns the exit status.
+# A command runs on every rank, once the default process group and the rank's GPU are set up. It returns the exit
+# status.
 Command = Callable[[argparse.Namespace], int]
 
 
@@ -51,7 +52,7 @@ def launch(command: Command, options: argparse.Namespace) -> int:
         return _run(command, options, int(os.environ.get("LOCAL_RANK", 0)))
 
     ranks = options.ranks or max(2, torch.cuda.device_count())
-    logging.getLogger(spawn.__module__).setLevel(logging.ERROR)  # It would warn of each rank that it ends.
+    logging.getLogger(spawn.__module__).setLevel(logging.ERROR)  # It would warn about each rank that it terminates.
     with tempfile.TemporaryDirectory() as folder:
         try:
             # As daemons, the ranks end when this process does.
@@ -64,7 +65,8 @@ def launch(command: Command, options: argparse.Namespace) -> int:
 
 
 def _local_rank(rank: int, command: Command, options: argparse.Namespace, ranks: int, store: str) -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # The host's name need not resolve.
+    # Use the loopback interface, since the host's name may not resolve.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
     sys.exit(_run(command, options, rank))

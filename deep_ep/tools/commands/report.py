@@ -17,7 +17,7 @@ from deep_ep.tools.report.runs import read_runs
 from deep_ep.tracing.format import TraceError
 
 JSON_VERSION = 1
-_QUICK_BYTES = 20 << 20
+_QUICK_BYTES = 20 << 20  # Traces up to this size are read without showing progress.
 _MOST_WARNINGS = 10
 
 
@@ -28,7 +28,7 @@ def _show_progress(done: int, total: int) -> None:
 
 
 def _check_target(path: Path | None, opening: str) -> None:
-    """Only an earlier report of the same kind may be replaced."""
+    """Refuses to replace a file unless it is an earlier report of the same kind, which begins with `opening`."""
     if path is not None and path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if file.read(len(opening)) != opening.encode():

@@ -1,4 +1,4 @@
-"""The values of options, as people type them."""
+"""Parsers for the values of command-line options, which accept the variations that people type."""
 
 from __future__ import annotations
 

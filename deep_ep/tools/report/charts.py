@@ -1,4 +1,4 @@
-"""The page's three pictures, as SVG. Hovering over a part shows its `title`."""
+"""The three charts of the HTML report, as SVG. Hovering over a shape shows its `title`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ TIMELINE_CALLS = 18
 
 
 def add(parent: Element, tag: str, text: object = None, **attributes: object) -> Element:
-    """ElementTree escapes both. `class_` stands for `class`, and `text_anchor` for `text-anchor`."""
+    """Appends a child element to `parent`. ElementTree escapes the text and the attributes.
+
+    In an attribute's name, `class_` stands for `class`, and `text_anchor` for `text-anchor`.
+    """
     values = {
         name.rstrip("_").replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else str(value)
         for name, value in attributes.items()
@@ -36,21 +39,22 @@ def _label_ranks(svg: Element, ranks: list[int], top: float, step: float) -> Non
 
 
 def timeline(parent: Element, run: Run, at_end: bool) -> None:
-    """A few calls from the middle of the run, or its last."""
+    """Draws a few calls on all ranks: those in the middle of the run, or with `at_end` the last ones."""
     line, ranks = Timeline(run), run.ranks
     first = max(len(line.order) - TIMELINE_CALLS, 0) // (1 if at_end else 2)
-    stretches = list(line.stretches(line.order[first : first + TIMELINE_CALLS]))
-    start = min((each.start_us for each in stretches), default=0)
-    length = max(max((each.end_us for each in stretches), default=0) - start, 1e-3)
+    intervals = list(line.intervals(line.order[first : first + TIMELINE_CALLS]))
+    start = min((each.start_us for each in intervals), default=0)
+    length = max(max((each.end_us for each in intervals), default=0) - start, 1e-3)
     step = float(np.clip(400 / len(ranks), 3, 22))
     svg = _canvas(parent, "timeline", step * len(ranks) + BOTTOM)
     _label_ranks(svg, ranks, 0, step)
-    for part in np.linspace(0, 1, 6).tolist():
-        x = LEFT + part * (RIGHT - LEFT)
+    for fraction in np.linspace(0, 1, 6).tolist():
+        x = LEFT + fraction * (RIGHT - LEFT)
         add(svg, "line", x1=x, x2=x, y1=0, y2=step * len(ranks))
-        add(svg, "text", duration(part * length), x=x, y=step * len(ranks) + 16, text_anchor="middle")
+        add(svg, "text", duration(fraction * length), x=x, y=step * len(ranks) + 16, text_anchor="middle")
     scale = (RIGHT - LEFT) / length
-    for each in sorted(stretches, key=lambda each: not each.waiting):  # Short transfers must stay visible.
+    # Transfers are drawn after waits, so that short ones stay visible.
+    for each in sorted(intervals, key=lambda each: not each.waiting):
         kind = "waiting" if each.waiting else "combine" if "combine" in each.call else "dispatch"
         box = add(
             svg,
@@ -68,7 +72,7 @@ def timeline(parent: Element, run: Run, at_end: bool) -> None:
 
 
 def heat_map(parent: Element, run: Run) -> None:
-    """The mean waits of all operations, added up."""
+    """Draws how long each rank waits for each peer: the mean wait in a call, added up over all operations."""
     waits, size = np.sum(list(run.waits_ns.values()), 0) / 1e3, run.header.ranks
     across, down, top = min((RIGHT - LEFT) / size, 72), float(np.clip(400 / len(waits), 3, 22)), 20
     svg = _canvas(parent, "heat-map", top + down * len(waits) + 4)
@@ -84,7 +88,7 @@ def heat_map(parent: Element, run: Run) -> None:
 
 
 def latency(parent: Element, run: Run, operation: int) -> None:
-    """A dot for each call's slowest rank, on a logarithmic scale."""
+    """Draws a dot for each call's latency on its slowest rank, on a logarithmic scale."""
     logs, height, top = np.log10(np.fmax.reduce(latencies(calls_of(run, operation))).clip(1e-3)), 120, 8
     low, high = int(np.floor(logs.min())), int(np.floor(logs.max())) + 1
     svg = _canvas(parent, "latency", top + height + BOTTOM)

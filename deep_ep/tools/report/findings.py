@@ -1,4 +1,4 @@
-"""All that is said about a run. `--json` prints this, and the text and the page are made from it."""
+"""Everything that the report says about a run. `--json` prints this, and the text and the page are made from it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from deep_ep.tools.formatting import duration, printable
 from deep_ep.tools.report.hangs import Hang, find_hang
 from deep_ep.tools.report.operations import Figures, measure
 from deep_ep.tools.report.patterns import MIN_CALLS, Period
-from deep_ep.tools.report.runs import Member, Run
+from deep_ep.tools.report.runs import Run, TracedRank
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Findings:
     created: str
     backend: str
     ranks: int
-    members: list[Member]
+    members: list[TracedRank]
     operations: dict[str, Figures]
     hang: Hang | None
     conclusion: str
@@ -31,7 +31,7 @@ def describe_period(period: Period) -> str:
     return f"{period.calls} calls ({', '.join(map(duration, medians))})"
 
 
-def _explain_hang(hang: Hang, members: list[Member]) -> str:
+def _explain_hang(hang: Hang, members: list[TracedRank]) -> str:
     call = f"{hang.operation} #{hang.sequence}"
     what = f"{call} {'failed' if hang.failed else 'hangs'} on {name_ranks(hang.stuck)}"
     if hang.other_calls:
@@ -63,7 +63,7 @@ def _explain_stragglers(name: str, figures: Figures, operations: dict[str, Figur
 
 
 def _conclude(operations: dict[str, Figures]) -> str:
-    """The operations that lose the most time come first."""
+    """Sums up a run that did not hang. The operations that spend the most time waiting are considered first."""
     if not operations:
         return "No call was completed."
     ranked = sorted(operations.items(), key=lambda each: -each[1].waiting_us * each[1].calls)

@@ -1,4 +1,4 @@
-"""Finds the call at which a run got stuck or failed, and whose doing that was."""
+"""Finds the call at which a run got stuck or failed, and which ranks caused that."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from deep_ep._common.signature import Operation
-from deep_ep.tools.report.runs import Member, Run, first_start, is_complete
+from deep_ep.tools.report.runs import Run, TracedRank, first_start, is_complete
 from deep_ep.tracing.ring import Array, has_ended
 
 
 @dataclass
 class LastCall:
     rank: int
-    operation: str | None  # None if it has made no call.
+    operation: str | None  # None if the rank has made no call.
     sequence: int | None = None
-    state: str | None = None  # "completed", "failed", "waiting" or "half done": between a send and its hook, say.
+    # One of "completed", "failed", "waiting" and "half done". A call is half done between a send and its hook, for
+    # example.
+    state: str | None = None
     waited_for: int | None = None
     stalled_seconds: int = 0
 
@@ -26,16 +28,16 @@ class LastCall:
 class Hang:
     operation: str
     sequence: int
-    failed: bool  # Or else still waiting.
-    stuck: list[int]
-    absent: list[int]  # Have no such call.
-    other_calls: dict[int, str]  # What ranks called in its place.
+    failed: bool  # False if the call is still waiting.
+    stuck: list[int]  # The ranks that made the call and did not complete it.
+    absent: list[int]  # The ranks that never made the call.
+    other_calls: dict[int, str]  # For each rank that made a different call in its place, that call's operation.
     waited_for: int | None
     last_calls: list[LastCall]
 
 
-def _last_call(member: Member, calls: Array) -> LastCall:
-    """Of two that are open, the one that holds the rank up."""
+def _last_call(member: TracedRank, calls: Array) -> LastCall:
+    """Describes a rank's last call. If two are open, that is the one with the latest span, which holds the rank up."""
     if not calls["operation"].any():
         return LastCall(member.rank, None)
     call = calls[calls["start_ns"].max(-1).argmax()]
@@ -53,8 +55,12 @@ def _last_call(member: Member, calls: Array) -> LastCall:
     return LastCall(member.rank, name, int(call["sequence"]), state, waited_for, member.stalled_seconds)
 
 
-def _first_trouble(member: Member, calls: Array) -> int | None:
-    """In the file of a job that is running well, calls are also under way."""
+def _first_trouble(member: TracedRank, calls: Array) -> int | None:
+    """Returns the index of a rank's earliest call that failed or got stuck, or None.
+
+    A healthy job also has calls under way, so an unfinished call counts only if the rank has stalled or closed its
+    file.
+    """
     troubled = calls["failed"] != 0
     if member.stalled_seconds or member.closed:
         troubled |= ~has_ended(calls)

@@ -17,7 +17,7 @@ from deep_ep.tools.report.patterns import (
     find_stragglers,
     weigh_experts,
 )
-from deep_ep.tools.report.runs import Run, is_complete, usual_means, usual_most
+from deep_ep.tools.report.runs import Run, clip_limit, clipped_means, is_complete
 from deep_ep.tracing.ring import Array
 
 
@@ -30,28 +30,29 @@ class Latency:
 
 @dataclass
 class Figures:
-    """Over the calls that were completed. Means are for one call on one rank."""
+    """Statistics of one operation's completed calls. Means are for one call on one rank."""
 
     calls: int
     latency_us: Latency
     transfer_us: float
     waiting_us: float
-    waited_for: int | None  # The rank that was the last to come for the largest part of the waiting,
-    waited_for_share: float  # and that part.
+    waited_for: int | None  # The rank that accounts for the most waiting, by being the last to arrive.
+    waited_for_share: float  # The fraction of all waiting that this rank accounts for.
     stragglers: list[Straggler]
-    tokens: dict[int, float]  # By rank.
-    sent_bytes: dict[int, list[int]]  # By rank, to each rank.
-    waits_us: dict[int, list[float]]  # By rank, for each rank.
+    tokens: dict[int, float]  # The mean number of tokens on each rank.
+    sent_bytes: dict[int, list[int]]  # sent_bytes[a][b] is what rank a sends to rank b.
+    waits_us: dict[int, list[float]]  # waits_us[a][b] is how long rank a waits for rank b.
     experts: Experts | None
     period: Period | None
 
 
 def latencies(calls: Array) -> Array:
-    """The time inside each call, which leaves out that between a send and its hook. NaN if it was not completed."""
+    """Returns the time inside each call, without that between a send and its hook. It is NaN for an incomplete call."""
     return np.where(is_complete(calls), (calls["end_ns"] - calls["start_ns"]).sum(-1) / 1e3, np.nan)
 
 
 def calls_of(run: Run, operation: int) -> Array:
+    """Returns the columns of `run.calls` in which at least one rank completed this operation."""
     return run.calls.compress(((run.calls["operation"] == operation) & is_complete(run.calls)).any(0), 1)
 
 
@@ -61,7 +62,7 @@ def _figures(run: Run, operation: int) -> Figures:
     waiting = calls["waited_ns"].sum(-1) / 1e3
     transfer = (latency - waiting).clip(0)
     blame = np.bincount(
-        calls["waited_for"][done] + 1, np.minimum(waiting[done], usual_most(waiting[done])), run.header.ranks + 1
+        calls["waited_for"][done] + 1, np.minimum(waiting[done], clip_limit(waiting[done])), run.header.ranks + 1
     )[1:]
     has_pattern = calls.shape[1] >= MIN_CALLS
 
@@ -71,8 +72,8 @@ def _figures(run: Run, operation: int) -> Figures:
     return Figures(
         calls=calls.shape[1],
         latency_us=Latency(*np.percentile(latency[done], [50, 99, 100]).tolist()),
-        transfer_us=float(np.nanmean(usual_means(transfer, done))),
-        waiting_us=float(np.nanmean(usual_means(waiting, done))),
+        transfer_us=float(np.nanmean(clipped_means(transfer, done))),
+        waiting_us=float(np.nanmean(clipped_means(waiting, done))),
         waited_for=int(blame.argmax()) if blame.any() else None,
         waited_for_share=blame.max() / blame.sum() if blame.any() else 0.0,
         stragglers=find_stragglers(run, calls, waits, float(np.median(transfer[done]))) if has_pattern else [],

@@ -1,4 +1,4 @@
-"""One page with everything in it. It has no scripts, and fetches nothing."""
+"""The whole report as one HTML page, which has no scripts and fetches nothing."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _add_run(body: Element, run: Run, findings: Findings) -> None:
         add(body, "h2", "Who waits for whom, in one call of each operation")
         charts.heat_map(body, run)
 
-    operations = iter(run.waits_ns)  # Each has a section, in this order. One about a hang may follow.
+    operations = iter(run.waits_ns)  # Each operation has a section, in this order. A section about a hang may follow.
     for heading, lines in text.sections(findings):
         add(body, "h2", heading)
         table = add(body, "table")

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deep_ep.tools.report.runs import Run, first_start, is_complete, usual_means
+from deep_ep.tools.report.runs import Run, clipped_means, first_start, is_complete
 from deep_ep.tracing.ring import Array
 
-MAX_PERIOD = 128  # A model's layers make one.
+MAX_PERIOD = 128  # The longest period to look for, in calls. A model's layers are the usual cause of one.
 MIN_CYCLES = 6
-MIN_CALLS = 12  # To take anything for a pattern.
-_PERIOD_CALLS = 4096  # The latest, which are searched for one.
+MIN_CALLS = 12  # With fewer calls than this, nothing is reported as a straggler or a period.
+_PERIOD_CALLS = 4096  # Only this many of the latest calls are searched for a period.
 
 
 @dataclass
 class Straggler:
     rank: int
     late_by_us: float
-    outside_us: float | None  # Its time between calls, if its file is there;
-    others_outside_us: float  # and that of the ranks which wait.
+    outside_us: float | None  # The straggler's time between calls, or None if its file is missing.
+    others_outside_us: float  # The time between calls on the ranks that wait for it.
 
 
 @dataclass
@@ -33,15 +33,15 @@ class HotExpert:
 
 @dataclass
 class Experts:
-    busiest_over_mean: float  # The median over calls.
+    busiest_over_mean: float  # The busiest expert's rows over the mean expert's, as a median over calls.
     hot: HotExpert | None
 
 
 @dataclass
 class Period:
     calls: int
-    rank: int | None  # Whose latency has it; None for that of each call's slowest.
-    medians_us: list[float]  # From the longest on.
+    rank: int | None  # The rank whose latency repeats, or None if it is that of each call's slowest rank.
+    medians_us: list[float]  # The median latency at each position of the period, starting from the slowest.
 
 
 def _is_no_accident(calls: Array, late: Array, ranks: int, at_least: float) -> bool:
@@ -53,19 +53,21 @@ def _is_no_accident(calls: Array, late: Array, ranks: int, at_least: float) -> b
 
 
 def find_stragglers(run: Run, calls: Array, waits: Array, transfer: float) -> list[Straggler]:
-    """Ranks that are waited for far longer than they wait. To matter, that must outlast the transfer, and be a
-    twentieth of the time from one call to the next."""
+    """Finds the ranks that others wait for far longer than they wait themselves.
+
+    To matter, the difference must exceed both the transfer time and a twentieth of the time from one call to the next.
+    """
     ranks, size, done = run.ranks, run.header.ranks, is_complete(calls)
-    cycle = np.nanmedian(usual_means(np.diff(first_start(calls)) / 1e3, done[:, 1:] & done[:, :-1]))
+    cycle = np.nanmedian(clipped_means(np.diff(first_start(calls)) / 1e3, done[:, 1:] & done[:, :-1]))
     caused = waits.sum(0) / (len(ranks) - np.isin(np.arange(size), ranks)).clip(1)
-    own = np.full(size, np.median(waits))  # For ranks without a file.
+    own = np.full(size, np.median(waits))  # Ranks without a file are taken to wait for the median time.
     own[ranks] = waits.sum(1) / max(size - 1, 1)
     (late,) = np.nonzero((caused > 3 * own) & (caused - own > max(transfer, cycle / 20)) & (caused > caused.max() / 2))
 
     prompt = ~np.isin(ranks, late) & done.any(1)
     if not len(late) or not prompt.any() or not _is_no_accident(calls, late, size, caused.max() / 2):
         return []
-    outside = usual_means(calls["outside_ns"] / 1e3, done)
+    outside = clipped_means(calls["outside_ns"] / 1e3, done)
     known = {rank: time for rank, time in zip(ranks, outside.tolist(), strict=True) if not np.isnan(time)}
     others = float(np.median(outside[prompt]))
     return [Straggler(rank, waits[prompt, rank].mean(), known.get(rank), others) for rank in late.tolist()]
@@ -94,7 +96,7 @@ def weigh_experts(run: Run, calls: Array) -> Experts | None:
 
 
 def find_period(run: Run, latency: Array) -> Period | None:
-    """The shortest cycle whose phases explain most of how the logarithm of the latency varies, on any rank."""
+    """Finds the shortest period whose positions explain most of the variance of the log latency, on any rank."""
     series = np.vstack([np.fmax.reduce(latency), latency])
     # The first call is often slow, and the last may have been cut off.
     series = series[:, 1:][:, -_PERIOD_CALLS:]
@@ -122,5 +124,5 @@ def find_period(run: Run, latency: Array) -> Period | None:
 
 
 def _fold(series: Array, length: int) -> Array:
-    """`[..., cycles, length]`"""
+    """Cuts the last dimension into whole cycles, giving the shape `[..., cycles, length]`."""
     return series[..., : series.shape[-1] // length * length].reshape(*series.shape[:-1], -1, length)

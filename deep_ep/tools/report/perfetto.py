@@ -12,11 +12,11 @@ from deep_ep.tools.report.text import title
 from deep_ep.tools.report.timeline import Timeline
 
 OPENING = '{"otherData": {"generator": "deep-ep report"},\n'
-MAX_RECORDS = 50_000  # Of a run, from all ranks together. Viewers choke on many more.
+MAX_RECORDS = 50_000  # The most records to export from all ranks of a run together. Viewers cannot handle many more.
 
 
 def calls_shown(run: Run) -> int:
-    """The latest ones."""
+    """Returns how many of the run's latest calls are exported."""
     return min(run.calls.shape[1], max(MAX_RECORDS // len(run.members), 1))
 
 
@@ -28,9 +28,9 @@ def _events(number: int, run: Run, findings: Findings) -> Iterator[dict[str, Any
     if not run.calls.size:
         return
     timeline = Timeline(run)
-    stretches = list(timeline.stretches(timeline.order[-calls_shown(run) :]))
-    origin = min((each.start_us for each in stretches), default=0)
-    for each in stretches:
+    intervals = list(timeline.intervals(timeline.order[-calls_shown(run) :]))
+    origin = min((each.start_us for each in intervals), default=0)
+    for each in intervals:
         yield {
             "ph": "X",
             "name": f"{each.call}: waiting" if each.waiting else each.call,

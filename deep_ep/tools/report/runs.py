@@ -17,18 +17,19 @@ from deep_ep.tracing.ring import FIRST_SPAN, SECOND_SPAN, Array, record_type
 
 LOW_LATENCY = (Operation.LOW_LATENCY_DISPATCH, Operation.LOW_LATENCY_COMBINE)
 
-# A record without its peers, which would not fit in memory. Operation 0 stands for a call that a rank does not have.
+# CALL is a record without its per-peer fields, which would not fit in memory for a whole run. Operation 0 stands for a
+# call that a rank did not record.
 _KEPT = [field for field in record_type(1).descr if field[0] != "peers"]
 CALL = np.dtype([*_KEPT, ("waited_for", "i2"), ("outside_ns", "f4")])
-_SEQUENCE_BITS = 40
-_CACHED_CALLS = 500  # Their records stay in the CPU's cache between two passes.
+_CALL_NUMBER_BITS = 40
+_CACHED_CALLS = 500  # Calls are summed this many at a time, so that their records stay in the CPU's cache.
 
-Progress = Callable[[int, int], None]  # Is told the bytes read so far, and of how many.
+Progress = Callable[[int, int], None]  # Called with the bytes read so far, and the total.
 
 
 @dataclass
-class Member:
-    """A rank that has left files."""
+class TracedRank:
+    """A rank whose trace files were found."""
 
     rank: int
     job_rank: int
@@ -41,10 +42,10 @@ class Member:
 class Run:
     """All that one group has traced under one label."""
 
-    header: Header  # Of its first file.
-    members: list[Member]
-    calls: Array  # CALL [members, calls]. The calls of one operation are in order.
-    # By operation, the mean for a call, [members, ranks]:
+    header: Header  # The header of the run's first file.
+    members: list[TracedRank]
+    calls: Array  # Has dtype CALL and shape [members, calls]. The calls of one operation are in order.
+    # Both map an operation to its mean for one call, as an array of shape [members, ranks].
     waits_ns: dict[int, Array]
     sent_bytes: dict[int, Array]
 
@@ -63,25 +64,26 @@ def first_start(calls: Array) -> Array:
     return np.where(starts[..., FIRST_SPAN] > 0, starts[..., FIRST_SPAN], starts[..., SECOND_SPAN])
 
 
-def usual_most(values: Array) -> float:
-    """Means are taken with values cut down to this, or one slow first call would outweigh all others."""
+def clip_limit(values: Array) -> float:
+    """Returns the 95th percentile. Means clip their values to it, so that one slow first call cannot dominate."""
     return float(np.percentile(values, 95, method="lower"))
 
 
-def usual_means(values: Array, valid: Array) -> Array:
-    """Of each row; NaN if it has no valid value."""
+def clipped_means(values: Array, valid: Array) -> Array:
+    """Returns each row's mean over its valid values, clipped by `clip_limit`. It is NaN if the row has none."""
     rows = (row[chosen] for row, chosen in zip(values, valid, strict=True))
-    return np.array([np.minimum(row, usual_most(row)).mean() if len(row) else np.nan for row in rows], float)
+    return np.array([np.minimum(row, clip_limit(row)).mean() if len(row) else np.nan for row in rows], float)
 
 
 def _summarize(records: Array) -> Array:
+    """Converts one file's records to the dtype CALL."""
     calls = np.zeros(len(records), CALL)
     for name, *_ in _KEPT:
         calls[name] = records[name]
     waits = records["peers"]["waited_ns"]
     calls["waited_for"] = np.where(records["waited_ns"].any(-1), waits.argmax(-1), -1)
 
-    # The time before each span, in which the rank did other things.
+    # outside_ns is the time before each of a call's spans, in which the rank did other work.
     starts, ends = records["start_ns"].ravel(), records["end_ns"].ravel()
     order = np.flatnonzero(starts)[np.argsort(starts[starts != 0])]
     outside = np.zeros(len(starts))
@@ -91,20 +93,24 @@ def _summarize(records: Array) -> Array:
 
 
 class _Builder:
+    """Collects the files of one run, and merges them into a `Run`."""
+
     def __init__(self, header: Header) -> None:
         self._header = header
-        self._members: dict[int, Member] = {}
-        self._parts: dict[int, list[tuple[Array, Array]]] = collections.defaultdict(list)  # By rank: keys and calls.
-        self._files: dict[tuple[int, int], set[int]] = collections.defaultdict(set)  # By buffer and part, their ranks;
-        self._used: set[tuple[int, int]] = set()  # and those that have calls.
-        self._streams: dict[tuple[int, ...], int] = {}
-        # By (operation, rank), sums over calls:
+        self._members: dict[int, TracedRank] = {}
+        # For each rank, the keys and the calls of each of its files.
+        self._parts: dict[int, list[tuple[Array, Array]]] = collections.defaultdict(list)
+        # For each (buffer, part), the ranks that have a file.
+        self._files: dict[tuple[int, int], set[int]] = collections.defaultdict(set)
+        self._used: set[tuple[int, int]] = set()  # The (buffer, part) pairs that have any calls.
+        self._series: dict[tuple[int, ...], int] = {}  # An id for each series of call numbers; see `_keys`.
+        # For each (operation, rank), the wait for each peer and the bytes sent to it, summed over calls.
         self._waits: dict[tuple[int, int], Array] = collections.defaultdict(lambda: np.zeros(header.ranks))
         self._bytes: dict[tuple[int, int], Array] = collections.defaultdict(lambda: np.zeros(header.ranks))
 
     def add(self, path: Path, header: Header) -> list[str]:
         records, closed, stalled_seconds, flaws = read_contents(path)
-        member = self._members.setdefault(header.rank, Member(header.rank, header.job_rank, printable(header.host)))
+        member = self._members.setdefault(header.rank, TracedRank(header.rank, header.job_rank, printable(header.host)))
         member.closed &= closed
         member.stalled_seconds = max(member.stalled_seconds, stalled_seconds)
 
@@ -117,7 +123,7 @@ class _Builder:
         complete = is_complete(calls)
         for operation in np.unique(calls["operation"][complete]).tolist():
             (chosen,) = np.nonzero(complete & (calls["operation"] == operation))
-            most = usual_most(np.maximum(*calls["waited_ns"][chosen].T))
+            most = clip_limit(np.maximum(*calls["waited_ns"][chosen].T))
             for part in np.array_split(chosen, len(chosen) // _CACHED_CALLS + 1):
                 peers = records.take(part)["peers"]
                 self._waits[operation, header.rank] += np.minimum(peers["waited_ns"], most).sum(0)
@@ -127,14 +133,17 @@ class _Builder:
         return flaws
 
     def _keys(self, header: Header, calls: Array) -> Array:
-        """Equal for one call on all ranks. Each mode numbers its own calls, and starts again after a reset."""
-        keys = calls["sequence"] % (1 << _SEQUENCE_BITS)
+        """Returns a key for each call, which is equal on all ranks.
+
+        The call number alone is not unique: each mode numbers its own calls, and starts again after a reset.
+        """
+        keys = calls["sequence"] % (1 << _CALL_NUMBER_BITS)
         for low_latency in (False, True):
             (places,) = np.nonzero(np.isin(calls["operation"], LOW_LATENCY) == low_latency)
             resets = np.flatnonzero(np.diff(calls["sequence"][places]) <= 0) + 1
-            for epoch, stretch in enumerate(np.split(places, resets)):
-                stream = self._streams.setdefault((header.buffer, header.part, low_latency, epoch), len(self._streams))
-                keys[stretch] += stream << _SEQUENCE_BITS
+            for epoch, indices in enumerate(np.split(places, resets)):
+                series = self._series.setdefault((header.buffer, header.part, low_latency, epoch), len(self._series))
+                keys[indices] += series << _CALL_NUMBER_BITS
         return keys
 
     def missing_ranks(self) -> list[int]:
@@ -175,7 +184,7 @@ def _find_traces(folder: Path, warnings: list[str]) -> list[tuple[Path, Header]]
 
 
 def read_runs(folder: Path, progress: Progress) -> tuple[list[Run], list[str]]:
-    """The runs from the oldest, and warnings. Groups that were idle are left out, unless all were."""
+    """Returns the runs, oldest first, and the warnings. Groups that made no call are left out, unless none made any."""
     warnings: list[str] = []
     by_run = collections.defaultdict(list)
     for path, header in _find_traces(folder, warnings):

@@ -9,7 +9,7 @@ from deep_ep.tools.formatting import duration
 from deep_ep.tools.report.findings import Findings, describe_period
 from deep_ep.tools.report.hangs import LastCall
 from deep_ep.tools.report.operations import Figures
-from deep_ep.tools.report.runs import Member
+from deep_ep.tools.report.runs import TracedRank
 
 Lines = list[tuple[str, str]]
 
@@ -52,7 +52,7 @@ def _lines(figures: Figures) -> Iterator[tuple[str, str]]:
         yield "period", "none"
 
 
-def _last_call(member: Member, call: LastCall) -> tuple[str, str]:
+def _last_call(member: TracedRank, call: LastCall) -> tuple[str, str]:
     where = member.host + f", the job's rank {member.job_rank}" * (member.job_rank != member.rank)
     what = f"{call.operation} #{call.sequence}, {call.state}" if call.operation else "none"
     if call.stalled_seconds:

@@ -1,7 +1,7 @@
-"""Puts all ranks' calls on one clock, for pictures.
+"""Puts all ranks' calls on one clock, for the timeline and the Perfetto trace.
 
-Ranks stop waiting together, when the last of them comes. So the offset between two clocks is the median difference
-between those moments. It is taken anew every few calls, since clocks drift.
+Ranks stop waiting at the same moment, when the last of them arrives. The offset between two clocks is therefore the
+median difference between those moments. It is estimated again every few calls, since clocks drift.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ _CALLS_PER_OFFSET = 64
 _NAMES = {operation.value: str(operation) for operation in Operation}
 
 
-class Stretch(NamedTuple):
-    """A part of a call on one rank."""
+class Interval(NamedTuple):
+    """A time during which one rank either waits or transfers, within one call."""
 
     rank: int
     call: str
@@ -38,17 +38,19 @@ class Timeline:
         self._complete = is_complete(calls) & (calls["start_ns"][..., SECOND_SPAN] > 0)
         self._reference = int(self._complete.sum(1).argmax())
         self._origins = np.where(calls["operation"] > 0, first_start(calls), np.iinfo(np.int64).max).min(1)
-        # The calls in the order of time. Those that the reference lacks are the last.
+        # The calls' indices in the order of time. Calls that the reference rank lacks come last.
         starts = first_start(calls[self._reference])
         self.order: Array = np.argsort(np.where(starts > 0, starts, np.iinfo(np.int64).max), kind="stable")
 
     def _releases(self, member: int, places: Array) -> Array:
+        """Returns when a rank stopped waiting in each of these calls, in nanoseconds since its first call."""
         calls = self._run.calls[member].take(places)
         return (
             calls["start_ns"][:, SECOND_SPAN] - self._origins[member] + calls["waited_ns"][:, SECOND_SPAN].astype(float)
         )
 
     def _aligned(self, member: int, times: Array) -> Array:
+        """Converts nanoseconds on one rank's clock to microseconds on the reference rank's."""
         shared = self.order[(self._complete[member] & self._complete[self._reference])[self.order]]
         own = times - self._origins[member]
         if not len(shared):
@@ -59,8 +61,8 @@ class Timeline:
         moments, offsets = np.median(pairs[:, len(shared) % size :].reshape(2, -1, size), 2)
         return (own - np.interp(own, moments, offsets)) / 1e3
 
-    def stretches(self, places: Array) -> Iterator[Stretch]:
-        """Of the calls at these places. One that has not ended is shown waiting until the others' end."""
+    def intervals(self, places: Array) -> Iterator[Interval]:
+        """Yields the intervals of the calls at these indices. A call that has not ended is shown waiting to the end."""
         members = []
         for member, row in enumerate(self._run.calls):
             calls = row.take(places[row["operation"][places] > 0])
@@ -77,6 +79,6 @@ class Timeline:
                 name, peer = _NAMES[operation], None if waited_for < 0 else waited_for
                 for start, release, end in spans:  # The start of an absent span is NaN.
                     if start < release:
-                        yield Stretch(rank, name, sequence, start, release, True, peer)
+                        yield Interval(rank, name, sequence, start, release, True, peer)
                     if start <= release < end:
-                        yield Stretch(rank, name, sequence, release, end, False, None)
+                        yield Interval(rank, name, sequence, release, end, False, None)
