@@ -39,6 +39,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "nn":  # It registers operators with torch, which those who do not use it need not wait for.
+    # Imported on first use, because registering its operators with torch takes time.
+    if name == "nn":
         return importlib.import_module("deep_ep.nn")
     raise AttributeError(f"module 'deep_ep' has no attribute {name!r}")

@@ -23,7 +23,7 @@ def _describe(module: Any) -> dict[str, Any]:
 
 
 def build_info() -> dict[str, Any]:
-    """The `version`; the `variant`, "base" or "nvshmem"; and under `modules` each native module that loads.
+    """Returns the `version`, the `variant` ("base" or "nvshmem"), and under `modules` each native module that loads.
 
     It needs no GPU. Where the nvshmem module is installed it loads NVSHMEM's library, but does not start it.
     """

@@ -1,20 +1,23 @@
+"""`Config`, which has DeepEP's tuning arguments and its hints for buffer sizes."""
+
 from __future__ import annotations
 
 import dataclasses
 
 from deep_ep._common import checks, limits
 
-# Rings are kept to a part of the L2 cache, so on today's GPUs more than this would go unused.
+# The kernels keep their rings within a part of the L2 cache, so on today's GPUs more than this would go unused.
 _USEFUL_BYTES = 32 << 20
 _RANKS_PER_NODE = 8
 
 
-@dataclasses.dataclass(unsafe_hash=True)  # DeepEP's can be a dictionary key.
+@dataclasses.dataclass(unsafe_hash=True)  # Hashable, because DeepEP's `Config` can be a dictionary key.
 class Config:
     """How a dispatch or combine runs.
 
-    `num_sms` is the one knob: how many SMs the call may occupy. It may differ between ranks, and between calls on one
-    handle. The chunk sizes are accepted for DeepEP's sake; the kernels size their own rings.
+    `num_sms` is the only field with an effect: how many SMs the call may occupy. It may differ between ranks, and
+    between calls on one handle. The chunk sizes are accepted for compatibility with DeepEP; the kernels size their own
+    rings.
     """
 
     num_sms: int = 20

@@ -1,4 +1,7 @@
-"""The errors that are not about one call's arguments. Those are plain `ValueError` and `TypeError`."""
+"""This package's exceptions, and the error messages that its backends share.
+
+An argument that fails the checks before a call raises a plain `ValueError` or `TypeError`.
+"""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ class EventHandle:
 
     @classmethod
     def recorded_on(cls, stream: StreamHandle | None) -> EventHandle:
-        """The point that `stream` has reached; with None, one that has already passed."""
+        """Returns the point that `stream` has reached or, given None, a point that has already passed."""
         handle = cls.__new__(cls)
         handle._record(stream)
         return handle
@@ -51,7 +51,7 @@ class EventOverlap:
         self.extra_tensors = extra_tensors
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
-        """With `release_handle` it then lets go of the event and the tensors."""
+        """Makes the current stream wait for the call. With `release_handle` it then drops the event and the tensors."""
         if self.event is None:
             raise DeepEPError("there is no event to wait for: only a call with async_finish=True returns one")
         self.event.current_stream_wait()
@@ -62,11 +62,11 @@ class EventOverlap:
             self.event = self.extra_tensors = None
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
-        """It is called once, after the next wait."""
+        """Registers a function to be called once, after the next `current_stream_wait`."""
         self._hooks = (*self._hooks, hook_after_wait)
 
     def __call__(self, release_handle: bool = False) -> EventOverlap:
-        """For `with event(release_handle=True):`."""
+        """Allows `with event(release_handle=True):`, which passes that argument to the wait on exit."""
         self._release_on_exit = release_handle
         return self
 

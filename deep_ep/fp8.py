@@ -13,19 +13,20 @@ def quantize_fp8(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Casts `[tokens, hidden]` to e4m3 with a scale for every 128 channels: a pair that `dispatch` takes as `x`.
 
-    The scales are fp32; with `round_scale` powers of two; and with `use_ue8m0` as well, four exponents to an int32.
+    The scales are fp32. `round_scale` rounds them up to powers of two. `use_ue8m0`, which needs `round_scale`, packs
+    the biased exponents of four scales into each int32.
     """
     rows, cast = (
         checks.tensor("x", x, ("tokens", "hidden"), (torch.bfloat16, torch.float16, torch.float32)),
         cast_of(True, round_scale, use_ue8m0),
     )
-    if rows.size(1) % (unit := cast.channels_per_scale_word):
-        raise ValueError(f"x has hidden size {rows.size(1)}; it must be a multiple of {unit}")
+    if rows.size(1) % (multiple := cast.channels_per_scale_word):
+        raise ValueError(f"x has hidden size {rows.size(1)}; it must be a multiple of {multiple}")
     return quantize(rows.detach(), cast)
 
 
 def dequantize_fp8(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    """The inverse, for the results of any dispatch too: `values` is `[..., hidden]`, and `scales` `[..., groups]`."""
+    """Undoes `quantize_fp8`, or the cast of a dispatch. `values` is `[..., hidden]`, and `scales` `[..., groups]`."""
     if values.dtype != torch.float8_e4m3fn or scales.dtype not in (torch.float32, torch.int32):
         raise TypeError(
             f"values and scales are {values.dtype} and {scales.dtype}; they must be float8_e4m3fn, and float32 or int32"

@@ -1,1 +1,1 @@
-"""The ways of moving tokens. `base` has the interface that they share."""
+"""The backends, which move tokens between ranks. `base` and `low_latency` define the interface that they share."""

@@ -1,8 +1,8 @@
-"""Waits for gloo in helper threads.
+"""Runs blocking gloo waits in helper threads.
 
-A gloo wait ignores Ctrl-C, and if it times out it closes the links to healthy peers too. So helpers wait without a
-limit, and the caller keeps the deadline on their futures. `ThreadPoolExecutor` will not do: Python joins its threads at
-exit, and one that waits for an absent peer never ends.
+A gloo wait ignores Ctrl-C, and if it times out it closes the connections to healthy peers too. So helper threads wait
+without a time limit, and the caller applies its deadline to their futures. `ThreadPoolExecutor` cannot be used: Python
+joins its threads at exit, and a thread that waits for an absent peer never ends.
 """
 
 from __future__ import annotations
@@ -19,14 +19,15 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SETTLE_SECONDS = 0.02
+_EXIT_GRACE_SECONDS = 0.02
 
 
 class _Helpers:
-    """Daemon threads, as many as there have ever been jobs at once."""
+    """A pool of daemon threads. It adds a thread whenever none is idle, so no job waits behind another."""
 
     def __init__(self) -> None:
-        self.unfinished: dict[Future[Any], Callable[[], None]] = {}  # With the way to interrupt each.
+        # The future of each unfinished job, and the function that interrupts that job.
+        self.unfinished: dict[Future[Any], Callable[[], None]] = {}
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
@@ -45,7 +46,7 @@ class _Helpers:
                 result, error = job(), None
             except Exception as caught:
                 result, error = None, caught.with_traceback(None)
-            del job  # Its tensors go before the caller can move on, and perhaps exit.
+            del job  # Free the job's tensors before the future wakes the caller, which may then exit.
             self._idle.release()
             del self.unfinished[future]
             future.set_exception(error) if error else future.set_result(result)
@@ -57,18 +58,18 @@ os.register_at_fork(after_in_child=lambda: _Helpers.__init__(_helpers))
 
 
 def submit(job: Callable[[], T], interrupt: Callable[[], None]) -> Future[T]:
-    """Runs `job` at once. If it is still running at exit, `interrupt` must end it."""
+    """Starts `job` in a helper thread. If the job is still running at exit, calling `interrupt` must end it."""
     return _helpers.submit(job, interrupt)
 
 
 @atexit.register
 def _interrupt_all() -> None:
-    """A helper that woke up inside torch while Python shuts down would abort the process."""
+    """Ends all jobs at exit. A thread that woke up inside torch while Python shuts down would abort the process."""
     unfinished = dict(_helpers.unfinished)
     for future, interrupt in unfinished.items():
         if not future.done():
             interrupt()
     concurrent.futures.wait(unfinished, timeout=1)
-    # So would one of gloo's own threads that still needs the GIL to drop its last tensors. `destroy_process_group` does
-    # not join those while a buffer holds the group.
-    time.sleep(_SETTLE_SECONDS)
+    # One of gloo's own threads would also abort the process if it still needed the GIL to drop its last tensors, so
+    # give those threads a moment. `destroy_process_group` does not join them while a buffer holds the group.
+    time.sleep(_EXIT_GRACE_SECONDS)

@@ -1,4 +1,7 @@
-"""The interface between the public classes and the backends. Arguments have been checked by the time they get here."""
+"""The interface that every backend implements, and the types of its normal mode.
+
+Backends do not check their arguments, because `_plan` has already done so.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ from deep_ep.tracing.writer import Writer
 
 @dataclass(frozen=True)
 class Options:
-    """The constructor's arguments that backends need."""
+    """The arguments of a buffer's constructor that backends need."""
 
     num_nvl_bytes: int
     num_rdma_bytes: int = 0
@@ -36,19 +39,26 @@ class Options:
 
 
 class Call(NamedTuple):
+    """What all steps of one normal-mode call share: the signature that ranks compare, and the SMs it may occupy."""
+
     signature: Signature
     num_sms: int
 
 
 class Layout(NamedTuple):
+    """Where this rank's tokens go. These are the tensors that `get_dispatch_layout` returns."""
+
     per_rank: torch.Tensor  # int32 [ranks]
     per_expert: torch.Tensor  # int32 [experts]
-    membership: torch.Tensor  # bool [tokens, ranks]
+    membership: torch.Tensor  # bool [tokens, ranks]: DeepEP's `is_token_in_rank`.
     per_node: torch.Tensor | None = None  # int32 [nodes], if there are several
 
 
 class Payload(NamedTuple):
-    """What travels with each token. Each row of `rows` is dense and aligned, and only `scales` has other strides."""
+    """The tensors that travel together, each with one row for each token.
+
+    Each row of `rows` is dense and aligned. `indices` and `weights` are contiguous, and `scales` may have any strides.
+    """
 
     rows: torch.Tensor
     indices: torch.Tensor | None = None
@@ -56,7 +66,7 @@ class Payload(NamedTuple):
     scales: torch.Tensor | None = None
 
     def new_empty(self, rows: int) -> Payload:
-        """Contiguous room for `rows` tokens like these."""
+        """Allocates a contiguous payload of `rows` tokens, with the same tensors, widths and dtypes as this one."""
         values, *others = self
         device = values.device
         return Payload(
@@ -66,14 +76,17 @@ class Payload(NamedTuple):
 
 
 class OutputOptions(NamedTuple):
-    """How a dispatch lays out its results. By default they are compact: a row for each token that arrives."""
+    """How a dispatch lays out its results. By default they are compact: one row for each received token."""
 
-    expanded_rows: int | None = None  # Room for a row for each of a token's local experts. No indices travel then.
-    zero_padding: bool = False
+    # If set, the results are expanded and have this many rows. A token then gets one row for each of its local experts,
+    # and no indices are returned.
+    expanded_rows: int | None = None
+    zero_padding: bool = False  # Whether to zero the expanded rows that hold no token.
     column_major_scales: bool = False
-    first: bool = False  # Of a route with groups, whose provenance it fills in.
+    first: bool = False  # Whether this is the route's first dispatch, which writes its groups' source metadata.
 
     def new_outputs(self, payload: Payload, compact_rows: int) -> Payload:
+        """Allocates the results of a dispatch of `payload` in which this rank receives up to `compact_rows` tokens."""
         rows = compact_rows
         if self.expanded_rows is not None:
             rows = self.expanded_rows
@@ -86,7 +99,7 @@ class OutputOptions(NamedTuple):
 
     @staticmethod
     def new_scales(like: torch.Tensor, rows: int) -> torch.Tensor:
-        """Column-major, with each column aligned to 16 bytes."""
+        """Allocates column-major scales, with each column aligned to 16 bytes."""
         return like.new_empty_strided((rows, like.size(1)), (1, round_up(rows, 4)))
 
 
@@ -95,41 +108,48 @@ _NO_RANGE = contextlib.nullcontext()
 
 
 class Grouping(NamedTuple):
-    """Asks for a route with groups. Along such a route, weights travel unmasked."""
+    """`ElasticBuffer`'s request for a route that also groups the received tokens by expert (`ExpertGroups`).
 
-    indices: torch.Tensor  # Our own, which must stay as they are.
-    tokens_per_rank: int
-    alignment: int
-    expanded: bool
-    total_counts: torch.Tensor | None  # To add the counts to.
+    A dispatch along such a route does not zero the weights of other ranks' experts, as `Buffer`'s dispatch does.
+    """
+
+    indices: torch.Tensor  # This rank's `topk_idx`. It must not change while the route is in use.
+    tokens_per_rank: int  # The caller's `num_max_tokens_per_rank`.
+    alignment: int  # Each expert's count is padded to a multiple of this.
+    expanded: bool  # Whether the route's first dispatch, and so its combines, use expanded rows.
+    total_counts: torch.Tensor | None  # Running totals to which the count of each local expert is added.
 
 
 @dataclass(eq=False)
 class ExpertGroups:
-    """How the received tokens group by local expert, as in csrc/layout/expert_groups.hpp. All but `local` is int32."""
+    """How the received tokens group by local expert. csrc/layout/expert_groups.hpp defines the fields in full.
+
+    All tensors are int32, except `local`.
+    """
 
     grouping: Grouping
-    counts: torch.Tensor  # [local experts]
-    prefix: torch.Tensor  # [local experts]
-    source_prefix: torch.Tensor  # [ranks]
-    # The provenance, which is there once the first dispatch has been made:
-    metadata: torch.Tensor = field(init=False)  # [rows, 2 + top-k]
-    local: torch.Tensor = field(init=False)  # bool [rows, top-k]
+    counts: torch.Tensor  # [local experts]: the tokens received, without padding.
+    prefix: torch.Tensor  # [local experts]: where each expert's rows end.
+    source_prefix: torch.Tensor  # [ranks]: the compact rows from all sources up to and including this one.
+    # The source metadata. These two fields are valid only after the route's first dispatch.
+    metadata: torch.Tensor = field(init=False)  # [rows, 2 + top-k]: DeepEP's `recv_src_metadata`.
+    local: torch.Tensor = field(init=False)  # bool [rows, top-k]: whether the column's expert is on this rank.
 
 
 @dataclass(eq=False)
 class Route:
-    """Who gets which token. Received rows are ordered by source rank, then by token index."""
+    """Says which ranks get each token. Received rows are ordered by source rank, then by token index."""
 
-    tokens: int  # Our own.
-    rows: int  # Of the outputs: the number received, or the capacity that the caller fixed.
+    tokens: int  # The number of tokens that this rank dispatches.
+    rows: int  # The rows of compact outputs: the number received, or the capacity that the caller fixed.
     local_experts: int
-    per_expert: list[int]  # Empty if the caller fixed the capacity.
+    per_expert: list[int]  # The tokens received by each local expert. Empty if the caller fixed the capacity.
     rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
-    source_tokens: torch.Tensor  # int32 [rows], or longer.
-    groups: ExpertGroups | None
+    source_tokens: torch.Tensor  # int32 [rows] or longer: each row's token index on the rank that sent it.
+    groups: ExpertGroups | None  # Only `ElasticBuffer`'s routes have these.
 
     def tensors(self) -> Iterator[torch.Tensor]:
+        """Yields the route's tensors, including those of a subclass, so that `record_stream` can be called on them."""
         for record in [self] if self.groups is None else [self, self.groups]:
             yield from (value for value in vars(record).values() if isinstance(value, torch.Tensor))
         if self.groups is not None:
@@ -137,11 +157,18 @@ class Route:
 
 
 class NormalMode(abc.ABC):
-    """Dispatch is `route` followed by `scatter`; combine is `reduce`. A route can be used any number of times."""
+    """A backend's normal mode. Dispatch is `route` followed by `scatter`, and combine is `reduce`.
+
+    A route can be used any number of times.
+    """
 
     @abc.abstractmethod
     def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
-        """Local to this rank. If peers are waiting for the call that it is part of, a bad id must not raise yet."""
+        """Works out where this rank's tokens go, without communicating.
+
+        `within_call` says that this is a step of a call that peers are waiting for. A bad expert id must then be left
+        for `Backend.raise_bad_input` to raise, so that the call still finishes.
+        """
 
     @abc.abstractmethod
     def route(
@@ -152,59 +179,70 @@ class NormalMode(abc.ABC):
         capacity: int | None,
         grouping: Grouping | None = None,
     ) -> Route:
-        """`indices` are only checked. Given a `capacity`, the host need not wait to learn the number of rows.
+        """Exchanges token counts with all ranks, and returns the route. `indices` are only checked for bad ids.
 
-        Without a `grouping`, it may put off that wait: `rows` and `per_expert` are then set by the first `scatter`.
+        Given a `capacity`, the outputs have that many rows, so the host need not wait to learn how many arrive.
+        Otherwise the host waits, but without a `grouping` the backend may put that wait off until the first `scatter`,
+        which then sets the route's `rows` and `per_expert`.
         """
 
     @abc.abstractmethod
     def scatter(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
-        """Indices come out local, or -1 with weight 0."""
+        """Sends the payload along the route, and returns what this rank receives.
+
+        The returned indices number this rank's own experts from 0. Any other expert becomes -1, and its weight becomes
+        0 unless the route has groups.
+        """
 
     @abc.abstractmethod
     def reduce(
         self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
     ) -> Payload:
-        """For each token the sum in fp32 of the biases, then of the ranks in ascending order, rounded once.
+        """Sends rows back along the route, and returns the sum for each of this rank's tokens.
 
-        Expanded rows are those that the route's metadata names, in column order; the weights are compact even then.
-        On the nvshmem backend each node's ranks are added up and rounded first, and the nodes take their place.
+        The sum is taken in fp32, biases first and then ranks in ascending order, and is rounded once. On the nvshmem
+        backend the rows of each node are added up and rounded first, and those sums take the place of the ranks.
+
+        With `expanded`, a rank sends the rows that the route's source metadata names, in column order. The weights
+        still have one row for each received token.
         """
 
 
 class Backend(abc.ABC):
+    """One buffer's way of moving tokens. This base class handles what all backends share: failures and trace files."""
+
     name: str
-    node_of: Sequence[int]  # By rank.
+    node_of: Sequence[int]  # The node of each rank.
     normal: NormalMode
     low_latency: LowLatencyMode
 
     def __init__(self) -> None:
         self._failure: DeepEPError | None = None
-        self.writer: Writer | None = None  # While calls are traced.
+        self.writer: Writer | None = None  # Writes the trace file. It is None while tracing is off.
 
     @property
     @abc.abstractmethod
     def device(self) -> torch.device:
-        """Where the buffer's own memory is."""
+        """The device that holds the buffer's own memory."""
 
     @abc.abstractmethod
     def accept(self, name: str, device: torch.device) -> None:
-        """Raises unless a call can be made now whose argument `name` is on `device`."""
+        """Raises unless the backend can make a call now with tensors on `device`. Errors name the argument `name`."""
 
     @abc.abstractmethod
     def memory(self, rdma: bool) -> torch.Tensor:
-        """The buffer's `num_rdma_bytes` or `num_nvl_bytes`, as uint8."""
+        """Returns the buffer's `num_rdma_bytes` of memory if `rdma`, or else its `num_nvl_bytes`, as uint8."""
 
     @abc.abstractmethod
     def raise_bad_input(self) -> None:
-        """Raises, once, if a call has met an expert id or a row number that makes no sense."""
+        """Raises if a call has found an invalid expert id or row number. Each such error is raised only once."""
 
     @abc.abstractmethod
     def record(self, on: bool) -> Sequence[Ring]:
-        """Whether calls that are made or planned from now on leave records. If so, returns each mode's ring."""
+        """Turns trace records on or off for calls made or planned from here on. If on, returns each mode's ring."""
 
     def trace(self, file: tuple[Path, Header] | None) -> None:
-        """Closes the trace file, and begins another if given its folder and header."""
+        """Closes the current trace file. Given a folder and a header, it then starts a new one."""
         if self.writer is not None:
             self.writer.flush(close=True)
         self.writer = None
@@ -213,32 +251,39 @@ class Backend(abc.ABC):
             self.writer = Writer(*file, self.record(True), weakref.ref(self))
 
     def range(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Returns a context that marks a call with an NVTX range while tracing is on, and otherwise does nothing."""
         return _NO_RANGE if self.writer is None else Range(self.writer, name)
 
     def poll_failure(self) -> DeepEPError | None:
-        """A failure that happened after its call had returned."""
+        """Returns the error of a normal-mode call that failed after it had returned to the host, if there is one."""
         return None
 
-    def abandon(self, normal: bool, low_latency: bool) -> None:  # noqa: B027 - only kernels outlive the host's part
-        """Whether each mode's calls are to fail, and no longer wait for peers."""
+    def abandon(self, normal: bool, low_latency: bool) -> None:  # noqa: B027
+        """Sets whether each mode's kernels must stop waiting for peers and fail.
+
+        It does nothing by default, because only kernels can still be running after a call has returned.
+        """
 
     def raise_failure(self) -> None:
-        """A failure of normal mode is final: once a call has broken off, ranks no longer agree on where they are."""
+        """Raises normal mode's failure, if it has one.
+
+        Such a failure is permanent: once a call has broken off, the ranks no longer agree on how far they have got.
+        """
         self._failure = self._failure or self.poll_failure()
         if self._failure is not None:
             raise copy.copy(self._failure)
 
     @contextlib.contextmanager
     def communicating(self, operation: str) -> Iterator[None]:
-        """Wraps the part of a call that peers take part in."""
+        """Wraps the part of a normal-mode call that peers take part in. Any exception in it fails normal mode."""
         try:
             with self.range(operation):
                 self.raise_failure()
                 yield
         except BaseException as error:
-            # A copy has no traceback, which would keep the call's tensors and the buffer alive.
+            # Store a copy of the error. The original's traceback would keep the call's tensors and the buffer alive.
             broken_off = f"an earlier {operation} was broken off by {type(error).__name__}; make a new buffer"
             self._failure = copy.copy(error) if isinstance(error, DeepEPError) else DeepEPError(broken_off)
             self.abandon(normal=True, low_latency=False)
             raise
-        self.raise_bad_input()  # Only now, so that no peer is left waiting for us.
+        self.raise_bad_input()  # Raised only after the call, so that no peer is left waiting for this rank.

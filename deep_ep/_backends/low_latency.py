@@ -1,4 +1,8 @@
-"""The backends' interface for low-latency mode."""
+"""The interface that every backend implements for low-latency mode.
+
+A backend makes a plan once for each `Shape`. The plan is a pair of functions: `start` binds one call's tensors and
+returns an object that stands for the call, and `launch` runs that call's send, its receive, or both.
+"""
 
 from __future__ import annotations
 
@@ -15,24 +19,24 @@ from deep_ep._common.tensors import TensorSpec
 
 
 class Shape(NamedTuple):
-    """Everything about a call but its data."""
+    """The sizes and types of a call: everything that a plan depends on."""
 
-    # The same on all ranks:
+    # These must be the same on all ranks.
     ranks: int
-    capacity: int  # Tokens on each rank.
+    capacity: int  # The most tokens that one rank may send.
     hidden: int
     experts: int
     topk: int
     dtype: torch.dtype
     cast: Cast
-    # This rank's own:
+    # These may differ between ranks.
     tokens: int
     index_dtype: torch.dtype
     device: torch.device
 
     @property
     def rows(self) -> int:
-        """The room that each expert has."""
+        """The rows that each expert has room for in a dispatch's output."""
         return self.ranks * self.capacity
 
     @property
@@ -41,7 +45,7 @@ class Shape(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """As it travels, with its scales."""
+        """The size of a row as it is sent: after any cast, and including its scales."""
         return self.hidden + 4 * self.hidden // self.cast.channels_per_scale_word if self.cast else 2 * self.hidden
 
     def signature(self, operation: Operation) -> Signature:
@@ -56,7 +60,7 @@ class Shape(NamedTuple):
         )
 
     def dispatch_outputs(self) -> list[TensorSpec]:
-        """The fields of `Received`, without the scales if there are none."""
+        """Describes the tensors of `Received`, in order. The scales are left out if there is no cast."""
         local, rows = self.local_experts, self.rows
         specs = [
             TensorSpec.contiguous(torch.float8_e4m3fn if self.cast else self.dtype, local, rows, self.hidden),
@@ -73,24 +77,25 @@ class Shape(NamedTuple):
 class Received(NamedTuple):
     """A dispatch's outputs. An expert's rows are ordered by source rank, then token."""
 
-    x: torch.Tensor
-    counts: torch.Tensor
-    source_tokens: torch.Tensor
-    ranges: torch.Tensor  # For each expert and source: first row << 32 | count
+    x: torch.Tensor  # [local experts, rows, hidden]
+    counts: torch.Tensor  # [local experts]: how many of each expert's rows are filled.
+    source_tokens: torch.Tensor  # [local experts, rows]: each row's token index on the rank that sent it.
+    ranges: torch.Tensor  # [local experts, ranks]: for each expert and source, first row << 32 | count.
     scales: torch.Tensor | None = None
 
 
 class Launch(Protocol):
     def __call__(self, call: Any, number: int, stream: StreamHandle | None, send: bool, receive: bool, /) -> None:
-        """Runs either half of a started call, or both. `number` counts the buffer's calls.
+        """Runs the send of a started call, its receive, or both. `number` counts the buffer's low-latency calls.
 
-        The caller keeps the call's tensors alive, and receives call n - 2 before it sends call n. A send does not wait
-        for the peers' half of its call. A receive after a reset gives counts of 0 or rows of NaN, and does not wait.
+        The caller must keep the call's tensors alive, and must receive call n - 2 before it sends call n. A send does
+        not wait for the peers to make the same call. If the mode has been reset since the send, the receive does not
+        wait, and gives counts of 0 in a dispatch or rows of NaN in a combine.
         """
 
 
-# Both take contiguous, aligned tensors, and first raise the error of an earlier call if there is one. `wait_cost` is
-# int64 [ranks], to add the time spent waiting for each rank to.
+# Both start functions take contiguous, aligned tensors, and first raise the error of an earlier call if there is one.
+# `wait_cost` is int64 [ranks]. The call adds to it the time that it spends waiting for each rank.
 
 
 class StartDispatch(Protocol):
@@ -110,7 +115,10 @@ class StartCombine(Protocol):
         out: torch.Tensor,
         wait_cost: torch.Tensor | None,
     ) -> Any:
-        """Returns the call: for each token the weighted sum in fp32 of its columns in order, rounded once."""
+        """Returns the call, which will fill `out` with each token's weighted sum.
+
+        The sum is taken in fp32 in column order, and is rounded once. `returns` comes from `StartDispatch`.
+        """
 
 
 class LowLatencyMode(abc.ABC):
@@ -122,14 +130,16 @@ class LowLatencyMode(abc.ABC):
 
     @abc.abstractmethod
     def clean(self) -> None:
-        """Resets all ranks together, whatever their regions hold."""
+        """Resets low-latency mode on all unmasked ranks together, whatever their regions hold."""
 
     @abc.abstractmethod
-    def update_mask(self, mask: Collection[int] = (), unmask: Collection[int] = ()) -> None: ...
+    def update_mask(self, mask: Collection[int] = (), unmask: Collection[int] = ()) -> None:
+        """Masks and unmasks ranks. This rank neither sends to a masked rank nor waits for it."""
 
     @abc.abstractmethod
-    def query_mask(self, status: torch.Tensor) -> None: ...
+    def query_mask(self, status: torch.Tensor) -> None:
+        """Fills `status` with 1 for each masked rank, and 0 for the others."""
 
     @abc.abstractmethod
     def raise_failure(self) -> None:
-        """A failure stands until the next reset."""
+        """Raises low-latency mode's failure, if it has one. It lasts until a clean, or until the region is zeroed."""

@@ -1,6 +1,7 @@
-"""Point-to-point messages on the caller's process group, with a deadline that leaves the group usable.
+"""Point-to-point transfers on the caller's process group, with a deadline that leaves the group usable.
 
-Collectives would not do: they cannot skip a rank or say which is absent, and they could pair up with the caller's own.
+The bootstrap and the `collective` backend communicate through these. Collective operations would not work: they cannot
+skip a rank or say which one is absent, and they could pair up with the caller's own collectives.
 """
 
 from __future__ import annotations
@@ -23,16 +24,18 @@ from deep_ep._backends import background
 from deep_ep._common import torch_private
 
 T = TypeVar("T")
-TensorsByPeer = Mapping[int, Sequence[torch.Tensor]]  # By peer, in order.
-Transfers = Mapping[int, Sequence[Future[Any]]]  # By peer.
-Watch = Callable[[Transfers], contextlib.AbstractContextManager[object]]  # Wraps the wait for them.
+TensorsByPeer = Mapping[int, Sequence[torch.Tensor]]  # For each peer, its tensors in the order in which they travel.
+Transfers = Mapping[int, Sequence[Future[Any]]]  # For each peer, the futures of its transfers.
+Watch = Callable[[Transfers], contextlib.AbstractContextManager[object]]  # Wraps a wait, so that tracing can time it.
 
 _FOREVER = datetime.timedelta(days=365)
 _GATHER_BYTES = 4096
-_ALL_FRAMES_WORDS, _MIN_FRAME_WORDS = 8192, 128  # int64. Each peer's envelope is a share of the first.
+# Sizes in int64 words. A frame gets an equal part of the first for each rank, but no less than the second.
+_ALL_FRAMES_WORDS, _MIN_FRAME_WORDS = 8192, 128
 NO_BODY = torch.empty(0, dtype=torch.int32, device="cpu")
 
-# Tags are 31 bits: | 1 | channel | number |. The top bit keeps clear of the small numbers that callers use.
+# A tag has 31 bits: | 1 | channel | number |. Each buffer has its own channels, and the number tells a channel's calls
+# apart. The top bit keeps these tags clear of the small ones that the caller may use on the same group.
 _CHANNELS, _NUMBER_BITS = 1 << 16, 14
 
 
@@ -41,9 +44,11 @@ def make_tag(channel: int, number: int) -> int:
 
 
 class Message(NamedTuple):
-    """A message whose size the receiver does not know. It learns that from an envelope, whose size is fixed.
+    """A header of a length that both sides know, and a body of a length that only the sender knows.
 
-    A body that fits travels in the envelope, since one more message costs far more than those bytes.
+    gloo aborts if more arrives than the receiver expects. So a message starts with a frame of a fixed size, which holds
+    the header and the body's length. A body that fits travels in the frame too, because a second transfer costs far
+    more than those bytes. A longer body follows the frame.
     """
 
     header: Sequence[int]
@@ -51,7 +56,7 @@ class Message(NamedTuple):
 
 
 def _unpack(frame: torch.Tensor, header_words: int) -> tuple[Message, torch.Tensor]:
-    """The letter, and the part of its body that is still to come."""
+    """Returns the message in a frame, and the tensor to receive its body into, which is empty if the body fitted."""
     *header, length = frame[: header_words + 1].tolist()
     room = frame[header_words + 1 :].view(torch.int32)
     if length > len(room):
@@ -61,13 +66,16 @@ def _unpack(frame: torch.Tensor, header_words: int) -> tuple[Message, torch.Tens
 
 
 class PointToPoint:
+    """Sends tensors and messages between the ranks of one group. `operation` arguments name the call in errors."""
+
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.group = group
         self.timeout = timeout
         self.rank: int = group.rank()
         self.size: int = group.size()
         self.peers = [peer for peer in range(self.size) if peer != self.rank]
-        # gloo carries host memory and has tags. NCCL carries GPU memory, and pairs messages up by their order alone.
+        # gloo carries host memory and matches transfers by tag. NCCL carries GPU memory, and matches them only by their
+        # order.
         self.has_tags = torch_private.carries_cpu_tensors(group)
         self.device = torch.device("cpu") if self.has_tags else torch.device("cuda", torch.cuda.current_device())
 
@@ -79,7 +87,10 @@ class PointToPoint:
         receives: TensorsByPeer,
         watch: Watch = contextlib.nullcontext,
     ) -> None:
-        """Sends contiguous tensors, and fills others. Both sides must know the sizes; empty ones do not travel."""
+        """Sends the contiguous tensors in `sends`, fills those in `receives`, and waits until all are done.
+
+        Both sides must know the sizes. Empty tensors are skipped. `watch` is used only on a group with tags.
+        """
         outgoing = {peer: [t.to(self.device) for t in tensors if t.numel()] for peer, tensors in sends.items()}
         targets = {peer: [t for t in tensors if t.numel()] for peer, tensors in receives.items()}
         incoming = {
@@ -95,7 +106,8 @@ class PointToPoint:
             }
             with watch(transfers):
                 if error := self.wait(operation, transfers, stop_at_loss=True):
-                    raise copy.copy(error)  # `error` would form a cycle with this frame, and keep the buffer alive.
+                    # Raising `error` itself would form a cycle with this stack frame, and keep the buffer alive.
+                    raise copy.copy(error)
         else:
             self._exchange_in_order(operation, peers, outgoing, incoming)
         for peer, tensors in targets.items():
@@ -104,25 +116,29 @@ class PointToPoint:
                     target.copy_(received)
 
     def gather(self, operation: str, tag: int, value: Any) -> list[Any]:
-        """Every rank's `value`, which must be short as JSON."""
-        frames = torch.empty(self.size, _GATHER_BYTES, dtype=torch.uint8, device=self.device)
+        """Returns every rank's `value`, in rank order. As JSON, a value must fit in `_GATHER_BYTES`."""
+        texts = torch.empty(self.size, _GATHER_BYTES, dtype=torch.uint8, device=self.device)
         ours = torch.frombuffer(bytearray(json.dumps(value).ljust(_GATHER_BYTES).encode()), dtype=torch.uint8)
-        frames[self.rank] = ours
+        texts[self.rank] = ours
         if self.has_tags:
             self.exchange(
-                operation, tag, {peer: [ours] for peer in self.peers}, {peer: [frames[peer]] for peer in self.peers}
+                operation, tag, {peer: [ours] for peer in self.peers}, {peer: [texts[peer]] for peer in self.peers}
             )
         else:
-            # Messages between all pairs would have NCCL set aside GPU memory for each.
-            dist.all_gather(list(frames), ours.to(self.device), group=self.group)
-        return [json.loads(frame.tobytes()) for frame in frames.cpu().numpy()]
+            # Transfers between all pairs of ranks would make NCCL set aside GPU memory for each pair.
+            dist.all_gather(list(texts), ours.to(self.device), group=self.group)
+        return [json.loads(text.tobytes()) for text in texts.cpu().numpy()]
 
     def send_message(self, peer: int, tag: int, message: Message) -> Future[None]:
-        """Needs tags. Done once the peer has taken it."""
+        """Starts to send a message. The future is done once the peer has taken it. The group must have tags."""
         return self._start(peer, tag, [part for part in self._pack(message) if part.numel()], ())
 
     def receive_message(self, peer: int, tag: int, header_words: int) -> Future[Message]:
-        """Needs tags. It goes on in the background, so the sender is never held up by what this rank does next."""
+        """Starts to receive a message. The group must have tags.
+
+        A helper thread receives both the frame and the body, so the sender is never held up by what this rank does
+        next.
+        """
 
         def receive() -> Message:
             frame = self._new_frame()
@@ -137,7 +153,10 @@ class PointToPoint:
     def swap_messages(
         self, operation: str, tag: int, messages: Mapping[int, Message], watch: Watch = contextlib.nullcontext
     ) -> dict[int, Message]:
-        """Waits for a letter from each peer that we have one for. `watch` sees the wait for the envelopes."""
+        """Sends each peer in `messages` its message, and waits for one from each of them.
+
+        `watch` wraps only the wait for the frames.
+        """
         ours = {peer: self._pack(message) for peer, message in messages.items()}
         theirs = {peer: [self._new_frame()] for peer in messages}
         self.exchange(operation, tag, {peer: [frame] for peer, (frame, _) in ours.items()}, theirs, watch)
@@ -147,7 +166,10 @@ class PointToPoint:
         return {peer: message for peer, (message, _) in opened.items()}
 
     def wait(self, operation: str, transfers: Transfers, stop_at_loss: bool) -> errors.PeerTimeoutError | None:
-        """Waits up to the time-out. Returns an error that names the peers whose transfers failed or did not end."""
+        """Waits up to the time-out. Returns an error that names the peers whose transfers failed or did not end.
+
+        With `stop_at_loss` it returns as soon as a connection is lost, and names only the lost peers.
+        """
         until = concurrent.futures.FIRST_EXCEPTION if stop_at_loss else concurrent.futures.ALL_COMPLETED
         done, pending = concurrent.futures.wait(
             [f for futures in transfers.values() for f in futures], self.timeout, until
@@ -163,7 +185,7 @@ class PointToPoint:
         return torch.zeros(words, dtype=torch.int64, device=self.device)
 
     def _pack(self, message: Message) -> tuple[torch.Tensor, torch.Tensor]:
-        """The envelope, | header | the body's length | room |, and what must follow it."""
+        """Returns the frame, | header | the body's length | room for the body |, and the body if it did not fit."""
         frame, words, body = self._new_frame(), [*message.header, len(message.body)], message.body
         frame[: len(words)] = frame.new_tensor(words)
         room = frame[len(words) :].view(torch.int32)
@@ -175,7 +197,11 @@ class PointToPoint:
     def _start(
         self, peer: int, tag: int, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
     ) -> Future[None]:
-        """Posts from this thread, so that messages with one tag keep their order. gloo is faster with sends first."""
+        """Starts transfers with one peer, and leaves only the wait for them to a helper thread.
+
+        Starting them in this thread keeps transfers with the same tag in order. Sends go first, because gloo is faster
+        that way.
+        """
         try:
             works = [self.group.send([t], peer, tag) for t in sends]
             works += [self.group.recv([t], peer, tag) for t in receives]
@@ -191,16 +217,20 @@ class PointToPoint:
         return self._in_background(peer, wait)
 
     def _in_background(self, peer: int, job: Callable[[], T]) -> Future[T]:
-        def close_links() -> None:
-            with contextlib.suppress(RuntimeError):  # A wait that times out is the only way to make gloo do so.
+        """Runs `job` in a helper thread. If it is still waiting at exit, closing gloo's connections ends it."""
+
+        def close_connections() -> None:
+            # The only way to make gloo close its connections is a wait that times out.
+            with contextlib.suppress(RuntimeError):
                 unsent = self.group.recv([torch.empty(1, device=self.device)], peer, make_tag(0, -1))
                 unsent.wait(datetime.timedelta(milliseconds=1))
 
-        return background.submit(job, close_links)
+        return background.submit(job, close_connections)
 
     def _exchange_in_order(
         self, operation: str, peers: list[int], sends: TensorsByPeer, receives: TensorsByPeer
     ) -> None:
+        """Does the transfers of `exchange` on a group without tags, as one batch."""
         batch = [
             dist.P2POp(post, tensor, dist.get_global_rank(self.group, peer), self.group)
             for peer in peers
@@ -209,7 +239,7 @@ class PointToPoint:
         ]
         deadline = time.monotonic() + self.timeout
         for work in dist.batch_isend_irecv(batch):
-            work.wait()  # Holds up the stream, not the host.
+            work.wait()  # On NCCL this blocks the stream and not the host, so the loop below applies the deadline.
         while self.device.type == "cuda" and not torch.cuda.current_stream().query():
             if time.monotonic() > deadline:
                 raise errors.timed_out(operation, peers, self.timeout)  # A batch does not tell which of them is absent.

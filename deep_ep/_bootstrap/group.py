@@ -1,4 +1,4 @@
-"""The ranks of a group, from first contact until they have a backend. What fails on one of them fails on all."""
+"""How the ranks of a group cooperate while they construct a buffer. A step that fails on one rank fails on all."""
 
 from __future__ import annotations
 
@@ -20,15 +20,17 @@ from deep_ep._backends.point_to_point import PointToPoint, make_tag
 from deep_ep.errors import DeepEPError, MismatchError
 
 _OPERATION = "Buffer()"
-_FIRST_CONTACT = make_tag(0, 0)
-_CHANNELS = 4  # Of each buffer: the rest of its meeting; and normal mode, low-latency mode and resets on `collective`.
+_FIRST_CONTACT = make_tag(0, 0)  # The tag of the first exchange, in which the ranks agree on the buffer's number.
+# The channels of tags that each buffer gets. The first is for the rest of its bootstrap. The collective backend uses
+# the others for normal mode, low-latency mode and resets.
+_CHANNELS = 4
 
 _number_lock = threading.Lock()
 _last_number = 0
 
 
 def _next_number(at_least: int = 0) -> int:
-    """A number that none of this process's buffers has had."""
+    """Returns a buffer number that this process has not used before."""
     global _last_number
     with _number_lock:
         _last_number = max(_last_number + 1, at_least)
@@ -37,24 +39,25 @@ def _next_number(at_least: int = 0) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Member:
-    """What a rank says about itself."""
+    """What a rank tells the others about itself in the first exchange."""
 
-    agreed: dict[str, Any]  # Must be equal on all ranks.
+    agreed: dict[str, Any]  # Settings that must be equal on all ranks, by name.
     host: str
     process: int
-    job_rank: int  # In the default process group, by which users know it.
-    gpu: str | None  # The UUID: ordinals mean nothing outside the process.
-    number: int  # For the buffer; the highest is taken.
-    token: str  # Of the process, and unlike its id never used again.
+    job_rank: int  # The rank in the default process group, by which users know it.
+    gpu: str | None  # The GPU's UUID, because a device index means nothing in another process.
+    number: int  # The number that this rank proposes for the buffer. The highest proposal is used.
+    token: str  # A random id of the process. Unlike a process id, it is never used again.
 
 
 @functools.cache
-def _token(process: int) -> str:
+def _process_uuid(process: int) -> str:
+    """The cache is keyed by process id, so that a forked child gets a UUID of its own."""
     return uuid.uuid4().hex
 
 
 def _host_identity() -> str:
-    # The name alone can repeat across machines, as in containers made from one image.
+    # Add the boot id, because a host name can repeat across machines, as in containers made from one image.
     return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
 
 
@@ -65,6 +68,8 @@ def _current_gpu() -> str | None:
 
 
 class StepError(DeepEPError):
+    """A step of `Bootstrap.run_on_all` failed. All ranks raise this, naming the first rank on which it failed."""
+
     def __init__(self, rank: int, problem: str) -> None:
         super().__init__(rank, problem)
         self.rank, self.problem = rank, problem
@@ -74,15 +79,17 @@ class StepError(DeepEPError):
 
 
 class Bootstrap:
+    """The ranks that are constructing one buffer. Making it exchanges their `Member`s, and checks that they agree."""
+
     def __init__(self, p2p: PointToPoint, agreed: dict[str, Any], use_gpu: bool) -> None:
         gpu = _current_gpu() if use_gpu else None
         job_rank = dist.get_rank() if dist.is_initialized() else p2p.rank
         host = _host_identity() if gpu else socket.gethostname()
-        ours = Member(agreed, host, os.getpid(), job_rank, gpu, _next_number(), _token(os.getpid()))
+        ours = Member(agreed, host, os.getpid(), job_rank, gpu, _next_number(), _process_uuid(os.getpid()))
         self.p2p = p2p
         self.members = [Member(**fields) for fields in p2p.gather(_OPERATION, _FIRST_CONTACT, vars(ours))]
         self.hosts = len({member.host for member in self.members})
-        self.sharers = sum(member.gpu == gpu for member in self.members)  # The ranks on our GPU.
+        self.sharers = sum(member.gpu == gpu for member in self.members)  # The ranks that run on this rank's GPU.
         self.job_rank, self.number = job_rank, max(member.number for member in self.members)
         self.group_id = hashlib.sha256("".join(member.token for member in self.members).encode()).hexdigest()[:16]
         _next_number(at_least=self.number)
@@ -96,7 +103,7 @@ class Bootstrap:
                     raise MismatchError(f"ranks disagree on {name}: it is {first} on rank 0 and {other} on rank {rank}")
 
     def run_on_all(self, step: Callable[[], Any]) -> list[Any]:
-        """Runs `step` on every rank, and returns all results."""
+        """Runs `step` here while the peers run theirs, and returns all results, which must be small JSON values."""
         cause = None
         try:
             outcome = {"value": step()}

@@ -1,4 +1,4 @@
-"""Opens the `cuda` backend, on windows that the ranks of one node map into each other."""
+"""Opens the `cuda` backend: each rank of one node allocates a window, and maps its peers' through CUDA IPC."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from deep_ep.errors import DeepEPError
 
 
 class NoPeerAccessError(DeepEPError):
+    """Some rank could not map a peer's window, so another backend must be used."""
+
     pass
 
 
 def has_peer_atomics(device: torch.device, bootstrap: Bootstrap) -> bool:
-    """Nothing is known of a GPU that this process cannot see, so it counts as having none."""
+    """Whether this GPU can make atomic updates on all ranks' GPUs. One that this process cannot see counts as no."""
     ordinals = {str(torch.cuda.get_device_properties(gpu).uuid): gpu for gpu in range(torch.cuda.device_count())}
     return all(
         member.gpu in ordinals and loader.core().has_atomics_on(device.index, ordinals[member.gpu])

@@ -1,4 +1,4 @@
-"""Construction: ranks find out where each other are, check that they agree, and choose a backend together."""
+"""Works out which ranks share a node, checks that their settings agree, and chooses a backend for them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from deep_ep.version import __version__
 
 
 def find_nodes(hosts: Sequence[str], ranks_per_node: int | None) -> list[int]:
-    """Each rank's node. Nodes are numbered in the order of their first ranks."""
+    """Returns each rank's node, numbering nodes in the order of their first ranks.
+
+    A node is a host or, given `ranks_per_node`, that many of a host's ranks.
+    """
     seen: collections.Counter[str] = collections.Counter()
     nodes = []
     for host in hosts:
@@ -28,6 +31,7 @@ def find_nodes(hosts: Sequence[str], ranks_per_node: int | None) -> list[int]:
 
 
 def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootstrap:
+    """Makes first contact with the other ranks, and raises if their settings differ from this rank's."""
     agreed = {
         "the deep_ep version": __version__,
         "backend": requested,
@@ -40,6 +44,7 @@ def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootst
 
 
 def open_backend(bootstrap: Bootstrap, requested: str, options: Options) -> Backend:
+    """Opens the requested backend, or for "auto" the fastest that fits the group. All ranks choose the same one."""
     p2p, ranks_per_node = bootstrap.p2p, settings.ranks_per_node()
     node_of = find_nodes([member.host for member in bootstrap.members], ranks_per_node)
     without_gpu = [rank for rank, member in enumerate(bootstrap.members) if member.gpu is None]

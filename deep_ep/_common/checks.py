@@ -1,4 +1,4 @@
-"""Argument checks. Each names the argument, its value and what is allowed, and runs before anything is sent."""
+"""Argument checks, which run before anything is sent. Each error names the argument, its value and what is allowed."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def tensor(
     dtypes: Sequence[torch.dtype] | None = None,
     device: torch.device | None = None,
 ) -> torch.Tensor:
-    """A string in `shape` names a size that may be anything."""
+    """Returns `value` if it is a dense tensor as described. A string in `shape` names a size that may be anything."""
     if not isinstance(value, torch.Tensor):
         found = "None" if value is None else f"a {type(value).__name__}"
         raise TypeError(f"{name} is {found}; it must be a tensor of shape {_show(shape)}")
@@ -98,6 +98,6 @@ def expert_count(name: str, value: object, ranks: int) -> int:
 
 
 def optional_target(name: str, value: object, length: int, dtype: torch.dtype, device: torch.device) -> None:
-    """A vector that the call writes to, so that a copy would not do."""
+    """Checks an optional vector that the call writes to. It must be contiguous, as a copy would lose the writes."""
     if value is not None and not (vector := tensor(name, value, (length,), (dtype,), device)).is_contiguous():
         raise ValueError(f"{name} has strides {vector.stride()}; it must be contiguous")

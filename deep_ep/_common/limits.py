@@ -4,18 +4,19 @@ MAX_HIDDEN = 65536
 MAX_TOPK = 32
 MAX_LOCAL_EXPERTS = 1024
 MAX_SCALE_COLUMNS = 2048
-MAX_ROWS = 2_000_000_000  # Tokens x ranks. Row numbers are int32, with room to round up.
-MAX_CAPACITY = 65536  # Tokens on one rank in low-latency mode.
-MAX_ALIGNMENT = 65536  # Of an expert's rows, in ElasticBuffer.
+MAX_ROWS = 2_000_000_000  # Bounds tokens x ranks. Row numbers are int32, and this leaves room to round them up.
+MAX_CAPACITY = 65536  # The most tokens on one rank in low-latency mode.
+MAX_ALIGNMENT = 65536  # The largest `expert_alignment` in ElasticBuffer.
 MAX_BUFFER_BYTES = 2**40
-ROW_ALIGNMENT = 16  # Bytes.
+ROW_ALIGNMENT = 16  # The size and the address of a row are multiples of this many bytes.
 
+# These repeat constants of the kernels, so that sizes can be checked without a native module.
 _LINE_BYTES = 128
 _STATE_BYTES = 8192
 _PHASES = 3
 _STAGED_SEGMENTS = 32
 _MAX_CHUNK_BYTES = 16 << 10
-_MAX_ROUTING_BYTES = MAX_TOPK * (8 + 4)
+_MAX_ROUTING_BYTES = MAX_TOPK * (8 + 4)  # An int64 index and an fp32 weight for each top-k column.
 
 
 def round_up(value: int, unit: int) -> int:
@@ -23,12 +24,15 @@ def round_up(value: int, unit: int) -> int:
 
 
 def min_nvl_bytes(row_bytes: int, scale_columns: int, ranks: int) -> int:
-    """The smallest buffer that carries such rows there and back: one piece of a row, with its fields, per rank."""
+    """The smallest buffer that can dispatch and combine such rows.
+
+    For each rank, it must hold one chunk of a row together with the token's indices, weights and scales.
+    """
     return ranks * round_up(min(row_bytes, _MAX_CHUNK_BYTES) + _MAX_ROUTING_BYTES + 4 * scale_columns, _LINE_BYTES)
 
 
 def min_rdma_bytes(capacity: int, hidden: int, ranks: int, experts: int, across_nodes: bool) -> int:
-    """The low-latency region, as csrc/layout/region.hpp lays it out, for any top-k."""
+    """The smallest low-latency region for these sizes and any top-k, as csrc/layout/region.hpp lays it out."""
     counts, records, row = 4 * (experts // ranks + 1), 8 * capacity * MAX_TOPK, 2 * hidden
     headers, messages = ranks * (round_up(counts, _LINE_BYTES) + records), capacity * round_up(row, _LINE_BYTES)
     dispatch, combine = headers + ranks * messages, capacity * MAX_TOPK * row

@@ -11,7 +11,7 @@ MAX_TIMEOUT = 1e7
 
 
 def _choose(keyword: str, argument: object, variable: str, default: object) -> tuple[str, object]:
-    """Where the setting comes from, and its value. An empty variable counts as unset."""
+    """Returns the name of the keyword or variable that decides a setting, and its value. An empty variable is unset."""
     if argument is not None:
         return keyword, argument
     return variable, os.environ.get(variable, "").strip() or default
@@ -30,6 +30,7 @@ def timeout(argument: float | None) -> float:
 
 
 def seconds(source: str, value: object) -> float:
+    """Checks a time-out. `source` names the keyword or variable that it came from."""
     message = f"{source} is {value!r}; it must be a number of seconds, above 0 and at most {MAX_TIMEOUT:.0f}"
     try:
         number = float(str(value))
@@ -41,6 +42,7 @@ def seconds(source: str, value: object) -> float:
 
 
 def trace_folder() -> Path | None:
+    """The folder that `DEEP_EP_TRACE` names, or None if tracing is off."""
     source, value = _choose("", None, "DEEP_EP_TRACE", "off")
     if str(value).lower() in ("1", "true", "on", "yes"):
         raise ValueError(f"{source} is {value!r}; it must name a folder, such as ./traces")
@@ -48,7 +50,7 @@ def trace_folder() -> Path | None:
 
 
 def ranks_per_node() -> int | None:
-    """The size of virtual nodes, if a host is to be split into them."""
+    """The value of `DEEP_EP_RANKS_PER_NODE`, which splits each host into virtual nodes of that size, or None."""
     source, value = _choose("", None, "DEEP_EP_RANKS_PER_NODE", None)
     if value is None:
         return None

@@ -1,4 +1,4 @@
-"""What ranks compare at the start of every call, so that different calls give an error and never wrong data."""
+"""The signature that ranks compare at the start of every call, so that unlike calls give an error, never wrong data."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Operation(enum.IntEnum):
     LOW_LATENCY_DISPATCH = 4
     LOW_LATENCY_COMBINE = 5
     CLEAN_LOW_LATENCY_BUFFER = 6
-    # Of ElasticBuffer:
+    # Only ElasticBuffer makes the calls below.
     COMPACT_DISPATCH = 7
     EXPANDED_DISPATCH = 8
     CACHED_EXPANDED_DISPATCH = 9
@@ -34,6 +34,7 @@ class Operation(enum.IntEnum):
 
 @functools.cache
 def dtype_code(dtype: torch.dtype) -> int:
+    """A 31-bit number for a dtype. It is a hash of the name, so it is the same in every process."""
     return zlib.crc32(str(dtype).encode()) >> 1
 
 
@@ -43,7 +44,7 @@ def _dtype_name(code: int) -> str:
 
 
 class Signature(NamedTuple):
-    """Ten 32-bit words; 0 stands for an absent tensor."""
+    """A call's operation, sizes and types, as ten 32-bit words. A field is 0 if the call has no such value."""
 
     operation: int
     hidden: int = 0
@@ -54,13 +55,14 @@ class Signature(NamedTuple):
     scale_columns: int = 0
     scale_dtype: int = 0
     capacity: int = 0
-    cast: int = 0  # In ElasticBuffer, which casts nothing: whether there are weights.
+    cast: int = 0  # A `Cast`. ElasticBuffer casts nothing, and uses this field to say whether there are weights.
 
     @property
     def name(self) -> str:
         return str(Operation(self.operation))
 
 
+# What error messages call the fields whose names differ from those of the caller's arguments.
 _LOW_LATENCY_NAMES = {"capacity": "num_max_dispatch_tokens_per_rank", "cast": "(use_fp8, round_scale, use_ue8m0)"}
 _ELASTIC_NAMES = {
     "capacity": "num_max_tokens_per_rank (pass the maximum over all ranks)",
@@ -69,6 +71,7 @@ _ELASTIC_NAMES = {
 
 
 def _difference(operation: str, field: str, values: dict[int, int]) -> str:
+    """Describes how one field differs, given its value on each rank."""
     low_latency = "low_latency" in operation
 
     def show(value: int) -> object:
@@ -81,7 +84,7 @@ def _difference(operation: str, field: str, values: dict[int, int]) -> str:
 
 
 def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -> MismatchError:
-    """The error for two ranks whose hellos differ. If their signatures are equal, it was their routes."""
+    """Returns the error for two ranks whose call headers differ. If the signatures are equal, the routes differed."""
     a, b = Signature(*ours), Signature(*theirs)
     if a.operation != b.operation:
         return MismatchError(f"rank {rank} called {a.name} while rank {peer} called {b.name}")

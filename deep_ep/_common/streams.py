@@ -8,6 +8,7 @@ import torch
 
 from deep_ep._common import torch_private
 
+# `await_stream` polls without a pause for the first of these times, and then sleeps for the second between polls.
 _SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.0005
 
 

@@ -31,7 +31,11 @@ class HeldRoute(NamedTuple):
 
 
 def check_room(name: str, size: int, payload: Payload, parts: int, hint: str) -> None:
-    """Whether a buffer of `size` bytes can carry such rows there and back, `parts` of them for one token."""
+    """Raises unless a buffer of `size` bytes can dispatch and combine such rows.
+
+    A combine may bring up to `parts` rows for one token. The error calls the size `name`, and recommends the function
+    `hint`.
+    """
     rows, scales = payload.rows, payload.scales
     needed = limits.min_nvl_bytes(rows.size(1) * rows.element_size(), 0 if scales is None else scales.size(1), parts)
     if size < needed:
@@ -46,10 +50,12 @@ def check_same_tokens(rows: torch.Tensor, route: Route) -> None:
 
 
 def rows_of(payload: Payload) -> Rows:
+    """Returns the rows in the form that callers use: a tensor, or a pair of values and scales."""
     return payload.rows if payload.scales is None else (payload.rows, payload.scales)
 
 
 def rows_payload(x: object) -> Payload:
+    """Checks a dispatch's `x`, which is a tensor or a pair of values and scales, and returns it as a payload."""
     has_scales = isinstance(x, tuple | list)
     if isinstance(x, tuple | list) and len(x) != 2:
         raise ValueError(f"x has {len(x)} items; it must be a tensor, or a pair of FP8 values and their scales")
@@ -125,7 +131,7 @@ def signature(operation: Operation, payload: Payload, experts: int = 0) -> Signa
 
 
 def aligned_rows(rows: torch.Tensor) -> torch.Tensor:
-    """`rows` itself if each row is dense and aligned, as in a slice of a wider matrix; otherwise a copy."""
+    """Returns `rows` itself if each row is dense and aligned, as in a slice of a wider matrix, or else a copy."""
     misalignment = (rows.data_ptr() | rows.stride(0) * rows.element_size()) % limits.ROW_ALIGNMENT
     if rows.stride(1) == 1 and not misalignment:
         return rows
@@ -133,6 +139,7 @@ def aligned_rows(rows: torch.Tensor) -> torch.Tensor:
 
 
 def aligned_payload(payload: Payload) -> Payload:
+    """Returns the payload with the strides that backends need, copying only the tensors that lack them."""
     rows, indices, weights, scales = payload
     return Payload(
         aligned_rows(rows),

@@ -142,6 +142,7 @@ class ElasticCalls:
             backend.normal.route(Call(Signature(Operation.BARRIER), 1), layout, None, capacity=1)
 
     def _grouping(self, rows: torch.Tensor, routing: Routing, experts: int, expand: bool) -> Grouping:
+        """Checks the routing arguments, and returns the grouping to ask the backend for."""
         ranks, totals = self._endpoint.ranks, routing.cumulative_local_expert_recv_stats
         indices = checks.topk_idx(routing.topk_idx, len(rows), rows.device)
         most = checks.integer("num_max_tokens_per_rank", routing.num_max_tokens_per_rank, 0, limits.MAX_ROWS // ranks)
@@ -175,12 +176,14 @@ class ElasticCalls:
         return payload
 
     def _check_room(self, payload: Payload, grouping: Grouping) -> None:
+        # A combine brings a token one row from each rank or, if it is expanded, one for each top-k column.
         parts = max(self._endpoint.ranks, grouping.indices.size(1) if grouping.expanded else 0)
         size = self._endpoint.options.num_nvl_bytes
         arguments.check_room("num_bytes", size, payload, parts, "ElasticBuffer.get_buffer_size_hint")
 
     @contextlib.contextmanager
     def _scope(self, device: torch.device, scheduling: Scheduling) -> Iterator[CallScope]:
+        """Opens the call scope, and has the call's stream also wait for `previous_event_before_epilogue`."""
         second_event = event_in(scheduling.previous_event_before_epilogue)
         with self._endpoint.scheduler.scope(device, scheduling.previous_event, scheduling.asynchronous) as scope:
             if second_event is not None:
@@ -198,6 +201,7 @@ def expanded_rows(route: Route) -> int:
 
 
 def _most_expanded_rows(grouping: Grouping, ranks: int, local_experts: int) -> int:
+    """The worst case: every token of every rank names as many local experts as it can, and all experts need padding."""
     rows = ranks * grouping.tokens_per_rank * min(grouping.indices.size(1), local_experts)
     return limits.round_up(rows + (grouping.alignment - 1) * local_experts, grouping.alignment)
 

@@ -127,6 +127,7 @@ class LowLatencyCalls:
         return out, event, hook
 
     def combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
+        """Returns the input tensor of a combine with `zero_copy`. It is made on first use for each shape, and kept."""
         origin = self._planner().origin(handle)
         key = spec, device = origin.combine_input, origin.shape.device
         with self._scheduler.lock, torch.inference_mode(False):
@@ -172,16 +173,19 @@ class LowLatencyCalls:
             self._scheduler.continue_on(current_stream(device.index))
 
     def _ordered_backend(self) -> LowLatencyMode:
+        """Returns the backend's low-latency mode, after ordering the current stream behind the last call."""
         self._order_after_last_call(self._endpoint.backend.device)
         return self._endpoint.backend.low_latency
 
     def _require_masks(self) -> None:
+        """Raises unless the buffer allows masks, and has a region large enough for the smallest call."""
         if not self._endpoint.options.enable_shrink:
             raise ValueError("enable_shrink is False; make the buffer with enable_shrink=True to use masks")
         self._planner().check_room(1, 8, self._endpoint.ranks)
 
 
 def _dense(rows: torch.Tensor) -> torch.Tensor:
+    """Returns `rows` itself if it is contiguous and aligned, or else a copy that is."""
     if rows.is_contiguous() and rows.data_ptr() % limits.ROW_ALIGNMENT == 0:
         return rows
     return rows.detach().clone(memory_format=torch.contiguous_format)

@@ -1,6 +1,6 @@
-"""Checks the arguments of low-latency calls, and has the backend plan for them.
+"""Checks the arguments of low-latency calls, and asks the backend for their plans.
 
-A decoding step makes hundreds of calls with the same few shapes, so this is done once for each.
+A decoding step makes hundreds of calls with the same few shapes, so this is done once for each shape, and cached.
 """
 
 from __future__ import annotations
@@ -25,18 +25,21 @@ _TYPES = (torch.bfloat16, torch.float16)
 
 @dataclass(eq=False)
 class Origin:
-    """The dispatch that a handle comes from."""
+    """The buffer and the shape of the dispatch that a handle comes from. It is part of the key of a combine's plan."""
 
     buffer_id: object
     shape: Shape
 
     @functools.cached_property
     def combine_input(self) -> TensorSpec:
+        """Describes the `x` that a combine of this dispatch takes."""
         shape = self.shape
         return TensorSpec.contiguous(shape.dtype, shape.local_experts, shape.rows, shape.hidden)
 
 
 class DispatchPlan(NamedTuple):
+    """What every dispatch of one shape needs. `gpu` is the device's index, or None for the CPU."""
+
     start: StartDispatch
     launch: Launch
     gpu: int | None
@@ -44,6 +47,8 @@ class DispatchPlan(NamedTuple):
 
 
 class CombinePlan(NamedTuple):
+    """What every combine of one shape needs. `out` describes the result, in the form that `allocate` takes."""
+
     start: StartCombine
     launch: Launch
     gpu: int | None
@@ -52,6 +57,7 @@ class CombinePlan(NamedTuple):
 
 
 def size_hint(capacity: object, hidden: object, ranks: object, experts: object, across_nodes: bool = True) -> int:
+    """Checks the sizes, and returns the `num_rdma_bytes` that they need. The default suffices on every backend."""
     num_ranks = checks.integer("num_ranks", ranks, 1)
     num_experts = checks.expert_count("num_experts", experts, num_ranks)
     most_tokens = min(limits.MAX_CAPACITY, limits.MAX_ROWS // num_experts)
@@ -66,6 +72,8 @@ def size_hint(capacity: object, hidden: object, ranks: object, experts: object, 
 
 @dataclass
 class Planner:
+    """Makes the plans of one buffer."""
+
     backend: Backend
     buffer_id: object
     ranks: int
@@ -85,9 +93,9 @@ class Planner:
         self.backend.accept("x", device)
         indices = checks.topk_idx(topk_idx, tokens, device)
         checks.hidden_size("x", hidden, rows.element_size())
-        if cast and hidden % (unit := cast.channels_per_scale_word):
+        if cast and hidden % (multiple := cast.channels_per_scale_word):
             flag = "use_ue8m0" if cast is Cast.FP8_UE8M0 else "use_fp8"
-            raise ValueError(f"x has hidden size {hidden}; with {flag}=True it must be a multiple of {unit}")
+            raise ValueError(f"x has hidden size {hidden}; with {flag}=True it must be a multiple of {multiple}")
         self.check_room(capacity, hidden, experts)
         if tokens > capacity:
             raise ValueError(f"x has {tokens} tokens, but num_max_dispatch_tokens_per_rank is {capacity}")
@@ -96,10 +104,11 @@ class Planner:
         shape = Shape(
             self.ranks, int(capacity), hidden, int(experts), topk, rows.dtype, cast, tokens, indices.dtype, device
         )
-        steps = self._in_ranges("low_latency_dispatch", *self.backend.low_latency.plan_dispatch(shape))
+        steps = self._with_trace_ranges("low_latency_dispatch", *self.backend.low_latency.plan_dispatch(shape))
         return DispatchPlan(*steps, _gpu(device), Origin(self.buffer_id, shape))
 
     def origin(self, handle: Any) -> Origin:
+        """Returns the origin of a handle, after checking that a dispatch on this buffer returned it."""
         try:
             origin: Origin = handle[0]._deep_ep[0]
         except (AttributeError, LookupError, TypeError):
@@ -120,10 +129,11 @@ class Planner:
         result = TensorSpec.contiguous(shape.dtype, shape.tokens, shape.hidden)
         if out is not None:
             checks.tensor("out", out, result.size, (result.dtype,), device)
-        steps = self._in_ranges("low_latency_combine", *self.backend.low_latency.plan_combine(shape))
+        steps = self._with_trace_ranges("low_latency_combine", *self.backend.low_latency.plan_combine(shape))
         return CombinePlan(*steps, _gpu(device), device, (result,))
 
-    def _in_ranges(self, name: str, start: Start, launch: Launch) -> tuple[Start, Launch]:
+    def _with_trace_ranges(self, name: str, start: Start, launch: Launch) -> tuple[Start, Launch]:
+        """While tracing is on, wraps both functions of a plan in NVTX ranges."""
         if (writer := self.backend.writer) is None:
             return start, launch
         return Range(writer, f"{name} setup").around(start), Range(writer, name).around(launch)

@@ -1,6 +1,6 @@
-"""The weights of `ElasticBuffer.combine`: each column comes back from the rank that has its expert.
+"""Prepares the weights of `ElasticBuffer.combine`, in which each top-k column comes back from its expert's rank.
 
-Backends add up what the ranks give them. So every rank gives its own columns, and zeros for the others.
+Backends add up the weights from all ranks. So every rank sends the columns of its own experts, and zeros for the rest.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ from deep_ep._common import checks
 
 
 def check(topk_weights: object, rows: torch.Tensor, groups: ExpertGroups) -> torch.Tensor:
+    """Checks that the weights are shaped as the dispatch returned them: one for each row if expanded, else top-k."""
     shape = (len(rows),) if groups.grouping.expanded else groups.local.shape
     return checks.tensor("topk_weights", topk_weights, shape, (torch.float32,), rows.device)
 
 
 def own_columns(weights: torch.Tensor, groups: ExpertGroups) -> torch.Tensor:
-    """`[received tokens, top-k]`."""
+    """Returns `[received tokens, top-k]`, with the weights of this rank's experts and zeros in the other columns."""
     weights, own = weights.detach(), groups.local
     if groups.grouping.expanded:
         named = groups.metadata[:, 2:]

@@ -85,6 +85,7 @@ class Endpoint:
         self._owner.destroy()
 
     def check(self) -> None:
+        """Waits for this rank's calls, and raises any failure or bad input that they have reported."""
         backend = self.backend
         with backend.range("check"):
             self._owner.await_calls()
@@ -97,12 +98,14 @@ class Endpoint:
         return self.scheduler.comm_stream(device.index).stream if device.type == "cuda" else None
 
     def remember(self, key: object, plan: Plan) -> Plan:
+        """Caches a plan and returns it. A full cache is emptied first, which bounds its size."""
         if len(self.plans) >= _MAX_PLANS:
             self.plans.clear()
         self.plans[key] = plan
         return plan
 
     def trace_to(self, destination: session.Destination | None, wait: bool) -> None:
+        """Starts a new trace file, or stops tracing if given None. With `wait`, earlier calls finish first."""
         with self.scheduler.lock:
             if (backend := self._owner.backend) is None:
                 return

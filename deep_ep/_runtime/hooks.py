@@ -1,4 +1,4 @@
-"""The order of low-latency sends and receives."""
+"""Orders the sends and receives of low-latency calls, and makes the hooks that `return_recv_hook` returns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from deep_ep._runtime.scheduler import Scheduler
 from deep_ep.errors import destroyed
 from deep_ep.events import EventHandle, EventOverlap
 
-# The launch, its first three arguments, and what must stay alive until it has been made.
+# A receive that has not been launched: the launch function, its first three arguments, and the objects to keep alive
+# until then.
 _Pending = tuple[Launch, Any, int, StreamHandle | None, object]
 
 
@@ -38,13 +39,17 @@ class Hook:
 
 
 class OpenCalls:
-    """Two calls can be open at once, and a third completes the oldest. Peers rely on that when they reuse a phase."""
+    """Launches a buffer's low-latency calls. A call is open from its send until its receive.
+
+    At most two calls are open at once: a third first receives the oldest. Peers rely on that when they reuse a phase of
+    the region.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._calls = 0
-        self._older: Hook | None = None
-        self._newer: Hook | None = None
+        self._older: Hook | None = None  # The hook of the call before the last, if it had one.
+        self._newer: Hook | None = None  # The hook of the last call, if it had one.
 
     def run(
         self,
@@ -55,7 +60,11 @@ class OpenCalls:
         async_finish: bool,
         return_hook: bool,
     ) -> tuple[EventOverlap, Callable[[], None] | None]:
-        """Under the scheduler's lock. `keep` is everything that must stay alive until the receive has been launched."""
+        """Sends a call, and either receives it at once or returns a hook that does. Also returns the call's event.
+
+        The caller must hold the scheduler's lock. `keep` is everything that must stay alive until the receive has been
+        launched.
+        """
         scheduler, older = self._scheduler, self._older
         if async_finish and return_hook:
             raise ValueError("async_finish and return_recv_hook are both True; at most one may be")
@@ -75,5 +84,5 @@ class OpenCalls:
             return EventOverlap(), self._newer
         if not async_finish:
             return EventOverlap(), None
-        # Holding the tensors, and not registering them with the allocator, keeps this fit for CUDA graphs.
+        # The event keeps the tensors alive. Unlike `record_stream`, that also suits CUDA graphs.
         return EventOverlap(EventHandle.recorded_on(stream), keep), None

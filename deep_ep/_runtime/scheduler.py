@@ -1,4 +1,8 @@
-"""Which stream a call runs on. Backends are told, or find it current."""
+"""Chooses the stream of each call, and orders a buffer's calls across streams.
+
+A normal-mode call runs inside `Scheduler.scope`, which makes its stream current. A low-latency call has no time for
+that, so it uses `continue_on` and passes the stream to the backend.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,12 @@ _HIGH_PRIORITY = -1
 
 
 class CallScope:
-    """One call's use of the buffer."""
+    """What `Scheduler.scope` and the call in its body tell each other."""
 
     def __init__(self) -> None:
-        self.tensors: list[Iterable[torch.Tensor | None]] = []  # All that the call reads or returns, in any groups.
-        self.event = EventOverlap()  # Final once the turn has ended.
+        # The body adds every tensor that the call reads or returns, grouped in any way, for `record_stream`.
+        self.tensors: list[Iterable[torch.Tensor | None]] = []
+        self.event = EventOverlap()  # The event to return to the caller. It is filled in when the scope ends.
 
 
 def _captures(stream: torch.cuda.Stream) -> bool:
@@ -31,6 +36,7 @@ def _captures(stream: torch.cuda.Stream) -> bool:
 
 
 def event_in(previous_event: object) -> EventHandle | None:
+    """Returns the event in a `previous_event` argument, which may be an `EventOverlap`, an `EventHandle` or None."""
     event = previous_event.event if isinstance(previous_event, EventOverlap) else previous_event
     if event is not None and not isinstance(event, EventHandle):
         raise TypeError(f"previous_event holds a {type(event).__name__}; it must come from Buffer.capture() or a call")
@@ -42,12 +48,13 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.closed = False
-        self.last: StreamHandle | None = None  # Of the latest launch that `continue_on` has ordered.
+        self.closed = False  # Set once the buffer has been destroyed.
+        self.last: StreamHandle | None = None  # The stream that a `continue_on` method last moved to.
         self._comm_streams: dict[int, StreamHandle] = {}
         self._events: dict[int, torch.cuda.Event] = collections.defaultdict(torch_private.new_event)
 
     def comm_stream(self, gpu: int) -> StreamHandle:
+        """Returns the buffer's high-priority communication stream on this GPU, and creates it on first use."""
         with self.lock:
             if gpu not in self._comm_streams:
                 self._comm_streams[gpu] = handle_of(torch.cuda.Stream(gpu, priority=_HIGH_PRIORITY))
@@ -56,25 +63,26 @@ class Scheduler:
             return self._comm_streams[gpu]
 
     def is_idle(self) -> bool:
-        """Whether memory can be freed now without waiting for one of our kernels."""
+        """Whether all of the buffer's kernels have ended, so that freeing its memory would not wait for them."""
         return all(stream.query() for stream in self._used())
 
     def synchronize(self) -> None:
+        """Blocks the host until the buffer's calls have ended."""
         for stream in self._used():
             await_stream(stream)
-            await_stream(torch.cuda.current_stream(stream.device))  # Where a graph of our calls may be replaying.
+            await_stream(torch.cuda.current_stream(stream.device))  # A captured call may be replaying there.
 
     def continue_on(self, stream: StreamHandle | None) -> None:
-        """Puts the next launch, which will be on `stream`, after the last."""
+        """Orders the next launch, which will be on `stream`, after the last one."""
         if stream is None or stream is self.last:
             return
-        # No event can lead into a graph capture or out of one; whoever replays the graph orders it.
+        # An event cannot order a captured stream with one that is not. Whoever replays the graph must order it.
         if self.last is not None and _captures(self.last.stream) == _captures(stream.stream):
             self._order(self.last, stream)
         self.last = stream
 
     def continue_on_comm_stream(self, caller: StreamHandle) -> StreamHandle:
-        """Likewise, and after what the caller's stream has been given so far."""
+        """Returns the communication stream, ordered after the last launch and after the caller's work so far."""
         comm = self.comm_stream(caller.gpu)
         if self.last is not comm:
             self.continue_on(caller)
@@ -86,17 +94,18 @@ class Scheduler:
         return [handle.stream for handle in (*self._comm_streams.values(), self.last) if handle is not None]
 
     def _order(self, first: StreamHandle, then: StreamHandle) -> None:
-        """`then.wait_stream(first)`, without making a new event each time."""
+        """Does `then.wait_stream(first)`, without making a new event each time."""
         event = self._events[first.gpu]
         event.record(first.stream)
         event.wait(then.stream)
 
     @contextlib.contextmanager
     def scope(self, device: torch.device, previous_event: object, async_finish: bool) -> Iterator[CallScope]:
-        """Makes the call's stream current for the body.
+        """Holds the lock and makes the call's stream current for the body, which runs one normal-mode call.
 
-        The body allocates on the stream on which it launches. So its kernels can neither overtake the last user of
-        that memory, nor the fill that `torch.empty` makes in deterministic mode.
+        The call runs on the communication stream if it has a `previous_event` or is asynchronous, and otherwise on the
+        caller's. The body allocates on the stream on which it launches. So its kernels can overtake neither the last
+        user of that memory, nor the fill that `torch.empty` makes in deterministic mode.
         """
         after = event_in(previous_event)
         scope = CallScope()
@@ -108,7 +117,8 @@ class Scheduler:
 
             # If nothing is to overlap, stay on the caller's stream, where freed memory can be reused at once.
             caller, stays = current_stream(device.index), after is None and not async_finish
-            if stays and not self._comm_streams:  # Until someone needs one, that takes no events.
+            # While there is no communication stream, nothing needs ordering with it.
+            if stays and not self._comm_streams:
                 self.continue_on(caller)
                 yield scope
                 return

@@ -72,12 +72,12 @@ class Buffer:
             low_latency_mode: Allows the low-latency calls. The normal ones work either way.
             allow_nvlink_for_low_latency_mode: If False, a group that spans nodes sends all low-latency traffic through
                 NVSHMEM, even within a node.
-            explicitly_destroy: Says that `destroy` will be called; it is then a warning to drop the buffer without.
+            explicitly_destroy: Says that `destroy` will be called; dropping the buffer without it then warns.
             enable_shrink: Allows masks, and has low-latency calls mask a rank that times out instead of failing.
             backend: "cuda", "nvshmem" or "collective". By default `DEEP_EP_BACKEND`, or else the fastest that works.
             timeout: Seconds that any wait for a peer may last. By default `DEEP_EP_TIMEOUT`, or else 300.
 
-        The other arguments are accepted for DeepEP's sake, and have no effect.
+        The other arguments are accepted for compatibility with DeepEP, and have no effect.
         """
         if group is None and comm is not None:
             raise TypeError(
@@ -161,7 +161,8 @@ class Buffer:
         """Works out where this rank's tokens go. No other rank takes part.
 
         Args:
-            topk_idx: int64 or int32 `[tokens, top-k]`; -1 is no expert. Ranks hold equal runs of experts, in order.
+            topk_idx: int64 or int32 `[tokens, top-k]`; -1 is no expert. Each rank holds an equal, consecutive range of
+                the experts.
 
         Returns:
             Tokens per rank (int32 `[ranks]`); tokens per node (int32 `[nodes]`), or None unless the nvshmem backend
@@ -234,7 +235,7 @@ class Buffer:
         """Returns each row to the token that it came from, and adds up each token's rows without weighting them.
 
         The sum is taken in fp32, biases first and then ranks in ascending order, and is rounded once. Across
-        nodes, each node's share of it is taken and rounded first.
+        nodes, the rows of each node are added up and rounded first.
 
         Args:
             x: bf16, fp16 or fp32 `[rows, hidden]`, with a row for each that the handle's dispatch returned.
@@ -286,18 +287,18 @@ class Buffer:
             x: bf16 or fp16 `[tokens, hidden]`.
             topk_idx: int64 or int32 `[tokens, top-k]`; -1 is no expert.
             num_max_dispatch_tokens_per_rank: The capacity. It must be the same on all ranks, but may vary by call.
-            cumulative_local_expert_recv_stats: int32 `[local experts]`, to add the counts to.
-            dispatch_wait_recv_cost_stats: int64 `[ranks]`, to add the wait for each rank to: SM clock cycles, or on
-                the collective backend nanoseconds.
+            cumulative_local_expert_recv_stats: int32 `[local experts]`. The call adds each expert's count to it.
+            dispatch_wait_recv_cost_stats: int64 `[ranks]`. The call adds to it how long it waited for each rank, in SM
+                clock cycles, or in nanoseconds on the collective backend.
             use_fp8: Casts to e4m3, with an fp32 scale for every 128 channels.
             round_scale: Rounds the scales up to powers of two.
             use_ue8m0: With `round_scale`, packs the biased exponents of four scales into each int32.
 
         Returns:
-            `[local experts, ranks x capacity, hidden]`, with FP8 paired with its scales, in which rows are adjacent;
-            each expert's number of rows (int32), past which the contents are undefined; the handle; the event; the
-            hook or None. `handle[0]` has each row's token index, and `handle[1]` for each expert and source rank its
-            first row << 32 | its count.
+            The rows, `[local experts, ranks x capacity, hidden]`, which with FP8 are paired with scales that are
+            column-major for each expert; each expert's number of rows (int32), past which the contents are undefined;
+            the handle; the event; the hook or None. `handle[0]` has each row's token index. `handle[1]` has, for each
+            expert and source rank, the first row << 32 | the count.
         """
         return self._low_latency.dispatch(
             x,
@@ -355,7 +356,7 @@ class Buffer:
         )
 
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
-        """Where the experts are to write their rows for a combine with `zero_copy`.
+        """Returns the tensor into which the experts write their rows for a combine with `zero_copy`.
 
         This is an ordinary tensor, made on first use for each shape and kept. It saves nothing here, since every
         combine sends straight from its `x`.
@@ -366,7 +367,7 @@ class Buffer:
         """Resets low-latency mode, on all unmasked ranks together.
 
         It is needed only after the region has been used as scratch, after a failure, and for a rank to rejoin. Calls
-        that are still open come to nothing. The sizes are only checked.
+        that are still open return no data. The sizes are only checked.
         """
         self._low_latency.clean(num_max_dispatch_tokens_per_rank, hidden, num_experts)
 

@@ -15,7 +15,8 @@ from deep_ep.config import Config
 from deep_ep.elastic.handle import EPHandle, route_in
 from deep_ep.events import EventHandle, EventOverlap
 
-# 16 SMs move several times the bytes that NVLink can carry. 32 are faster only where GPU memory is the limit.
+# The SMs of a call with `num_sms=0`, with and without `prefer_overlap_with_compute`. 16 SMs move several times the
+# bytes that NVLink can carry, so 32 are faster only where GPU memory is the limit.
 _SMS_BESIDE_COMPUTE, _SMS_ALONE = 16, 32
 
 
@@ -65,8 +66,8 @@ class ElasticBuffer:
             num_bytes: The memory that rows stream through. By default `get_buffer_size_hint`.
             num_max_tokens_per_rank: The default of `dispatch`'s argument.
             prefer_overlap_with_compute: Has calls with `num_sms=0` take fewer SMs.
-            num_cpu_timeout_secs, num_gpu_timeout_secs: There is one time-out: `timeout`, or else the shorter of those
-                of these two that are given.
+            num_cpu_timeout_secs, num_gpu_timeout_secs: The buffer has only one time-out. If `timeout` is not given, it
+                is the shortest value passed for these two.
             explicitly_destroy, backend, timeout: As for `Buffer`.
 
         The other arguments are kept as attributes, and have no effect. The order of rows is always deterministic.
@@ -123,9 +124,10 @@ class ElasticBuffer:
 
         Args:
             x: `[tokens, hidden]` of any dtype, or a pair of one-byte values and their fp32 or int32 scales.
-            topk_idx: int64 or int32 `[tokens, top-k]`; -1 is no expert. Ranks hold equal runs of experts, in order.
+            topk_idx: int64 or int32 `[tokens, top-k]`; -1 is no expert. Each rank holds an equal, consecutive range of
+                the experts.
             topk_weights: fp32 `[tokens, top-k]`, to travel with the tokens.
-            cumulative_local_expert_recv_stats: int32 `[local experts]`, to add the counts to.
+            cumulative_local_expert_recv_stats: int32 `[local experts]`. The call adds each expert's count to it.
             num_max_tokens_per_rank: The same on all ranks, but it may vary by call. By default the constructor's.
             expert_alignment: Rounds up the counts, and the first row of each expert in expanded results.
             handle: From an earlier dispatch, to take the same route again. It replaces `topk_idx` and the sizes.
@@ -183,11 +185,11 @@ class ElasticBuffer:
         """Returns each row to the token that it came from, and adds up each token's rows without weighting them.
 
         The sum is taken in fp32, biases first, then by rank and within it by column, and is rounded once. Across
-        nodes, each node's share of it is taken and rounded first.
+        nodes, the rows of each node are added up and rounded first.
 
         Args:
-            x: bf16, fp16 or fp32 rows, in the layout of the handle's dispatch. Expanded, there may be any number:
-                `handle.recv_src_metadata` says which count.
+            x: bf16, fp16 or fp32 rows, in the layout of the handle's dispatch. If that is expanded, there may be any
+                number of rows, and `handle.recv_src_metadata` says which of them are used.
             topk_weights: fp32, shaped as that dispatch returns them. They are not multiplied in.
             bias: One or two tensors like the result.
 
@@ -202,7 +204,7 @@ class ElasticBuffer:
         return out.rows, out.weights, event
 
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
-        """Holds up the current stream until all ranks have come this far; `with_cpu_sync`, the host too."""
+        """Makes the current stream wait until all ranks have come this far. With `with_cpu_sync` the host waits too."""
         self._calls.barrier()
         if with_cpu_sync:
             self.check()
@@ -255,7 +257,7 @@ class ElasticBuffer:
         return self._num_sms(0)
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
-        """1: NVSHMEM chooses its own queues, and `num_qps` has no effect."""
+        """Always returns 1, because NVSHMEM chooses its own queues and `num_qps` has no effect."""
         return 1
 
     def get_physical_domain_size(self) -> tuple[int, int]:

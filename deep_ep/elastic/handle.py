@@ -13,7 +13,7 @@ from deep_ep._plan.elastic import expanded_rows
 class EPHandle:
     """What `ElasticBuffer.dispatch` returns for `combine`, and for later dispatches along the same route.
 
-    Its tensors are int32 on the device, and valid once the call is.
+    Its tensors are int32 on the device, and are valid once the dispatch has finished.
 
     Attributes:
         psum_num_recv_tokens_per_scaleup_rank: `[ranks]`: the tokens received up to and including each source.
@@ -21,9 +21,10 @@ class EPHandle:
             each expert's first row plus its true count.
         num_unaligned_recv_tokens_per_expert: `[local experts]`: the true counts.
         num_recv_tokens_per_expert_list: The aligned counts; empty without `do_cpu_sync`.
-        recv_src_metadata: `[num_recv_tokens, 2 + top-k]`: source rank x `num_max_tokens_per_rank` + token; source rank
-            x top-k + the first local column; then each column's expanded row, or -1. An expanded combine takes the rows
-            that this names when it runs: for each token no more than it has experts here, in any columns.
+        recv_src_metadata: `[num_recv_tokens, 2 + top-k]`. Column 0 is source rank x `num_max_tokens_per_rank` + token.
+            Column 1 is source rank x top-k + the token's first top-k column with a local expert. The others have the
+            expanded row of each top-k column, or -1. An expanded combine sends the rows that this names when it runs,
+            so the caller may change them. A token may name rows in any columns, but no more than it has local experts.
         num_recv_tokens, num_expanded_tokens: The rows of compact and of expanded results.
     """
 

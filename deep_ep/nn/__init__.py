@@ -1,4 +1,4 @@
-"""Expert parallelism for people without a framework: differentiable, and traceable by `torch.compile`."""
+"""Expert parallelism for use without a framework. It is differentiable, and `torch.compile` can trace it."""
 
 from deep_ep.fp8 import dequantize_fp8, quantize_fp8
 from deep_ep.nn.dispatcher import Dispatched, Dispatcher

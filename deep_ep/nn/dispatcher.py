@@ -1,3 +1,5 @@
+"""`Dispatcher`: differentiable dispatch and combine on an `ElasticBuffer`."""
+
 from __future__ import annotations
 
 import uuid
@@ -10,20 +12,27 @@ from deep_ep._common import checks, settings
 from deep_ep.elastic import ElasticBuffer
 from deep_ep.nn import operators
 
+# The buffer that all dispatchers of one group and backend use. It is never freed.
 _shared: dict[tuple[dist.ProcessGroup, str], ElasticBuffer] = {}
 
 
 class Dispatched(NamedTuple):
-    """A row for each pair of a token and one of this rank's experts: by expert, then source rank, then token."""
+    """What a dispatch returns: one row for each pair of a received token and one of its experts on this rank.
+
+    The rows are ordered by expert, then by source rank, then by token.
+    """
 
     rows: torch.Tensor  # [rows, hidden]
     weights: torch.Tensor  # fp32 [rows]
     counts: torch.Tensor  # int64 [local experts], on the CPU
-    handle: tuple[torch.Tensor, int]
+    handle: tuple[torch.Tensor, int]  # To be passed to `Dispatcher.combine`.
 
 
 class Dispatcher:
-    """Differentiable dispatch and combine. All ranks make it together, and then make the same calls, backward too."""
+    """Differentiable dispatch and combine.
+
+    All ranks construct it together, and then make the same calls in the same order, in the backward pass too.
+    """
 
     def __init__(
         self,
@@ -35,28 +44,31 @@ class Dispatcher:
     ) -> None:
         """
         Args:
-            num_experts: On all ranks together. Ranks hold equal runs of them, in order.
-            group: By default the whole job. All dispatchers of a group share one buffer, which is kept. To choose its
-                time-out or its lifetime, pass an `ElasticBuffer` here.
+            num_experts: The total over all ranks. Each rank holds an equal, consecutive range of them.
+            group: By default the whole job. All dispatchers of a group share one buffer, which is never freed. To
+                choose the buffer's time-out or its lifetime, pass an `ElasticBuffer` here.
             num_sms, backend: As for `ElasticBuffer`.
         """
         buffer = group if isinstance(group, ElasticBuffer) else _shared_buffer(group, backend)
         self.num_experts = checks.expert_count("num_experts", num_experts, buffer.group_size)
         self.num_local_experts = self.num_experts // buffer.group_size
         self.num_sms = checks.integer("num_sms", num_sms)
+        # Operators take a buffer by its number. That is random, so that a dispatcher unpickled in another process does
+        # not find an unrelated buffer under it.
         self._buffer = next(
             (number for number, known in operators.buffers.items() if known is buffer), uuid.uuid4().int >> 66
         )
         operators.buffers[self._buffer] = buffer
+        # An input that requires a gradient, so that a dispatch enters the autograd graph even if no other input does.
         with torch.inference_mode(False):
             self._anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> Dispatched:
-        """Ranks may have any numbers of tokens, none included.
+        """Sends each token to its experts. Ranks may have different numbers of tokens, including zero.
 
         Args:
             x: bf16, fp16 or fp32 `[tokens, hidden]`.
-            topk_idx: `[tokens, top-k]`; -1 is no expert, and no other may come twice in a token.
+            topk_idx: `[tokens, top-k]`; -1 is no expert. A token may not name the same expert twice.
             topk_weights: `[tokens, top-k]`, of any float type.
         """
         rows, weights, counts, key = operators.dispatch(
@@ -72,7 +84,7 @@ class Dispatcher:
         return Dispatched(rows, weights, counts, (key, x.size(0)))
 
     def combine(self, rows: torch.Tensor, handle: tuple[torch.Tensor, int]) -> torch.Tensor:
-        """The sum of each token's rows, which should have been weighted. Their width may differ from the dispatch's."""
+        """Returns the sum of each token's rows. Weight them first. Their width may differ from the dispatch's."""
         return operators.combine(rows, *handle)
 
 

@@ -1,10 +1,11 @@
 """Expanded dispatch and combine as torch operators. Each is the other's gradient.
 
-An operator can pass only tensors and numbers. So a buffer goes by its number, and a handle by its key: a CPU scalar
-that holds the handle's number, and keeps it for as long as the key's memory lives.
+An operator can take only tensors and numbers. So a buffer is passed as its number in `buffers`, and a handle as a key:
+a CPU scalar that holds the handle's number in `_handles`. The handle is kept for as long as the key's memory lives.
 
-The key is also differentiable, with a gradient of zero. That ties a combine to its dispatch in the autograd graph, so
-that a rank runs both backward even if it received no token, and its experts left no trace in the graph.
+The key is also differentiable, with a gradient of zero. That ties a combine to its dispatch in the autograd graph. So a
+rank runs the backward pass of both, as its peers expect, even if it received no token and its experts added nothing to
+the graph.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ def _buffer(number: int) -> ElasticBuffer:
 
 
 def _open(key: Tensor) -> tuple[ElasticBuffer, EPHandle]:
+    """Returns the buffer and the handle that a key stands for."""
     return _handles[int(key)]
 
 
@@ -40,16 +42,17 @@ def dispatch(
     x: Tensor, indices: Tensor, weights: Tensor, anchor: Tensor, buffer: int, experts: int, local_experts: int, sms: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the rows, their weights, the counts on the CPU, and the key. `anchor` gives the key a gradient."""
-    endpoint = _buffer(buffer)
-    # The host waits for the real number of rows, so a bound that ranks need not agree on first costs nothing.
-    bound = limits.MAX_ROWS // limits.MAX_TOPK // endpoint.group_size
-    rows, _, row_weights, handle, _ = endpoint.dispatch(
+    elastic = _buffer(buffer)
+    # All ranks must pass the same `num_max_tokens_per_rank`, so pass a fixed, very large one. That costs no memory,
+    # because the host waits for the real number of rows.
+    bound = limits.MAX_ROWS // limits.MAX_TOPK // elastic.group_size
+    rows, _, row_weights, handle, _ = elastic.dispatch(
         x, indices, weights, None, experts, bound, num_sms=sms, do_expand=True
     )
     assert isinstance(rows, Tensor) and row_weights is not None
 
     key = torch.tensor(number := next(_numbers), dtype=torch.float64, device="cpu")
-    _handles[number] = endpoint, handle
+    _handles[number] = elastic, handle
     weakref.finalize(key.untyped_storage(), _handles.pop, number)
     return rows, row_weights, torch.tensor(handle.num_recv_tokens_per_expert_list, device="cpu"), key
 
@@ -68,12 +71,12 @@ def _(
 
 @torch.library.custom_op("deep_ep::combine", mutates_args=())
 def combine(rows: Tensor, key: Tensor, tokens: int) -> Tensor:
-    endpoint, handle = _open(key)
+    elastic, handle = _open(key)
     if len(rows) != handle.num_expanded_tokens:
         raise ValueError(
             f"the experts returned {len(rows)} rows; they must return the {handle.num_expanded_tokens} that they got"
         )
-    return endpoint.combine(rows, handle, num_sms=handle.num_sms)[0]
+    return elastic.combine(rows, handle, num_sms=handle.num_sms)[0]
 
 
 @combine.register_fake
@@ -83,8 +86,8 @@ def _(rows: Tensor, key: Tensor, tokens: int) -> Tensor:
 
 @torch.library.custom_op("deep_ep::dispatch_backward", mutates_args=())
 def dispatch_backward(rows: Tensor, weights: Tensor, key: Tensor, tokens: int, topk: int) -> tuple[Tensor, Tensor]:
-    endpoint, handle = _open(key)
-    x, token_weights, _ = endpoint.combine(rows, handle, weights, num_sms=handle.num_sms)
+    elastic, handle = _open(key)
+    x, token_weights, _ = elastic.combine(rows, handle, weights, num_sms=handle.num_sms)
     assert token_weights is not None
     return x, token_weights
 
@@ -96,8 +99,8 @@ def _(rows: Tensor, weights: Tensor, key: Tensor, tokens: int, topk: int) -> tup
 
 @torch.library.custom_op("deep_ep::combine_backward", mutates_args=())
 def combine_backward(x: Tensor, key: Tensor, rows: int) -> Tensor:
-    endpoint, handle = _open(key)
-    result = endpoint.dispatch(x, handle=handle, num_sms=handle.num_sms, do_expand=True)[0]
+    elastic, handle = _open(key)
+    result = elastic.dispatch(x, handle=handle, num_sms=handle.num_sms, do_expand=True)[0]
     assert isinstance(result, Tensor)
     return result
 

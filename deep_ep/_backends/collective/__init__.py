@@ -1,4 +1,7 @@
-"""The `collective` backend: the same results through `torch.distributed`, for CPU or CUDA tensors on any hosts."""
+"""The `collective` backend, which gives the same results as the kernels through `torch.distributed`.
+
+It works for CPU or CUDA tensors, on any hosts.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,8 @@ from deep_ep.tracing.ring import Ring
 
 
 class CollectiveBackend(Backend):
+    """Uses three channels of tags from `channel` on: for normal mode, for low-latency mode, and for its resets."""
+
     name = "collective"
 
     def __init__(self, p2p: PointToPoint, channel: int, node_of: Sequence[int], options: Options) -> None:

@@ -1,4 +1,4 @@
-"""One buffer's calls on the mailbox: each has its own tag, and opens with a handshake."""
+"""The framing of one buffer's normal-mode calls. Each call has its own tag, and opens with a handshake."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from deep_ep import errors
-from deep_ep._backends.collective.trace import UNTRACED, open_entry
+from deep_ep._backends.collective.trace import UNTRACED, start_trace
 from deep_ep._backends.point_to_point import NO_BODY, Message, PointToPoint, TensorsByPeer, make_tag
 from deep_ep._common.signature import Signature, mismatch
 from deep_ep._common.streams import is_capturing
@@ -18,11 +18,11 @@ from deep_ep.tracing.ring import SECOND_SPAN, Ring
 
 
 class CallHeader(NamedTuple):
-    """What a rank tells a peer besides the signature."""
+    """What a rank tells its peers at the start of a call, besides the signature."""
 
-    route: int = 0  # The call that made the route in use; must agree.
-    tokens: int = 0
-    capacity: int = 0
+    route: int = 0  # The number of the call that made the route in use, or 0 for a new route. Ranks must agree on it.
+    tokens: int = 0  # The number of tokens that the sender has.
+    capacity: int = 0  # The rows that the sender's outputs have room for, or 0 if it has not fixed them.
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -31,6 +31,7 @@ def refuse_capture(device: torch.device) -> None:
 
 
 def find_bad_expert(indices: torch.Tensor, experts: int) -> errors.ExpertIdError | None:
+    """Returns the error for the first expert id that is out of range, if there is one."""
     if not indices.numel():
         return None
     low, high = indices.aminmax()
@@ -41,12 +42,14 @@ def find_bad_expert(indices: torch.Tensor, experts: int) -> errors.ExpertIdError
 
 
 class Channel:
+    """Numbers a buffer's normal-mode calls, and carries the transfers of the current one."""
+
     def __init__(self, p2p: PointToPoint, number: int) -> None:
         self.rank, self.size, self.peers = p2p.rank, p2p.size, p2p.peers
         self.calls = 0
-        self.is_open = False
-        self.ring: Ring | None = None
-        self.entry = UNTRACED
+        self.is_open = False  # Whether the current call has begun its handshake.
+        self.ring: Ring | None = None  # Where calls are recorded while tracing is on.
+        self.trace = UNTRACED
         self._start_ns = 0
         self._p2p = p2p
         self._number = number
@@ -55,23 +58,28 @@ class Channel:
 
     @contextlib.contextmanager
     def one_call(self) -> Iterator[None]:
+        """Wraps a whole call. At its end, this completes the call's trace record and closes the call."""
         self._start_ns, failed = time.monotonic_ns(), True
         try:
             yield
             failed = False
         finally:
-            self.entry.end(failed)
-            self.entry, self.is_open = UNTRACED, False
+            self.trace.end(failed)
+            self.trace, self.is_open = UNTRACED, False
 
     def open_call(
         self, signature: Signature, header: CallHeader, bodies: Sequence[torch.Tensor] = ()
     ) -> tuple[list[CallHeader], list[torch.Tensor]]:
-        """Sends each rank the hello, and its own of the int32 `bodies` if there are any. Returns those from each."""
+        """Makes the handshake, and raises if a peer is making a different call or using a different route.
+
+        Every peer gets the signature and the header. If there are `bodies`, one int32 tensor for each rank, each peer
+        also gets its own. Returns the headers and the bodies from all ranks, including this one.
+        """
         self.calls, self.is_open, self._operation = self.calls + 1, True, signature.name
-        self.entry = open_entry(self.ring, self.calls, signature, header.tokens, self._start_ns, SECOND_SPAN)
+        self.trace = start_trace(self.ring, self.calls, signature, header.tokens, self._start_ns, SECOND_SPAN)
         own_words, bodies = (*signature, *header), bodies or [NO_BODY] * self.size
         messages = {peer: Message(own_words, bodies[peer]) for peer in self.peers}
-        answers = self._p2p.swap_messages(self._operation, self._tag, messages, self.entry.waiting)
+        answers = self._p2p.swap_messages(self._operation, self._tag, messages, self.trace.waiting)
 
         headers, received = [header] * self.size, list(bodies)
         for peer, (words, body) in answers.items():
@@ -82,15 +90,15 @@ class Channel:
         return headers, received
 
     def exchange(self, sends: TensorsByPeer, receives: TensorsByPeer) -> None:
-        """One step of the open call."""
+        """Sends and receives tensors as one step of the open call."""
         self._p2p.exchange(self._operation, self._tag, sends, receives)
 
     @property
     def _tag(self) -> int:
         return make_tag(self._number, self.calls)
 
-    def note(self, error: Exception | None) -> None:
-        """For a bad entry, which is raised once the call is over."""
+    def defer_bad_input(self, error: Exception | None) -> None:
+        """Keeps the first bad-input error for `raise_bad_input`, so that the call can finish and peers do not hang."""
         self._bad_input = self._bad_input or error
 
     def raise_bad_input(self) -> None:

@@ -1,4 +1,8 @@
-"""ElasticBuffer's groups on the collective backend. Rows travel compact, and are expanded where they arrive."""
+"""`ElasticBuffer`'s expert groups on the collective backend.
+
+Rows travel in compact form, and the receiving rank expands them. In this file a position identifies one top-k column of
+one received token: it is compact row x top-k + column.
+"""
 
 from __future__ import annotations
 
@@ -17,27 +21,28 @@ from deep_ep._backends.base import ExpertGroups, Grouping, OutputOptions, Payloa
 @dataclass(eq=False)
 class CollectiveExpertGroups(ExpertGroups):
     starts: torch.Tensor  # Each expert's first expanded row.
-    indices: torch.Tensor = field(init=False)  # As they arrived with the first dispatch.
+    indices: torch.Tensor = field(init=False)  # The local expert ids that the route's first dispatch received.
 
     @functools.cached_property
     def expansion(self) -> torch.Tensor:
-        """`[2, n]`: the expanded rows that are used, ascending, and each one's slot: compact row x top-k + column."""
-        slots = (self.indices.view(-1) >= 0).nonzero()[:, 0]
-        experts, order = self.indices.take(slots).sort(stable=True)
-        ordinals = torch.arange(len(slots), device=slots.device) - torch.searchsorted(experts, experts)
-        return torch.stack((self.starts.index_select(0, experts) + ordinals, slots.take(order)))
+        """A `[2, n]` tensor: the expanded rows that hold a token, in ascending order, and the position of each."""
+        positions = (self.indices.view(-1) >= 0).nonzero()[:, 0]
+        experts, order = self.indices.take(positions).sort(stable=True)
+        ordinals = torch.arange(len(positions), device=positions.device) - torch.searchsorted(experts, experts)
+        return torch.stack((self.starts.index_select(0, experts) + ordinals, positions.take(order)))
 
 
 class NamedRows(NamedTuple):
-    """What an expanded combine returns to each rank, by token and then column."""
+    """The rows that the source metadata names, which an expanded combine sends back, ordered by token and column."""
 
-    rows: Sequence[torch.Tensor]
-    tokens: Sequence[torch.Tensor]
+    rows: Sequence[torch.Tensor]  # For each rank, the numbers of the input rows that go to it.
+    tokens: Sequence[torch.Tensor]  # For each rank, the token that each of those rows belongs to.
     topk: int
-    error: Exception | None
+    error: Exception | None  # Set if the metadata is invalid.
 
 
 def new_groups(grouping: Grouping, counts: torch.Tensor, source_prefix: torch.Tensor) -> CollectiveExpertGroups:
+    """Works out where each local expert's rows start and end, and adds `counts` to the caller's running totals."""
     padded = (counts + grouping.alignment - 1) // grouping.alignment * grouping.alignment
     ends = padded.cumsum(0, dtype=torch.int32)
     if grouping.total_counts is not None:
@@ -47,6 +52,7 @@ def new_groups(grouping: Grouping, counts: torch.Tensor, source_prefix: torch.Te
 
 
 def find_repeated_expert(indices: torch.Tensor) -> errors.ExpertIdError | None:
+    """Returns the error for the first token that names one expert twice, if there is one."""
     ordered = indices.sort(1).values
     repeats = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).nonzero()
     if not len(repeats):
@@ -58,22 +64,24 @@ def find_repeated_expert(indices: torch.Tensor) -> errors.ExpertIdError | None:
 def _write_source_metadata(
     route: Route, groups: CollectiveExpertGroups, indices: torch.Tensor, expanded_rows: int | None
 ) -> None:
+    """Fills in `metadata`, `local` and `indices` of the groups, from the local expert ids that were received."""
     groups.indices, groups.local = indices.to(torch.int32, copy=True), indices >= 0
-    shown = torch.full_like(groups.indices, -1)
+    row_of_column = torch.full_like(groups.indices, -1)
     if expanded_rows is not None:
-        rows, slots = groups.expansion
-        shown.view(-1).index_copy_(0, slots, rows.int().where(rows < expanded_rows, -1))
+        rows, positions = groups.expansion
+        row_of_column.view(-1).index_copy_(0, positions, rows.int().where(rows < expanded_rows, -1))
 
-    arrivals = torch.arange(route.rows, dtype=torch.int32, device=indices.device)
-    sources = torch.bucketize(arrivals, groups.source_prefix, right=True, out_int32=True)
+    compact_rows = torch.arange(route.rows, dtype=torch.int32, device=indices.device)
+    sources = torch.bucketize(compact_rows, groups.source_prefix, right=True, out_int32=True)
     leading = (
         sources * groups.grouping.tokens_per_rank + route.source_tokens,
         sources * indices.size(1) + groups.local.byte().argmax(1).int(),
     )
-    groups.metadata = torch.column_stack((*leading, shown)).masked_fill_(route.source_tokens[:, None] < 0, -1)
+    groups.metadata = torch.column_stack((*leading, row_of_column)).masked_fill_(route.source_tokens[:, None] < 0, -1)
 
 
 def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, options: OutputOptions) -> Payload:
+    """Turns the compact payload that was received into the results that `options` asks for."""
     if compact.indices is not None:
         _write_source_metadata(route, groups, compact.indices, options.expanded_rows)
     if options.expanded_rows is None:
@@ -81,15 +89,16 @@ def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, option
             return compact
         return compact._replace(scales=options.new_scales(compact.scales, route.rows).copy_(compact.scales))
 
-    # A gather copies whole rows, and is many times faster than a scatter. It fills the padding from slot 0.
-    out, (used, used_slots) = options.new_outputs(compact, route.rows), groups.expansion
+    # A gather copies whole rows, and is many times faster than a scatter. It also fills the padding rows, with copies
+    # from position 0.
+    out, (used, used_positions) = options.new_outputs(compact, route.rows), groups.expansion
     end = int(used[-1]) + 1 if len(used) else 0
-    slots = used.new_zeros(end).index_copy_(0, used, used_slots)[: options.expanded_rows]
-    tokens = slots.div(groups.local.size(1), rounding_mode="trunc")
+    positions = used.new_zeros(end).index_copy_(0, used, used_positions)[: options.expanded_rows]
+    tokens = positions.div(groups.local.size(1), rounding_mode="trunc")
     for target, source, picks in (
         (out.rows.view(torch.uint8), compact.rows.view(torch.uint8), tokens),
         (out.scales, compact.scales, tokens),
-        (out.weights, None if compact.weights is None else compact.weights.view(-1, 1), slots),
+        (out.weights, None if compact.weights is None else compact.weights.view(-1, 1), positions),
     ):
         if target is not None and source is not None:
             torch.index_select(source, 0, picks, out=target[: len(picks)])
@@ -100,7 +109,7 @@ def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, option
 
 
 def named_rows(route: Route, received_counts: Sequence[int], rows: int) -> NamedRows:
-    """Those that the metadata names, out of this many `rows`. Bad ones are dropped."""
+    """Reads from the source metadata which of a combine's `rows` input rows to send back. Invalid ones are dropped."""
     assert route.groups is not None
     bounds = [0, *itertools.accumulate(received_counts)]
     named, room, error = route.groups.metadata[: bounds[-1], 2:], route.groups.local[: bounds[-1]].sum(1), None
@@ -113,8 +122,11 @@ def named_rows(route: Route, received_counts: Sequence[int], rows: int) -> Named
         error = error or errors.too_many_rows(int(valid[token].sum()), token, int(room[token]))
         valid[bad] = False
 
-    arrivals, columns = valid.nonzero().t().contiguous()
-    sizes = torch.searchsorted(arrivals, arrivals.new_tensor(bounds)).diff().tolist()
+    compact_rows, columns = valid.nonzero().t().contiguous()
+    sizes = torch.searchsorted(compact_rows, compact_rows.new_tensor(bounds)).diff().tolist()
     return NamedRows(
-        named[arrivals, columns].split(sizes), route.source_tokens.take(arrivals).split(sizes), named.size(1), error
+        named[compact_rows, columns].split(sizes),
+        route.source_tokens.take(compact_rows).split(sizes),
+        named.size(1),
+        error,
     )

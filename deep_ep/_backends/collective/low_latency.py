@@ -1,4 +1,8 @@
-"""Low-latency mode through `torch.distributed`: a parcel for each rank, packed and unpacked in whole-tensor steps."""
+"""Low-latency mode through `torch.distributed`.
+
+A call sends one message to each unmasked rank. This file packs and unpacks the bodies of those messages with
+whole-tensor operations, and `transport` carries them.
+"""
 
 from __future__ import annotations
 
@@ -23,21 +27,21 @@ from deep_ep._common.streams import StreamHandle
 from deep_ep._common.tensors import allocate
 from deep_ep.tracing.ring import SECOND_SPAN
 
-_WIDEST = torch.complex128  # A scatter copies element by element, and these have 16 bytes.
+_WIDEST = torch.complex128  # `index_copy_` copies one element at a time, so rows are viewed as this 16-byte type.
 
 
 @dataclass
 class _Returns:
-    """What a dispatch leaves for its combine."""
+    """What a dispatch leaves for its combine: which rows to send back, and where each of them goes."""
 
-    id: int = 0
-    rows: torch.Tensor = NO_BODY  # Of the experts' outputs, by source.
-    slots: torch.Tensor = NO_BODY  # Of each of those: token x top-k + column.
-    sizes: dict[int, int] = field(default_factory=dict)  # How many go to each source that it heard from.
+    id: int = 0  # The dispatch's call number.
+    rows: torch.Tensor = NO_BODY  # The rows of the experts' outputs to send back, ordered by source rank.
+    slots: torch.Tensor = NO_BODY  # Where each of those rows goes on its source: token x top-k + column.
+    sizes: dict[int, int] = field(default_factory=dict)  # How many rows go to each source that the dispatch accepted.
 
 
 def _words(rows: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's rows as int32, which every indexing operation supports."""
+    """Views a contiguous tensor as a matrix of int32, a type that every indexing operation supports."""
     return rows.detach().flatten(0, -2).view(torch.int32)
 
 
@@ -48,11 +52,13 @@ class _Inputs(NamedTuple):
 
 
 class _Call(abc.ABC):
+    """One low-latency call. The send and the receive are here, and a subclass defines the bodies of the messages."""
+
     operation: Operation
 
     def __init__(self, mode: CollectiveLowLatencyMode, shape: Shape, inputs: _Inputs, returns: _Returns) -> None:
         self.mode, self.shape, self.inputs, self.returns = mode, shape, inputs, returns
-        self.route = returns.id
+        self.route = returns.id  # In a combine, the call number of its dispatch. In a dispatch it is 0.
 
     def launch(self, number: int, stream: StreamHandle | None, send: bool, receive: bool) -> None:
         with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream.stream), torch.inference_mode():
@@ -62,43 +68,46 @@ class _Call(abc.ABC):
                 self.receive()
 
     def send(self) -> None:
-        self.mode.follow_zeroing()
+        self.mode.clean_if_zeroed()
         transport, signature = self.mode.transport, self.shape.signature(self.operation)
-        entry = transport.open_entry(signature, self.shape.tokens)
+        trace = transport.start_trace(signature, self.shape.tokens)
         self.bad_expert = find_bad_expert(self.inputs.indices, self.shape.experts)
         outgoing = self.pack(transport.targets())
-        entry.sent({rank: part.rows for rank, part in outgoing.items()}, self.shape.row_bytes)
-        self.open_call = transport.send(signature, outgoing, entry)
-        entry.end()
+        trace.sent({rank: part.rows for rank, part in outgoing.items()}, self.shape.row_bytes)
+        self.open_call = transport.send(signature, outgoing, trace)
+        trace.end()
 
     def receive(self) -> None:
-        bodies, entry = None, self.open_call.entry
-        entry.begin(SECOND_SPAN)
+        bodies, trace = None, self.open_call.trace
+        trace.begin(SECOND_SPAN)
         try:
             if not self.mode.region.has_been_zeroed():
                 bodies = self.mode.transport.receive(self.open_call, self.route, self.inputs.wait_cost)
         finally:
             if bodies is None:
                 self.poison()
-                entry.end(failed=True)
+                trace.end(failed=True)
         if bodies is not None:
             self.unpack({rank: body.to(self.inputs.x.device) for rank, body in bodies.items()})
-            entry.end()
+            trace.end()
         if self.bad_expert is not None:
             raise copy.copy(self.bad_expert)
 
     @abc.abstractmethod
-    def pack(self, targets: list[int]) -> dict[int, Outgoing]: ...
+    def pack(self, targets: list[int]) -> dict[int, Outgoing]:
+        """Returns what to send to each of the target ranks."""
 
     @abc.abstractmethod
-    def unpack(self, bodies: dict[int, torch.Tensor]) -> None: ...
+    def unpack(self, bodies: dict[int, torch.Tensor]) -> None:
+        """Writes the outputs from the bodies that were received, which are given by source rank in ascending order."""
 
     @abc.abstractmethod
-    def poison(self) -> None: ...
+    def poison(self) -> None:
+        """Marks the outputs of a failed call: counts of 0 in a dispatch, and rows of NaN in a combine."""
 
 
 class _Dispatch(_Call):
-    """A parcel holds, for each token that goes to its rank: | row | scales | experts | token index |."""
+    """A message's body holds, for each token that goes to its rank: | row | scales | expert ids | token index |."""
 
     operation = Operation.LOW_LATENCY_DISPATCH
 
@@ -132,7 +141,8 @@ class _Dispatch(_Call):
         sources = out.ranges.new_tensor([len(bodies.get(rank, ())) // sum(widths) for rank in range(shape.ranks)])
         sources, experts = torch.repeat_interleave(sources), experts - self.mode.transport.rank * local
 
-        # Sorting puts each expert's tokens in order, and a token that names an expert twice is there once.
+        # `unique` sorts the (expert, token) pairs, which puts each expert's tokens in order. It also gives only one row
+        # to a token that names an expert twice.
         items, columns = ((experts >= 0) & (experts < local)).nonzero(as_tuple=True)
         pairs, pair_of = (experts[items, columns].long() << 32 | items).unique(return_inverse=True)
         expert, item = pairs >> 32, pairs & 0xFFFFFFFF
@@ -151,7 +161,7 @@ class _Dispatch(_Call):
         sizes = sources[items].bincount(minlength=shape.ranks).tolist()
         returns.id, returns.sizes = self.open_call.number, {source: sizes[source] for source in bodies}
         returns.rows, returns.slots = row[pair_of], tokens[items, 0] * shape.topk + columns
-        self.open_call.entry.routed(filled)
+        self.open_call.trace.routed(filled)
         if self.total_counts is not None:
             self.total_counts += out.counts
 
@@ -161,7 +171,7 @@ class _Dispatch(_Call):
 
 
 class _Combine(_Call):
-    """A parcel holds, for each of its rank's columns that came here: | the expert's row | slot |."""
+    """A message's body holds, for each top-k column that its rank sent here: | the expert's output row | slot |."""
 
     operation = Operation.LOW_LATENCY_COMBINE
 
@@ -192,7 +202,7 @@ class _Combine(_Call):
     def unpack(self, bodies: dict[int, torch.Tensor]) -> None:
         indices, out, width = self.inputs.indices, self.out, self.shape.hidden // 2 + 1
         items = torch.cat([*bodies.values(), out.new_zeros(width, dtype=torch.int32)]).view(-1, width)
-        zeros = len(items) - 1  # The row for each column that has no other.
+        zeros = len(items) - 1  # The last item is a row of zeros, for the columns to which no row came back.
         table = torch.full_like(indices, zeros, dtype=torch.int64)
         table.view(-1).index_copy_(0, items[:zeros, -1].long(), torch.arange(zeros, device=out.device))
         table.masked_fill_((indices < 0) | (indices >= self.shape.experts), zeros)
@@ -218,7 +228,7 @@ class CollectiveLowLatencyMode(LowLatencyMode):
         def start(
             x: torch.Tensor, indices: torch.Tensor, total_counts: torch.Tensor | None, wait_cost: torch.Tensor | None
         ) -> tuple[Any, list[torch.Tensor], Any]:
-            self._admit(shape)
+            self._check_can_start(shape)
             out = allocate(specs, shape.device)
             call = _Dispatch(self, shape, _Inputs(x, indices, wait_cost), Received(*out), total_counts)
             return call, out, call.returns
@@ -234,12 +244,12 @@ class CollectiveLowLatencyMode(LowLatencyMode):
             out: torch.Tensor,
             wait_cost: torch.Tensor | None,
         ) -> Any:
-            self._admit(shape)
+            self._check_can_start(shape)
             return _Combine(self, shape, _Inputs(x, indices, wait_cost), weights, returns, out)
 
         return start, _Call.launch
 
-    def _admit(self, shape: Shape) -> None:
+    def _check_can_start(self, shape: Shape) -> None:
         refuse_capture(shape.device)
         self.raise_failure()
 
@@ -247,8 +257,8 @@ class CollectiveLowLatencyMode(LowLatencyMode):
         self.region.mark()
         self.transport.reset()
 
-    def follow_zeroing(self) -> None:
-        """Zeroing the region is how callers reset the kernels' state, so here it stands for a clean."""
+    def clean_if_zeroed(self) -> None:
+        """Callers reset the kernels' state by zeroing the region, so this backend treats that as a clean too."""
         if self.region.has_been_zeroed():
             self.clean()
 

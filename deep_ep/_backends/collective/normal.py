@@ -1,7 +1,7 @@
 """Normal mode through `torch.distributed`.
 
-Rows move in rounds that fit the workspace, so a call allocates its outputs and its route and nothing else of their
-size. Loops are over rounds and ranks; each step in them handles many tokens at once.
+Rows move in rounds that fit the workspace, so the only large allocations of a call are its outputs and its route.
+Python loops run over rounds and ranks, never over tokens.
 """
 
 from __future__ import annotations
@@ -21,16 +21,18 @@ from deep_ep._backends.collective.workspace import Arena, Workspace
 
 @dataclass(eq=False)
 class CollectiveRoute(Route):
-    number: int  # Of the call that made it.
-    tokens_of: list[int]  # Each rank's own.
-    sent: torch.Tensor  # Our token indices, by destination rank and then ascending.
-    sent_counts: list[int]
-    received_counts: list[int]
+    number: int  # The number of the call that made the route.
+    tokens_of: list[int]  # The number of tokens that each rank dispatches.
+    sent: torch.Tensor  # The indices of the tokens that this rank sends, by destination rank and then ascending.
+    sent_counts: list[int]  # The tokens sent to each rank.
+    received_counts: list[int]  # The tokens received from each rank.
 
     def sent_to(self) -> tuple[torch.Tensor, ...]:
+        """Returns, for each rank, the indices of the tokens that go to it."""
         return self.sent.split(self.sent_counts)
 
     def by_source(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Splits a tensor that has a row for each received token into one view for each source rank."""
         return rows[: sum(self.received_counts)].split(self.received_counts)
 
 
@@ -39,7 +41,7 @@ def _fields(payload: Payload) -> list[torch.Tensor]:
 
 
 def _raw_fields(payload: Payload) -> list[torch.Tensor]:
-    """With the rows as bytes, since neither gloo nor indexing knows every dtype."""
+    """Returns the payload's tensors with the rows viewed as bytes, since gloo and indexing each lack some dtypes."""
     return _fields(payload._replace(rows=payload.rows.detach().view(torch.uint8)))
 
 
@@ -60,7 +62,7 @@ class CollectiveNormalMode(NormalMode):
         if error := find_bad_expert(indices, experts):
             if not within_call:
                 raise error
-            self._channel.note(error)
+            self._channel.defer_bad_input(error)
             indices = indices.where((indices >= 0) & (indices < experts), -1)
         ranks = self._channel.size
         # Floor division leaves -1 as it is, so after adding one "no expert" is column 0, which is dropped.
@@ -82,9 +84,10 @@ class CollectiveNormalMode(NormalMode):
         per_rank, per_expert = layout.membership.sum(0, dtype=torch.int32), layout.per_expert.view(ranks, -1)
         sent, sent_counts = layout.membership.t().nonzero()[:, 1].int(), per_rank.tolist()
         if indices is not None:
-            channel.note(find_bad_expert(indices, len(layout.per_expert)))
+            channel.defer_bad_input(find_bad_expert(indices, len(layout.per_expert)))
 
-        # To each rank: | our tokens for every rank | for each of its experts | which tokens it gets |
+        # The body that goes to each rank is:
+        # | the token count for every rank | the count for each of its experts | the indices of the tokens it gets |
         counts_size = ranks + per_expert.size(1)
         ours = [torch.cat((per_rank, per_expert[rank], part)) for rank, part in enumerate(sent.split(sent_counts))]
         headers, theirs = channel.open_call(call.signature, CallHeader(0, tokens, capacity or 0), ours)
@@ -99,7 +102,7 @@ class CollectiveNormalMode(NormalMode):
         rows = capacity or totals[channel.rank]
         padding = sent.new_full((rows - totals[channel.rank],), -1)
         counts = all_counts[:, ranks:].sum(0, dtype=torch.int32)
-        channel.entry.routed(counts)
+        channel.trace.routed(counts)
         return CollectiveRoute(
             tokens=tokens,
             rows=rows,
@@ -120,7 +123,7 @@ class CollectiveNormalMode(NormalMode):
         if not isinstance(groups := route.groups, expansion.CollectiveExpertGroups):
             return self._scatter_compact(call, route, payload)
         if options.expanded_rows is not None:
-            self._channel.note(expansion.find_repeated_expert(groups.grouping.indices))
+            self._channel.defer_bad_input(expansion.find_repeated_expert(groups.grouping.indices))
         compact = self._scatter_compact(
             call, route, payload._replace(indices=groups.grouping.indices if options.first else None)
         )
@@ -128,26 +131,28 @@ class CollectiveNormalMode(NormalMode):
 
     def _scatter_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
         channel = self._channel
-        if not channel.is_open:  # It is, if this call has made the route.
+        if not channel.is_open:  # A call that has just made the route has already done its handshake.
             channel.open_call(call.signature, CallHeader(route.number, route.tokens))
-        channel.entry.sent(dict(enumerate(route.sent_counts)), _row_bytes(payload))
+        channel.trace.sent(dict(enumerate(route.sent_counts)), _row_bytes(payload))
         out = payload.new_empty(route.rows)
         fields, sent_to = _raw_fields(payload), route.sent_to()
-        targets = list(zip(*map(route.by_source, _raw_fields(out)), strict=True))  # By source, then field.
+        targets = list(zip(*map(route.by_source, _raw_fields(out)), strict=True))  # Indexed by source, then field.
         for field, target in zip(fields, targets[channel.rank], strict=True):
             torch.index_select(field, 0, sent_to[channel.rank], out=target)
 
-        # Each round gathers some rows for every peer into the workspace. They are received straight into place.
+        # Each round gathers some rows for every peer into the workspace. Peers receive them straight into `out`.
         step = self._workspace.tokens_per_round(channel.size * _bytes_per_token(fields))
         arena = Arena(self._workspace, payload.rows.device)
-        staging = {peer: [arena.take(step, field.size(1), field.dtype) for field in fields] for peer in channel.peers}
+        send_buffers = {
+            peer: [arena.take(step, field.size(1), field.dtype) for field in fields] for peer in channel.peers
+        }
         for start in range(0, max(*route.sent_counts, *route.received_counts), step):
             sends = {}
             for peer in channel.peers:
                 tokens = sent_to[peer][start : start + step]
                 sends[peer] = [
                     torch.index_select(field, 0, tokens, out=room[: len(tokens)])
-                    for field, room in zip(fields, staging[peer], strict=True)
+                    for field, room in zip(fields, send_buffers[peer], strict=True)
                 ]
             channel.exchange(sends, {peer: [t[start : start + step] for t in targets[peer]] for peer in channel.peers})
 
@@ -165,21 +170,23 @@ class CollectiveNormalMode(NormalMode):
     ) -> Payload:
         assert isinstance(route, CollectiveRoute)
         channel, header, out = self._channel, CallHeader(route.number, route.tokens), payload.new_empty(route.tokens)
-        x, owed, due = payload.rows.detach(), route.by_source(route.source_tokens), route.sent_to()
+        x, sent_tokens, received_tokens = payload.rows.detach(), route.by_source(route.source_tokens), route.sent_to()
 
         def compact(result: torch.Tensor, rows: torch.Tensor) -> reduction.Terms:
-            return reduction.Terms(result, owed, due, route.by_source(rows.detach()), staged_rows=channel.size)
+            return reduction.Terms(
+                result, sent_tokens, received_tokens, route.by_source(rows.detach()), workspace_rows=channel.size
+            )
 
         if expanded:
             named = expansion.named_rows(route, route.received_counts, len(x))
-            channel.note(named.error)
+            channel.defer_bad_input(named.error)
             _, arriving = channel.open_call(call.signature, header, named.tokens)
-            staged_rows = named.topk + len(channel.peers) * min(named.topk, route.local_experts)
-            terms = reduction.Terms(out.rows, named.tokens, arriving, named.rows, staged_rows, x)
+            workspace_rows = named.topk + len(channel.peers) * min(named.topk, route.local_experts)
+            terms = reduction.Terms(out.rows, named.tokens, arriving, named.rows, workspace_rows, x)
         else:
             channel.open_call(call.signature, header)
             terms = compact(out.rows, x)
-        channel.entry.sent(dict(enumerate(map(len, terms.owed))), _row_bytes(payload))
+        channel.trace.sent(dict(enumerate(map(len, terms.sent_tokens))), _row_bytes(payload))
 
         results = [terms._replace(bias=[term.detach() for term in bias])]
         if payload.weights is not None and out.weights is not None:

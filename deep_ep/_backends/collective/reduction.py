@@ -1,4 +1,7 @@
-"""A combine's rounds. Round i finishes tokens [i x step, (i + 1) x step) of every rank."""
+"""Runs a normal-mode combine in rounds that fit the workspace.
+
+Round i finishes tokens [i x step, (i + 1) x step) of every rank. A term is one row that is added to a token's sum.
+"""
 
 from __future__ import annotations
 
@@ -16,44 +19,47 @@ ByRank = Sequence[torch.Tensor]
 
 
 class Terms(NamedTuple):
-    """Of one result."""
+    """The terms that this rank sends and receives for one result of a combine: its rows, or its weights."""
 
-    out: torch.Tensor
-    owed: ByRank  # The token of each term that leaves, ascending,
-    due: ByRank  # and of each that arrives.
-    parts: ByRank  # Those that leave. Each is a row, or given `x` the number of a row in that.
-    staged_rows: int  # The most that a token takes in the workspace.
+    out: torch.Tensor  # The result, with a row for each of this rank's tokens.
+    sent_tokens: ByRank  # For each rank, the token of each term that goes to it, in ascending order.
+    received_tokens: ByRank  # For each rank, the token of each term that comes from it, in ascending order.
+    parts: ByRank  # For each rank, the terms that go to it: rows or, if `x` is given, row numbers in `x`.
+    workspace_rows: int  # The most rows that one token needs in the workspace.
     x: torch.Tensor | None = None
     bias: Sequence[torch.Tensor] = ()
 
     @property
     def bytes_per_token(self) -> int:
-        return self.out.size(1) * (self.staged_rows * self.out.element_size() + sums.SCRATCH_BYTES)
+        """The workspace that one token needs, including the scratch space for its sum."""
+        return self.out.size(1) * (self.workspace_rows * self.out.element_size() + sums.SCRATCH_BYTES)
 
     def take(self, rows: int, arena: Arena) -> torch.Tensor:
         return arena.take(rows, self.out.size(1), self.out.dtype)
 
     def by_round(self, edges: torch.Tensor) -> Iterator[tuple[ByRank, ByRank]]:
-        """The parts that leave, and the tokens of those that arrive."""
-        leaving = (_cut(part, tokens, edges) for part, tokens in zip(self.parts, self.owed, strict=True))
-        arriving = (_cut(tokens, tokens, edges) for tokens in self.due)
+        """Yields, for each round, the terms to send to each rank and the tokens of those to receive from each."""
+        leaving = (_cut(part, tokens, edges) for part, tokens in zip(self.parts, self.sent_tokens, strict=True))
+        arriving = (_cut(tokens, tokens, edges) for tokens in self.received_tokens)
         return zip(zip(*leaving, strict=True), zip(*arriving, strict=True), strict=True)
 
     def write(self, part: torch.Tensor, room: torch.Tensor) -> torch.Tensor:
+        """Copies the rows of these terms into `room`, and returns it."""
         return room.copy_(part) if self.x is None else torch.index_select(self.x, 0, part, out=room)
 
     def ready_to_send(self, part: torch.Tensor, arena: Arena) -> torch.Tensor:
+        """Returns the rows of these terms as one contiguous tensor."""
         return part.contiguous() if self.x is None else self.write(part, self.take(len(part), arena))
 
 
 def _cut(items: torch.Tensor, tokens: torch.Tensor, edges: torch.Tensor) -> list[torch.Tensor]:
-    """The stretches of `items` whose ascending `tokens` lie between successive `edges`."""
+    """Splits `items` into one slice for each round. `tokens` has each item's token, and `edges` the rounds' bounds."""
     return [items[start:stop] for start, stop in itertools.pairwise(torch.searchsorted(tokens, edges).tolist())]
 
 
 def reduce(channel: Channel, workspace: Workspace, results: Sequence[Terms], most_tokens: int) -> None:
-    """`most_tokens` is the most that any rank has."""
-    # One token's room is left for the rows of zeros.
+    """Exchanges and adds up the terms of all results. `most_tokens` is the largest token count of any rank."""
+    # The room of one token is set aside for the row of zeros in each pool.
     step = max(1, workspace.tokens_per_round(sum(terms.bytes_per_token for terms in results)) - 1)
     starts, device = range(0, most_tokens, step), results[0].out.device
     edges = torch.tensor([*starts, most_tokens], dtype=torch.int32, device=device)
@@ -62,9 +68,10 @@ def reduce(channel: Channel, workspace: Workspace, results: Sequence[Terms], mos
         arena, pools = Arena(workspace, device), []
         sends: dict[int, list[torch.Tensor]] = {peer: [] for peer in channel.peers}
         receives: dict[int, list[torch.Tensor]] = {peer: [] for peer in channel.peers}
-        for terms, (parts, due) in zip(results, cuts, strict=True):
-            # A pool has the round's terms by rank, and then zeros, for the tokens that have fewer than others.
-            sizes = [*map(len, due), 1]
+        for terms, (parts, received_tokens) in zip(results, cuts, strict=True):
+            # A pool holds the round's terms by source rank, and then a row of zeros. That row pads the sums of tokens
+            # that have fewer terms than others.
+            sizes = [*map(len, received_tokens), 1]
             pools.append(terms.take(sum(sizes), arena))
             *rooms, zeros = pools[-1].split(sizes)
             zeros.zero_()
@@ -75,7 +82,7 @@ def reduce(channel: Channel, workspace: Workspace, results: Sequence[Terms], mos
         channel.exchange(sends, receives)
 
         tokens = slice(start, start + step)
-        for terms, (_, due), pool in zip(results, cuts, pools, strict=True):
+        for terms, (_, received_tokens), pool in zip(results, cuts, pools, strict=True):
             out = terms.out[tokens]
-            table = sums.tabulate(torch.cat(due) - start, len(out))
+            table = sums.tabulate(torch.cat(received_tokens) - start, len(out))
             sums.add_up(out, pool, table, arena.take, [term[tokens] for term in terms.bias])

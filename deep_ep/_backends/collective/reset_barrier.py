@@ -1,7 +1,8 @@
-"""A barrier that stays in step when some attempts at it time out.
+"""The barrier of a low-latency reset, which stays in step even when some attempts at it time out.
 
-A counting barrier would pair a rank's next attempt with its peer's abandoned one. Here each rank greets with the number
-of its attempt, answers every greeting that it hears, and is done with a peer only on the answer to its current one.
+A barrier that only counted arrivals would pair a rank's next attempt with one that its peer has abandoned. Here each
+rank sends a request with the number of its attempt, and replies to every request that it gets. It is done with a peer
+only when it has the reply to its current attempt.
 """
 
 from __future__ import annotations
@@ -20,10 +21,12 @@ class ResetBarrier:
     def __init__(self, p2p: PointToPoint, tag: int) -> None:
         self._p2p = p2p
         self._tag = tag
-        self._listening: dict[int, Future[Message]] = {}  # A receive that an attempt leaves open serves the next.
+        # The pending receive from each peer. gloo cannot cancel one, so an attempt that times out leaves it for the
+        # next.
+        self._listening: dict[int, Future[Message]] = {}
 
     def wait(self, peers: Sequence[int], attempt: int, value: int) -> dict[int, int]:
-        """The `value` of each peer that came in time. `attempt` must differ from this rank's earlier ones."""
+        """Returns the `value` of each peer that replied in time. `attempt` must be new for this rank."""
         deadline = time.monotonic() + self._p2p.timeout
         sends = {peer: [self._send(peer, _REQUEST, attempt, value)] for peer in peers}
         values: dict[int, int] = {}
@@ -47,7 +50,7 @@ class ResetBarrier:
                 elif number == attempt:
                     values[peer] = theirs
                     waiting.remove(peer)
-        # If this process ended now, its last answers would be lost.
+        # Wait for the sends too. If this process exited now, its last replies would be lost.
         concurrent.futures.wait([send for peer in values for send in sends[peer]], deadline - time.monotonic())
         return values
 

@@ -1,6 +1,7 @@
-"""Adds up each token's terms in fp32, in a fixed order.
+"""Adds up each token's terms in fp32, in a fixed order. A term is one row that is added to a token's sum.
 
-Terms are gathered, and not scattered onto the sum: on a GPU, `index_add_` takes those of one token in any order.
+Terms are gathered and then added. Scattering them onto the sum would not be deterministic: on a GPU, `index_add_` adds
+the terms of one token in any order.
 """
 
 from __future__ import annotations
@@ -9,12 +10,16 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-SCRATCH_BYTES = 10  # The most that `add_up` takes for each element of its result.
-_CPU_BLOCK_ELEMENTS = 1 << 18  # So that a block's scratch stays in the cache.
+SCRATCH_BYTES = 10  # The most scratch space that `add_up` needs for each element of its result.
+_CPU_BLOCK_ELEMENTS = 1 << 18  # A CPU sums this many elements at a time, so that the scratch space stays in cache.
 
 
 def tabulate(tokens: torch.Tensor, count: int) -> torch.Tensor:
-    """Given the token of each term: for each of `count` tokens its terms in order, padded with `len(tokens)`."""
+    """Builds the table for `add_up`, given the token that each term belongs to.
+
+    The table has a row for each of `count` tokens, which lists the numbers of that token's terms in order. Short rows
+    are padded with `len(tokens)`.
+    """
     ordered, terms = tokens.long().sort(stable=True)
     per_token = ordered.bincount(minlength=count)
     columns = torch.arange(len(terms), device=terms.device) - (per_token.cumsum(0) - per_token)[ordered]
@@ -23,7 +28,7 @@ def tabulate(tokens: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def _as(room: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
-    """In the type of `room`. On the CPU, adding one type to another would allocate such a copy."""
+    """Converts `term` to the dtype of `room`, using that memory. A CPU add of mixed dtypes would allocate a copy."""
     return term if term.dtype == room.dtype else room.copy_(term)
 
 
@@ -41,7 +46,7 @@ def add_up(
     """
     tokens, width = out.shape
     step = max(1, min(tokens, _CPU_BLOCK_ELEMENTS // width) if out.is_cpu else tokens)
-    # A sum of two is rounded only once in any type, since torch takes it in fp32.
+    # A sum of at most two terms needs no fp32 accumulator: torch computes each addition in fp32 and rounds once.
     wide = out.dtype if weights is None and len(bias) + table.size(1) <= 2 else torch.float32
     sums, terms = take(step, width, wide), take(step, width, out.dtype)
     scratch = sums, terms, terms if wide == out.dtype else take(step, width, wide)

@@ -1,4 +1,4 @@
-"""Records a call on the host, as kernels do on the device."""
+"""Writes the trace record of a call on the host, in the same form as the kernels write theirs on the device."""
 
 from __future__ import annotations
 
@@ -15,26 +15,32 @@ from deep_ep._common.signature import Signature
 from deep_ep.tracing.ring import FIRST_SPAN, Ring
 
 
-class Entry:
-    """Of a call that is not traced."""
+class CallTrace:
+    """What a call reports to tracing. This base class ignores all of it, and is used while tracing is off."""
 
-    def begin(self, span: int) -> None: ...
+    def begin(self, span: int) -> None:
+        """Starts one of the call's two timed spans."""
 
-    def end(self, failed: bool = False) -> None: ...
+    def end(self, failed: bool = False) -> None:
+        """Ends the current span."""
 
-    def sent(self, rows: Mapping[int, int], row_bytes: int) -> None: ...
+    def sent(self, rows: Mapping[int, int], row_bytes: int) -> None:
+        """Records how many rows go to each rank, and the size of a row."""
 
-    def routed(self, per_expert: torch.Tensor) -> None: ...
+    def routed(self, per_expert: torch.Tensor) -> None:
+        """Records the total and the largest of the local experts' row counts."""
 
     def waiting(self, transfers: Transfers) -> contextlib.AbstractContextManager[object]:
-        """Wraps a wait for these."""
+        """Returns a context that wraps a wait for these transfers, and records how long each peer took."""
         return contextlib.nullcontext()
 
 
-UNTRACED = Entry()
+UNTRACED = CallTrace()
 
 
-class _Recorded(Entry):
+class _RecordedCallTrace(CallTrace):
+    """Writes what the call reports into its record in the trace ring."""
+
     def __init__(self, record: Any, span: int) -> None:
         self._record, self._span = record, span
 
@@ -73,12 +79,13 @@ class _Recorded(Entry):
             self._record["waited_ns"][self._span] += max(waits, default=0)
 
 
-def open_entry(
-    ring: Ring | None, sequence: int, signature: Signature, tokens: int, start_ns: int, span: int = FIRST_SPAN
-) -> Entry:
+def start_trace(
+    ring: Ring | None, call_number: int, signature: Signature, tokens: int, start_ns: int, span: int = FIRST_SPAN
+) -> CallTrace:
+    """Appends a record for a call whose `span` began at `start_ns`. Without a ring, nothing is recorded."""
     if ring is None:
         return UNTRACED
     starts = (start_ns, 0) if span == FIRST_SPAN else (0, start_ns)
-    return _Recorded(
-        ring.append(sequence=sequence, operation=signature.operation, tokens=tokens, start_ns=starts), span
+    return _RecordedCallTrace(
+        ring.append(sequence=call_number, operation=signature.operation, tokens=tokens, start_ns=starts), span
     )

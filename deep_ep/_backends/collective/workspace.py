@@ -6,12 +6,12 @@ import torch
 
 from deep_ep._common.limits import round_up
 
-# Larger rounds save no more on latency, and fall out of the CPU's cache.
+# Larger rounds would save no more latency, and would not fit in the CPU's cache.
 _MAX_ROUND_BYTES = 32 << 20
 
 
 class Workspace:
-    """`size` bytes on each device that is used, allocated on first use."""
+    """Holds `size` bytes on each device that calls use. They are allocated on first use."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -19,17 +19,21 @@ class Workspace:
 
     def memory(self, device: torch.device) -> torch.Tensor:
         if device not in self._memory:
-            with torch.inference_mode(False):  # Or later calls outside inference mode could not write to it.
+            # A tensor made in inference mode could not be written by later calls outside that mode.
+            with torch.inference_mode(False):
                 self._memory[device] = torch.empty(self.size, dtype=torch.uint8, device=device)
         return self._memory[device]
 
     def tokens_per_round(self, bytes_per_token: int) -> int:
-        """The same on all ranks, which have agreed on the buffer's size and on the call's."""
+        """How many tokens fit in one round. All ranks get the same number, because they have agreed on both sizes."""
         return max(1, min(self.size, _MAX_ROUND_BYTES) // bytes_per_token)
 
 
 class Region(Workspace):
-    """The low-latency region. No data passes through it here; a mark in its first word tells when it is zeroed."""
+    """The low-latency region. No data passes through it on this backend.
+
+    Its first bytes hold a nonzero mark, whose absence shows that the caller has zeroed the region.
+    """
 
     _MARK_BYTES = 8
 
@@ -47,7 +51,7 @@ class Region(Workspace):
 
 
 class Arena:
-    """Cuts one call's matrices out of a workspace, one after another."""
+    """Allocates matrices from the start of a workspace, one after another. A new arena reuses the same memory."""
 
     ALIGNMENT = 16
 
@@ -56,7 +60,7 @@ class Arena:
 
     def take(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
         size = rows * columns * dtype.itemsize
-        if size > len(self._free):  # Only if the buffer cannot hold one whole row per rank.
+        if size > len(self._free):  # This happens only if the buffer cannot hold one whole row for each rank.
             return self._free.new_empty(rows, columns, dtype=dtype)
         taken, self._free = self._free[:size], self._free[round_up(size, self.ALIGNMENT) :]
         return taken.view(dtype).view(rows, columns)

@@ -1,4 +1,4 @@
-"""Our own kernels: the `cuda` backend with the core module, and the `nvshmem` backend with the nvshmem module."""
+"""The backends that run this package's CUDA kernels: `cuda` on the core module, and `nvshmem` on the nvshmem module."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class NativeBackend(Backend):
         self.window = window
         self.normal = NativeNormalMode(window)
         self.low_latency = NativeLowLatencyMode(window)
-        self._rings: list[DeviceRing] = []  # Kept once made, since a CUDA graph may go on writing to them.
+        self._rings: list[DeviceRing] = []  # Never freed or replaced, since a CUDA graph may still write to them.
 
     @property
     def device(self) -> torch.device:

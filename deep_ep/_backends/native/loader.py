@@ -14,7 +14,8 @@ import torch
 from deep_ep.errors import SetupError
 from deep_ep.version import __version__
 
-# A warp has a lane for each rank of a node, and for each source of which its rank is the gateway.
+# A warp has 32 lanes. The kernels use one lane for each rank of a node, and one for each link: a source rank for which
+# this rank is the gateway.
 MAX_NODE_RANKS = MAX_LINKS = 32
 MAX_RANKS = 256
 
@@ -39,6 +40,7 @@ def _refuse_unbuilt_clone() -> None:
 
 @functools.cache
 def core() -> Any:
+    """Returns the core module, whose kernels serve one node. Raises `SetupError` if it does not load."""
     _refuse_unbuilt_clone()
     try:
         return importlib.import_module("deep_ep._core")
@@ -47,7 +49,7 @@ def core() -> Any:
 
 
 def nvshmem_package() -> str | None:
-    """Where the nvshmem module is: a source build has it inside the package, and the add-on wheel beside it."""
+    """Names the package that has the nvshmem module: this one in a source build, the add-on wheel's, or None."""
     if importlib.util.find_spec("deep_ep._nvshmem"):
         return "deep_ep"
     return "deep_ep_nvshmem" if importlib.util.find_spec("deep_ep_nvshmem") else None
@@ -55,7 +57,7 @@ def nvshmem_package() -> str | None:
 
 @functools.cache
 def nvshmem_library_version() -> tuple[int, ...]:
-    """Loads NVSHMEM's host library, found as nvshmem4py finds it so that both use the same."""
+    """Loads NVSHMEM's host library and returns its version. It is found as nvshmem4py finds it, so both share it."""
     try:
         library = ctypes.CDLL(
             importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvshmem_host").abs_path
@@ -70,6 +72,7 @@ def nvshmem_library_version() -> tuple[int, ...]:
 
 @functools.cache
 def nvshmem() -> Any:
+    """Returns the nvshmem module, after checking that its version fits this package and the NVSHMEM library."""
     if (package := nvshmem_package()) is None:
         _refuse_unbuilt_clone()
         raise SetupError("this build of deep_ep has no NVSHMEM module", INSTALL_NVSHMEM)
@@ -98,6 +101,7 @@ def nvshmem() -> Any:
 
 
 def load_kernels(module: Any, device: torch.device) -> None:
+    """Loads the module's kernels onto the GPU. The error says how to rebuild if the build has no code for it."""
     try:
         module.load_kernels(device.index)
     except module.CudaError as error:

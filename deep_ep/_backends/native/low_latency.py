@@ -1,4 +1,8 @@
-"""Low-latency mode on the native kernels. A decoding step makes hundreds of these calls, so they do very little."""
+"""Low-latency mode on the native kernels.
+
+A decoding step makes hundreds of these calls, so each does as little as possible on the host. A started call is just a
+tuple of addresses, in the order in which csrc/bindings/low_latency.cpp reads them.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,7 @@ class NativeLowLatencyMode(LowLatencyMode):
 
     def plan_dispatch(self, shape: Shape) -> tuple[StartDispatch, Launch]:
         plan, has_errors = self._plan(Operation.LOW_LATENCY_DISPATCH, shape), self._window.native.has_errors
+        # The first tensor is the list of rows that the combine must send back.
         specs = [TensorSpec.contiguous(torch.uint8, plan.return_list_bytes), *shape.dispatch_outputs()]
         device = shape.device
 
@@ -80,7 +85,7 @@ class NativeLowLatencyMode(LowLatencyMode):
         if (record := self._window.native.take_low_latency_failure()) is not None:
             self._failure = self._window.explain(record)
         elif self._failure is not None and not self._kernels.has_failed(self._window.stream()):
-            self._failure = None  # The caller has zeroed the region.
+            self._failure = None  # The device has no failure any more, so the caller has zeroed the region.
         if self._failure is not None:
             raise copy.copy(self._failure)
 
@@ -89,6 +94,7 @@ class NativeLowLatencyMode(LowLatencyMode):
         self._window.raise_bad_input()
 
     def _plan(self, operation: Operation, shape: Shape) -> Any:
+        """Has the native module choose the kernels and their launch geometry for this shape."""
         module = self._window.module
         experts = module.Experts(shape.local_experts, shape.topk, shape.index_dtype == torch.int64)
         element, cast = self._window.element(shape.dtype), getattr(module.Cast, shape.cast.name)

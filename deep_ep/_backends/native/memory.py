@@ -20,10 +20,11 @@ def keep_for(user: object, memory: object) -> None:
 
 
 def _free_or_defer(memory: object, allocating_thread: int) -> None:
+    """Returning drops the finalizer's reference and so frees the memory, unless this has added it to `_deferred`."""
     if threading.get_ident() != allocating_thread or this_thread_captures():
         _deferred.append(memory)
 
 
 def free_deferred() -> None:
-    """The caller must know that no graph is being captured."""
+    """Frees the memory that could not be freed earlier. The caller must know that no graph is being captured."""
     _deferred.clear()

@@ -1,4 +1,8 @@
-"""Normal mode on the native kernels: allocates the outputs, and hands their addresses over."""
+"""Normal mode on the native kernels. It allocates routes and outputs, and passes their addresses to the kernels.
+
+A new route takes two kernels. The count kernel exchanges token counts with the peers, and the place kernel gives each
+received token its row. csrc/layout/route.hpp describes what they write.
+"""
 
 from __future__ import annotations
 
@@ -28,25 +32,27 @@ from deep_ep._common.signature import Signature
 from deep_ep._common.tensors import empty
 from deep_ep.errors import DeepEPError
 
-_Request = tuple[int, Signature, int]  # The stream, the call, and its SMs.
+_Request = tuple[int, Signature, int]  # The stream, the call's signature, and the number of SMs.
 
-_UNPLACED = torch.empty(0, dtype=torch.int32, device="cpu")
-_SLICE_SECONDS = 0.05  # Python sees Ctrl-C between slices of a host wait.
+_UNPLACED = torch.empty(0, dtype=torch.int32, device="cpu")  # A route's `source_tokens` until `_place` allocates them.
+_SLICE_SECONDS = 0.05  # The host waits in slices of this length, so that Python can handle Ctrl-C between them.
 
 
 @dataclass(eq=False)
 class NativeRoute(Route):
-    native: Any  # The addresses of the tensors here.
-    outbound: torch.Tensor
-    inbound: torch.Tensor = field(init=False)
-    request_id: int = 0  # Of its counts, until the host has them.
+    native: Any  # The module's `Route`, which holds the addresses of this route's tensors.
+    outbound: torch.Tensor  # Bytes that say where this rank's tokens go.
+    inbound: torch.Tensor = field(init=False)  # Bytes that say where the received rows come from.
+    request_id: int = 0  # Identifies the counts that the host still has to wait for. It is 0 if there are none.
 
 
 @dataclass(eq=False)
 class NativeExpertGroups(ExpertGroups):
-    native: Any  # The addresses of all but the provenance.
-    first_rows: torch.Tensor
-    choices: torch.Tensor | None  # The indices with their ordinals, once an expanded dispatch has needed them.
+    native: Any  # The module's `ExpertGroups`, which holds the addresses of all but the source metadata.
+    first_rows: torch.Tensor  # [ranks x local experts]: the first expanded row of each source and expert.
+    # Each expert id, paired with the token's position among this rank's tokens for that expert. An expanded dispatch
+    # sends these in place of the indices. They are computed when first needed.
+    choices: torch.Tensor | None
 
 
 def _address(tensor: torch.Tensor | None) -> int:
@@ -54,7 +60,7 @@ def _address(tensor: torch.Tensor | None) -> int:
 
 
 def _matrix(tensor: torch.Tensor | None) -> tuple[int, int, int, int]:
-    """The fields of a `Matrix` in csrc/layout/basics.hpp."""
+    """Describes a tensor by the fields of `Matrix` in csrc/layout/basics.hpp."""
     if tensor is None:
         return 0, 0, 4, 0
     (row_stride, column_stride), size = tensor.stride(), tensor.itemsize
@@ -71,7 +77,9 @@ class NativeNormalMode(NormalMode):
         self._module = window.module
         self._kernels = self._module.NormalMode(window.native, window.limits)
         self._request_ids = itertools.count(1)
-        self._guess = 0, 0  # Rows and entries: twice those of the last route whose counts the host waited for.
+        # The rows and entries to allocate for the next route before its counts are known: twice those of the last route
+        # whose counts the host waited for.
+        self._guess = 0, 0
         self._node_size = window.node_of.count(window.node_of[window.rank])
         self._no_groups = self._module.ExpertGroups()
         self._experts_of = functools.cache(self._module.Experts)
@@ -115,11 +123,13 @@ class NativeNormalMode(NormalMode):
         route = NativeRoute(tokens, 0, local_experts, [], rank_prefix, _UNPLACED, groups, native, outbound, request_id)
         if capacity is None:
             self._place(request, route, *self._guess, is_guess=True)
-        else:  # Each token that enters the node through us is a row on one of its ranks.
+        else:
+            # The entries are this rank's tokens and those for which it is the gateway. Each of the latter takes a row
+            # on some rank of this node, which bounds their number.
             route.rows = capacity
             self._place(request, route, capacity, min(tokens + capacity * self._node_size, limits.MAX_ROWS))
         if groups is not None:
-            self._settle(request, route)
+            self._resolve_counts(request, route)
             topk = groups.grouping.indices.size(1)
             groups.metadata = self._empty(torch.int32, route.rows, 2 + topk)
             groups.local = self._empty(torch.bool, route.rows, topk)
@@ -144,7 +154,8 @@ class NativeNormalMode(NormalMode):
         request, inputs = self._request(call), _matrices(sent)
         experts = self._experts(route.local_experts, sent.indices)
 
-        self._settle(request, route)  # As late as can be, since from here to the launch the GPU idles.
+        # Wait as late as possible, because the GPU is idle from the end of this wait until the launch.
+        self._resolve_counts(request, route)
         out = options.new_outputs(payload, route.rows)
         self._kernels.dispatch(request, route.native, inputs, _matrices(out), experts, row_layout)
         return out
@@ -165,17 +176,18 @@ class NativeNormalMode(NormalMode):
         return out
 
     def _place(self, request: _Request, route: NativeRoute, rows: int, entries: int, is_guess: bool = False) -> None:
-        """Gives the route this much room, and has it filled in.
+        """Allocates room in the route for this many rows and entries, and launches the place kernel to fill it.
 
-        A guess lets that kernel run while the host is still waiting for the counts. It costs a few words for each row.
+        With `is_guess` the counts are not yet known, so the kernel can run while the host still waits for them.
+        Guessing too much costs only a few words for each row. If the guess is too small, the kernel does nothing.
         """
         route.inbound = self._empty(torch.uint8, self._module.Route.inbound_bytes(rows, entries))
         route.source_tokens = self._empty(torch.int32, rows)
         route.native.set_inbound(rows, entries, route.inbound.data_ptr(), route.source_tokens.data_ptr())
         self._kernels.place(request, route.native, is_guess)
 
-    def _settle(self, request: _Request, route: NativeRoute) -> None:
-        """Waits for the route's counts, unless that has been done or is not needed."""
+    def _resolve_counts(self, request: _Request, route: NativeRoute) -> None:
+        """Waits for the route's counts if they are outstanding, and places it again if the guess was too small."""
         if route.request_id:
             route.rows, entries, route.per_expert, has_room = self._await_counts(route)
             route.request_id, self._guess = 0, (min(2 * route.rows, limits.MAX_ROWS), min(2 * entries, limits.MAX_ROWS))
@@ -183,7 +195,7 @@ class NativeNormalMode(NormalMode):
                 self._place(request, route, route.rows, entries)
 
     def _new_groups(self, grouping: Grouping, local_experts: int) -> NativeExpertGroups:
-        """All but the provenance, whose size is not yet known."""
+        """Allocates the groups, except for their source metadata, whose size is not yet known."""
         ranks = len(self._window.node_of)
         counts, prefix, source_prefix, first_rows = (
             self._empty(torch.int32, size) for size in (local_experts, local_experts, ranks, ranks * local_experts)
@@ -198,6 +210,7 @@ class NativeNormalMode(NormalMode):
         return self._module.SourceMetadata(groups.metadata.data_ptr(), groups.local.data_ptr(), topk, capacity)
 
     def _assign_ordinals(self, indices: torch.Tensor, local_experts: int) -> torch.Tensor:
+        """Launches the kernel that computes `NativeExpertGroups.choices`, and returns them."""
         choices, experts = self._empty(torch.int64, *indices.shape), self._experts(local_experts, indices)
         self._kernels.assign_ordinals(
             self._window.stream(), len(indices), experts, indices.data_ptr(), choices.data_ptr()
@@ -205,7 +218,8 @@ class NativeNormalMode(NormalMode):
         return choices
 
     def _await_counts(self, route: NativeRoute) -> tuple[int, int, list[int], bool]:
-        # The kernel keeps the real deadline. This one is for a kernel that is stuck behind other work.
+        """Returns the rows, the entries, each local expert's tokens, and whether the route has room for them."""
+        # The kernel enforces the real time-out. This longer one catches a kernel that is stuck behind other work.
         limit = 2 * self._window.timeout + 10
         deadline = time.monotonic() + limit
         arguments = route.native, route.request_id, route.local_experts, _SLICE_SECONDS
@@ -226,6 +240,7 @@ class NativeNormalMode(NormalMode):
         return self._window.stream(), call.signature, call.num_sms
 
     def _experts(self, per_rank: int, indices: torch.Tensor | None) -> Any:
+        """Returns the module's `Experts`: the experts on each rank, the top-k, and whether the ids are int64."""
         if indices is None:
             return self._experts_of(per_rank, 0, True)
         return self._experts_of(per_rank, indices.shape[1], indices.dtype == torch.int64)

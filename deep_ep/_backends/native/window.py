@@ -1,4 +1,4 @@
-"""This rank's window, its connection to the others, and what its kernels report."""
+"""This rank's window: the GPU memory that its peers access. Also turns what its kernels report into exceptions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from deep_ep._common.signature import Signature, mismatch
 from deep_ep._common.streams import await_stream, current_stream, is_capturing
 
 _ELEMENTS = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
-# By BadEntry::Kind.
+# The error for each `BadInput::Kind` in csrc/layout/status.hpp, in the same order.
 _BAD_INPUTS: tuple[Callable[[int, int, int], Exception], ...] = (
     errors.bad_expert,
     lambda expert, token, _: errors.repeated_expert(expert, token),
@@ -25,7 +25,7 @@ _BAD_INPUTS: tuple[Callable[[int, int, int], Exception], ...] = (
 
 
 class _View:
-    """Lends part of a window to torch. The tensor holds this object, and so keeps the window allocated."""
+    """Exposes part of a window to `torch.as_tensor`. The tensor holds this object, which keeps the window allocated."""
 
     def __init__(self, owner: object, address: int, size: int) -> None:
         self._owner = owner
@@ -33,7 +33,10 @@ class _View:
 
 
 class Window:
-    """Made in two steps, between which the ranks allocate their memory and exchange their descriptions."""
+    """A window is set up in two steps: the constructor works out its size, and `open` makes it usable.
+
+    Between the two, `_bootstrap` allocates the memory, and the ranks exchange addresses and the results of `describe`.
+    """
 
     def __init__(self, module: Any, rank: int, node_of: Sequence[int], options: Options, timeout: float) -> None:
         self.module = module
@@ -44,20 +47,25 @@ class Window:
             self._nodes, options.num_nvl_bytes, options.num_rdma_bytes, options.low_latency_mode
         )
         self.bytes: int = self._layout.bytes
-        self.native: Any = None
-        self.limits: Any = None
-        self.peer_atomics = False
+        self.native: Any = None  # The module's `Window`, once `open` has run.
+        self.limits: Any = None  # The GPU resources that every rank has, once `open` has run.
+        self.peer_atomics = False  # Whether this GPU can make atomic updates in the windows of all peers.
         loader.load_kernels(module, self.device)
 
     def describe(self, sharers: int) -> dict[str, int]:
-        """What our GPU offers each of the `sharers` ranks that run on it."""
+        """Returns the resources that this GPU has for each of the `sharers` ranks that run on it."""
         limits = self.module.query_limits(self.device.index, sharers)
         return {name: getattr(limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
 
     def open(
         self, owner: object, addresses: Sequence[int], descriptions: Sequence[dict[str, int]], pes: Sequence[int] = ()
     ) -> None:
-        """`addresses` has the window of each rank on our node. `owner` is kept for as long as ours is in use."""
+        """Connects the window to its peers. `owner` holds its memory, and is kept alive while the window is in use.
+
+        `addresses` says where each rank's window is mapped in this process, which only those on this node need to be.
+        `descriptions` has each rank's result of `describe`. On the nvshmem backend, `pes` has each rank's number in
+        NVSHMEM.
+        """
         self.limits = self.module.Limits(**{name: min(each[name] for each in descriptions) for name in descriptions[0]})
         self.native = self.module.Window(
             self.device.index, self.rank, self._nodes, pes, addresses, self._layout, self.timeout, owner
@@ -78,18 +86,21 @@ class Window:
         return torch.as_tensor(view, device=self.device)
 
     def raise_bad_input(self) -> None:
-        if (entry := self.native.take_bad_input()) is None:
+        if (record := self.native.take_bad_input()) is None:
             return
-        if not is_capturing(self.device):  # The call may be running still, and find more. It is to raise only once.
+        # The call may still be running and find more bad input. Wait for it and discard that, so that it raises only
+        # once.
+        if not is_capturing(self.device):
             await_stream(torch.cuda.current_stream(self.device))
             self.native.take_bad_input()
-        raise _BAD_INPUTS[entry.kind](entry.value, entry.row, entry.limit)
+        raise _BAD_INPUTS[record.kind](record.value, record.row, record.limit)
 
     def failure(self) -> errors.DeepEPError | None:
-        """Of normal mode."""
+        """Returns normal mode's failure as an exception, or None if it has not failed."""
         return None if (record := self.native.failure()) is None else self.explain(record)
 
     def explain(self, record: Any) -> errors.DeepEPError:
+        """Turns a kernel's `Failure` record (csrc/layout/status.hpp) into the exception to raise."""
         causes, operation, ranks = self.module.Cause, Signature(*record.ours).name, record.ranks
         if record.cause == causes.MISMATCH:
             return mismatch(self.rank, record.ours, ranks[0], record.theirs)

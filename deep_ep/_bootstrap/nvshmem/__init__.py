@@ -1,4 +1,4 @@
-"""Opens the `nvshmem` backend. Only this folder knows NVSHMEM, and importing it loads none of that."""
+"""Opens the `nvshmem` backend. Only this folder calls nvshmem4py, and importing it does not load NVSHMEM."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from deep_ep.errors import NvshmemUnavailableError, SetupError
 
 
 def number_in_order(keys: Sequence[Hashable]) -> list[int]:
+    """Replaces each key by a number, counting distinct keys from 0 in the order in which they first appear."""
     numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def check_nodes(node_of: Sequence[int]) -> None:
+    """Raises unless the kernels support this many ranks, spread over nodes in this way."""
     ranks, sizes = len(node_of), collections.Counter(node_of).values()
     if ranks > loader.MAX_RANKS:
         raise SetupError(f"the group has {ranks} ranks", f"use at most {loader.MAX_RANKS}")
@@ -36,23 +38,24 @@ def check_nodes(node_of: Sequence[int]) -> None:
 
 
 def connect(bootstrap: Bootstrap, node_of: Sequence[int], options: Options, why: str) -> NativeBackend:
+    """Starts or joins NVSHMEM, and allocates the window from it. `why` tells an error why NVSHMEM was needed."""
     p2p = bootstrap.p2p
     try:
         bootstrap.run_on_all(lambda: check_nodes(node_of))
         world = World.join(bootstrap)
-        # GPUs of one host that cannot map each other are each a node of their own.
+        # If some GPUs of a node cannot map each other's memory, each rank of that node becomes a node of its own.
         neighbours = [rank for rank, node in enumerate(node_of) if node == node_of[p2p.rank]]
-        surveys = bootstrap.run_on_all(lambda: (world.pe, options.low_latency_mode))
-        pes, low_latency = [pe for pe, _ in surveys], any(mode for _, mode in surveys)
-        whole = bootstrap.run_on_all(lambda: all(world.maps(pes[rank]) for rank in neighbours))
-        broken = {node for node, mapped in zip(node_of, whole, strict=True) if not mapped}
+        reports = bootstrap.run_on_all(lambda: (world.pe, options.low_latency_mode))
+        pes, low_latency = [pe for pe, _ in reports], any(mode for _, mode in reports)
+        maps_own_node = bootstrap.run_on_all(lambda: all(world.maps(pes[rank]) for rank in neighbours))
+        broken = {node for node, mapped in zip(node_of, maps_own_node, strict=True) if not mapped}
         nodes = number_in_order([(node, rank if node in broken else 0) for rank, node in enumerate(node_of)])
         if broken:
             bootstrap.run_on_all(lambda: check_nodes(nodes))
     except StepError as error:
         raise NvshmemUnavailableError(f"{why}, but on rank {error.rank} {error.problem}") from error
 
-    # Windows must have one size, so if any rank is to make low-latency calls all set room aside for them.
+    # Symmetric memory has one size on all ranks, so all make room for low-latency mode if any rank asks for it.
     agreed = dataclasses.replace(options, low_latency_mode=low_latency)
     window: Any = None
 

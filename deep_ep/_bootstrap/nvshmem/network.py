@@ -1,6 +1,7 @@
-"""What NVSHMEM needs of the machine, and the settings that it is started with.
+"""Checks that the machine has what NVSHMEM needs, and chooses the settings to start it with.
 
-NVSHMEM ends the process over much that it dislikes, so whatever can be seen beforehand is checked here.
+NVSHMEM ends the process on many setup problems, so those that can be detected beforehand are checked here. IBGDA is the
+transport in which the GPU drives the NIC itself. Without it, a proxy thread on the CPU does so.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from deep_ep.errors import SetupError
 
 ROOT = Path("/")
 _IBGDA = "NVSHMEM_IB_ENABLE_IBGDA"
-_IBGDA_CHANGED = (3, 5)  # Its queues were laid out anew, and NVSHMEM's own check of versions does not notice.
+# This release changed the layout of IBGDA's queues, and NVSHMEM's own version check does not notice a mix.
+_IBGDA_CHANGED = (3, 5)
 
 
 class Nic(NamedTuple):
@@ -27,7 +29,7 @@ class Nic(NamedTuple):
 
 
 def list_nics() -> list[Nic]:
-    """RDMA cards: InfiniBand, RoCE and EFA, and Slingshot."""
+    """Lists the machine's RDMA NICs: InfiniBand, RoCE, EFA and Slingshot."""
     verbs = [
         Nic(card.name, any("ACTIVE" in state.read_text() for state in card.glob("ports/*/state")))
         for card in sorted(ROOT.glob("sys/class/infiniband/*"))
@@ -36,11 +38,12 @@ def list_nics() -> list[Nic]:
 
 
 def is_on(variable: str) -> bool:
-    """As NVSHMEM reads a switch."""
+    """Whether a boolean environment variable is on, by NVSHMEM's rules."""
     return os.environ.get(variable, "0")[:1] not in "0nNfF"
 
 
 def check_nic() -> None:
+    """Raises unless the machine has an RDMA NIC that NVSHMEM can use."""
     transport = os.environ.get("NVSHMEM_REMOTE_TRANSPORT", "").strip().lower()
     if transport == "none" and not is_on(_IBGDA):
         raise SetupError("NVSHMEM_REMOTE_TRANSPORT=none leaves NVSHMEM no way to use a NIC", "unset it")
@@ -49,7 +52,7 @@ def check_nic() -> None:
     if not any(nic.active for nic in nics):
         names = ", ".join(nic.name for nic in nics)
         raise SetupError(f"no RDMA NIC has an active port ({names})", "bring up a link (ibstat shows their states)")
-    if transport == "libfabric":  # It has its own ways to its cards.
+    if transport == "libfabric":  # libfabric has its own ways to reach a NIC, so the checks below do not apply.
         return
     if not any(ROOT.glob("dev/infiniband/uverbs*")):
         raise SetupError("the RDMA NIC has no device in /dev/infiniband", "give the container --device=/dev/infiniband")
@@ -64,7 +67,7 @@ def needs_nic(hosts: int) -> bool:
 
 
 def ibgda_obstacle() -> SetupError | None:
-    """Why this build's kernels cannot drive the NIC themselves on the installed NVSHMEM."""
+    """Returns the reason why this build's kernels cannot use IBGDA with the installed NVSHMEM, if there is one."""
     built, running = loader.nvshmem().nvshmem_version, loader.nvshmem_library_version()
     if (built < _IBGDA_CHANGED) == (running < _IBGDA_CHANGED):
         return None
@@ -76,7 +79,7 @@ def ibgda_obstacle() -> SetupError | None:
 
 
 def check_ibgda_driver() -> None:
-    """IBGDA needs the GPU to reach the NIC's registers, or else GDRCopy to ring them from the CPU."""
+    """Raises unless the GPU can map the NIC's registers, or GDRCopy lets the CPU write them. IBGDA needs either."""
     options = ROOT / "proc/driver/nvidia/params"
     if not (options.exists() and "PeerMappingOverride=1" in options.read_text()) and not (ROOT / "dev/gdrdrv").exists():
         raise SetupError(
@@ -86,13 +89,16 @@ def check_ibgda_driver() -> None:
 
 
 def check_running_transport() -> None:
-    """For an NVSHMEM that someone else has started."""
+    """Raises if an NVSHMEM that another library has started uses IBGDA, and this build's kernels cannot."""
     if is_on(_IBGDA) and (obstacle := ibgda_obstacle()):
         raise obstacle
 
 
 def start_settings(hosts: int) -> dict[str, str]:
-    """Our defaults, under whatever the user has set."""
+    """Returns the environment variables to start NVSHMEM with.
+
+    They are defaults for what the user has not set, except that IBGDA is turned off if this build cannot use it.
+    """
     settings = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1"}  # Both serve only collectives.
     if hosts == 1:
         settings["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"
@@ -111,7 +117,7 @@ def start_settings(hosts: int) -> dict[str, str]:
 
 @contextlib.contextmanager
 def environment(settings: Mapping[str, str]) -> Iterator[None]:
-    """NVSHMEM takes its settings only from the environment, where child processes should not find them."""
+    """Sets variables only for the body: NVSHMEM needs them there, but child processes should not inherit them."""
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:

@@ -1,6 +1,7 @@
-"""The process's one NVSHMEM world, and its symmetric memory, through nvshmem4py.
+"""Starts the process's one NVSHMEM world and allocates its symmetric memory, through nvshmem4py.
 
-It is never finalised: that waits for all ranks, and someone else may be using it.
+NVSHMEM is never finalised, because that waits for all ranks, and another library may still be using it. A PE is
+NVSHMEM's name for a rank.
 """
 
 from __future__ import annotations
@@ -18,8 +19,8 @@ from deep_ep._bootstrap.group import Bootstrap, Member
 from deep_ep._bootstrap.nvshmem import network
 from deep_ep.errors import DeepEPError, SetupError
 
-_INITIALIZED = 2  # A status from which on NVSHMEM can be used.
-_MOST_FREED_AT_ONCE = 200  # Their numbers must fit a message.
+_INITIALIZED = 2  # The lowest `init_status` at which NVSHMEM can be used.
+_MOST_FREED_AT_ONCE = 200  # The numbers of this many blocks fit in one result of `Bootstrap.run_on_all`.
 
 
 def nvshmem4py() -> Any:
@@ -31,6 +32,7 @@ def nvshmem4py() -> Any:
 
 
 def _name(members: Sequence[Member]) -> str:
+    """Names these ranks for an error message, as in "the job's ranks 0-3, 8"."""
     ranks = sorted(member.job_rank for member in members)
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
     return "the job's ranks " + ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
@@ -41,17 +43,19 @@ def _processes(members: Sequence[Member]) -> set[tuple[str, int]]:
 
 
 class Block:
-    """An allocation that has the same place on every rank."""
+    """An allocation in NVSHMEM's symmetric heap, which has the same offset on every rank."""
 
     def __init__(self, address: int) -> None:
         self._address = address
 
     def address_on(self, pe: int) -> int:
-        """0 if that rank's memory is not mapped here."""
+        """Returns where that PE's copy of the block is mapped in this process, or 0 if it is not mapped."""
         return nvshmem4py().bindings.ptr(self._address, pe)
 
 
 class World:
+    """The running NVSHMEM, and the blocks that buffers have allocated from it. Get it with `join`."""
+
     _current: ClassVar[World | None] = None
 
     def __init__(self, members: Sequence[Member]) -> None:
@@ -61,18 +65,18 @@ class World:
         self.pe: int = self._bindings.my_pe()
         self._gpu = torch.cuda.current_device()
         self._numbers = itertools.count()
-        self._allocations: dict[int, tuple[int, int]] = {}  # By number: the address and the size.
-        self._unused: set[int] = set()
-        self._heap_bytes = 0  # NVSHMEM keeps what it has once taken from the GPU.
+        self._allocations: dict[int, tuple[int, int]] = {}  # The address and size of each block, by its number.
+        self._unused: set[int] = set()  # The numbers of the blocks that this rank has dropped but not yet freed.
+        self._heap_bytes = 0  # The most ever allocated at once, since NVSHMEM never gives memory back to the GPU.
         self.module.join_network()
-        self._probe = Block(self._bindings.malloc(1))
+        self._probe = Block(self._bindings.malloc(1))  # Lets `maps` test whether a PE's memory is mapped.
 
     @classmethod
     def join(cls, bootstrap: Bootstrap) -> World:
-        """Starts NVSHMEM over the meeting's ranks, unless it is already running over them."""
+        """Returns the world, after starting NVSHMEM over the group's ranks unless it already runs over them."""
         running = bootstrap.run_on_all(lambda: cls._inspect(bootstrap))
         if len(set(running)) > 1:
-            bootstrap.run_on_all(lambda: _refuse_a_part(bootstrap, running))
+            bootstrap.run_on_all(lambda: _refuse_partial_start(bootstrap, running))
         if cls._current is None:
             _start(bootstrap, started_by_others=running[0] == "others")
             bootstrap.run_on_all(lambda: setattr(cls, "_current", cls(bootstrap.members)))
@@ -81,7 +85,7 @@ class World:
 
     @classmethod
     def _inspect(cls, bootstrap: Bootstrap) -> str | None:
-        """Who has started NVSHMEM. Raises unless the meeting's ranks can use it."""
+        """Returns who has started NVSHMEM: "us", "others" or None. Raises unless the group's ranks can use it."""
         loader.nvshmem()
         bindings, members = nvshmem4py().bindings, bootstrap.members
         if members[bootstrap.p2p.rank].gpu is None:
@@ -106,16 +110,20 @@ class World:
         return "others"
 
     def maps(self, pe: int) -> bool:
+        """Whether that PE's memory is mapped in this process, so that kernels can access it directly."""
         return bool(self._probe.address_on(pe))
 
     def allocate(self, bootstrap: Bootstrap, size: int) -> Block:
-        """Freeing also takes all ranks, so this is when the blocks that all of them have dropped are freed."""
+        """Allocates a block on all ranks together.
 
-        def settle() -> list[int]:
+        Freeing also needs all ranks, so this first frees the blocks that every rank has dropped.
+        """
+
+        def list_unused() -> list[int]:
             self.module.drain_network(self._gpu)  # A failed call's puts must not land in the next buffer.
             return sorted(self._unused.copy())[:_MOST_FREED_AT_ONCE]
 
-        for number in sorted(set.intersection(*map(set, bootstrap.run_on_all(settle)))):
+        for number in sorted(set.intersection(*map(set, bootstrap.run_on_all(list_unused)))):
             self._unused.remove(number)
             self._bindings.free(self._allocations.pop(number)[0])
 
@@ -130,7 +138,7 @@ class World:
         return block
 
     def _check_room(self, size: int, growth: int) -> None:
-        """If NVSHMEM ran out of memory on one rank, the others would wait for it for ever."""
+        """Raises if the heap cannot grow by `growth`. If NVSHMEM ran out on one rank, the others would hang."""
         if growth > (free := torch.cuda.mem_get_info(self._gpu)[0]):
             raise DeepEPError(f"could not allocate a window of {size} bytes: the GPU has {free} free")
 
@@ -141,7 +149,7 @@ def _check_allocated(address: int, size: int) -> None:
 
 
 def _check_started(status: int) -> None:
-    """NVSHMEM hides a failed start, and ends the process on the next call."""
+    """Raises if NVSHMEM failed to start. It does not report that itself, and would end the process on the next call."""
     if status < _INITIALIZED:
         raise SetupError(
             "NVSHMEM could not start; most often it finds no transport between two GPUs",
@@ -149,7 +157,7 @@ def _check_started(status: int) -> None:
         )
 
 
-def _refuse_a_part(bootstrap: Bootstrap, running: Sequence[str | None]) -> None:
+def _refuse_partial_start(bootstrap: Bootstrap, running: Sequence[str | None]) -> None:
     part = [member for member, starter in zip(bootstrap.members, running, strict=True) if starter == running[0]]
     raise SetupError(
         f"NVSHMEM has not been started alike on {_name(part)} and on the rest of {_name(bootstrap.members)}",
@@ -158,7 +166,10 @@ def _refuse_a_part(bootstrap: Bootstrap, running: Sequence[str | None]) -> None:
 
 
 def _start(bootstrap: Bootstrap, started_by_others: bool) -> None:
-    """A second start only counts as one more user, so that the others' finalize leaves NVSHMEM running."""
+    """Starts NVSHMEM over the group's ranks, even if another library has already started it.
+
+    A second start only adds one more user, which keeps NVSHMEM running when that library finalises it.
+    """
     core, p2p = nvshmem4py().core, bootstrap.p2p
     identity: Any = None
 
