@@ -57,8 +57,8 @@ __device__ __noinline__ inline void fail(const Context& context, FailureSignal f
 
 // Fails and signals all peers. This is for failures that they cannot detect themselves, and saves them from waiting
 // until their own time-out. `rows` and `capacity` describe an overflow.
-__device__ __noinline__ inline void fail_and_notify(const Context& context, FailureSignal failure_signal, int rows = 0,
-                                                    int capacity = 0) {
+__device__ __noinline__ inline void fail_and_tell(const Context& context, FailureSignal failure_signal, int rows = 0,
+                                                  int capacity = 0) {
   const Group& group = context.group;
   if (!fail(context, failure_signal, group.rank(),
             [&](Failure& failure) { failure.rows = rows, failure.capacity = capacity; }))

@@ -75,11 +75,11 @@ __device__ __noinline__ inline bool should_give_up(const Context& context, RankS
   // so that the other warp times out first and the error names the peer.
   const RankSet others = late & RankSet{lanes_where(rank != context.group.rank())};
   if (is_abandoned(context)) {
-    fail_and_notify(context, {Cause::kAbandoned});
+    fail_and_tell(context, {Cause::kAbandoned});
   } else if (!has_elapsed(since_ns, others.any() ? context.timeout_ns : 2 * context.timeout_ns)) {
     return false;
   } else if (!context.shrink) {
-    fail_and_notify(context, detail::timeout_signal(others.any() ? others : late, rank));
+    fail_and_tell(context, detail::timeout_signal(others.any() ? others : late, rank));
   }
   return true;
 }

@@ -40,8 +40,8 @@ struct WaitResult {
 
 // Decides for a wait that ended in a time-out, a failure or a reset of the region. It proposes the ranks that did
 // arrive.
-__device__ __noinline__ inline Decision decide_after_giving_up(const Exchange& p, int rank_block, WaitResult waited,
-                                                               RankSet late) {
+__device__ __noinline__ inline Decision force_decision(const Exchange& p, int rank_block, WaitResult waited,
+                                                       RankSet late) {
   if (waited.number == 0) return Decision::of(0, false, {});
   LowLatencyState& state = p.region.state();
   const Decision proposal = Decision::of(waited.number, !lanes_where(has_failed(p.context)), waited.awaited - late);
@@ -88,15 +88,14 @@ __device__ inline WaitResult await_senders(const Exchange& p, int rank_block, in
 
   WaitResult waited{number, group.everyone_in(rank_block) - from_lane(0, masked), {from_lane(0, decision)}};
   if (p.wait_cycles) add_wait_cycles(p, rank_block, waited.awaited, end - start);
-  if (lanes_where(failed != 0 || number == 0) || late.any())
-    waited.seen = decide_after_giving_up(p, rank_block, waited, late);
+  if (lanes_where(failed != 0 || number == 0) || late.any()) waited.seen = force_decision(p, rank_block, waited, late);
   return waited;
 }
 
 // Handles ranks that sent nothing (`absent`) or made a different call (`disagreeing`), and returns whether the receive
 // can continue. It can if ranks are only absent and `context.shrink` is set, in which case they are masked.
-__device__ __noinline__ inline bool handle_bad_senders(const Context& context, int rank_block, RankSet absent,
-                                                       RankSet disagreeing, const CallHeader* headers) {
+__device__ __noinline__ inline bool mask_or_fail(const Context& context, int rank_block, RankSet absent,
+                                                 RankSet disagreeing, const CallHeader* headers) {
   if (disagreeing.any()) {
     fail_by_mismatch(context, rank_block, disagreeing, headers[lowest_bit(disagreeing.bits)]);
     return false;
@@ -126,7 +125,7 @@ __device__ inline void check_senders(const Exchange& p, int rank_block, const Wa
   const RankSet absent = waited.awaited - present, disagreeing = present - RankSet{lanes_where(agrees)};
   call.ok &= decision.ok();
   if (call.ok && (absent.any() || disagreeing.any()))
-    call.ok = handle_bad_senders(p.context, rank_block, absent, disagreeing, headers);
+    call.ok = mask_or_fail(p.context, rank_block, absent, disagreeing, headers);
 
   // In a combine, a sender whose dispatch dropped this rank's tokens sends route 0, and has no rows to return.
   call.ranks.rank_blocks[rank_block] = present & RankSet{lanes_where(header.route == route)};

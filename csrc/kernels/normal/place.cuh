@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) place_kernel(const __grid_
     if (!p.is_guess) fill_with_ones(source_tokens, summary.rows, route.most_rows);
   } else if (call.ok && warp() == 0) {
     const int needed = summary.rows > route.most_rows ? summary.rows : summary.entries;
-    fail_and_notify(p.context, {Cause::kOverflow}, needed, route.most_rows);
+    fail_and_tell(p.context, {Cause::kOverflow}, needed, route.most_rows);
   }
   // After a failure the route shows no received rows.
   if (close_call(p.context, call, traced, rounds)) {
