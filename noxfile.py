@@ -17,7 +17,8 @@ from wheels.variants import MATRIX, RELEASED, VARIANTS, Variant  # noqa: E402
 nox.needs_version = ">=2026.10.20"
 nox.options.sessions = ["lint", "variant", "tests"]
 
-LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5"]
+IMPORT_LINTER = "import-linter==2.18"
+LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", IMPORT_LINTER]
 AUDIT = nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), "audit")
 OLDEST_TORCH = "2.5.1"
 NEWEST_NVSHMEM = "3.8.0"
@@ -33,7 +34,7 @@ GPU_BUILDS = {
 
 
 def build(session: nox.Session, variant: Variant) -> Path:
-    """Into a folder of its own, since all variants of a distribution have one file name."""
+    """Builds a wheel in a folder of its own, since all variants of a distribution have the same file name."""
     folder = Path(session.create_tmp(), variant.name).resolve()
     shutil.rmtree(folder, ignore_errors=True)
     session.install("pip")  # A backend such as uv makes environments without.
@@ -49,7 +50,7 @@ def install(session: nox.Session, wheel: Path, *addon: Path, nvshmem: bool) -> N
 
 
 def install_callers(session: nox.Session) -> None:
-    """Of megatron-core the tests load one file, so neither its requirements nor its Python matter."""
+    """Installs the frameworks that tests call. They load one file of megatron-core, and none of its requirements."""
     session.install("transformers>=5,<6")
     session.env["PYTHONPATH"] = folder = str(Path(session.create_tmp(), "megatron").resolve())
     options = ["--no-deps", "--python-version=3.12", "--ignore-requires-python", "--only-binary=:all:", "--upgrade"]
@@ -61,7 +62,9 @@ def audit(session: nox.Session, wheels: dict[str, Path]) -> None:
 
 
 def ask(session: nox.Session, program: str) -> str:
-    return str(session.run("python", "-c", program, silent=True, stderr=None)).strip()
+    """What a program prints. It runs outside the tree, where it imports the installed package."""
+    with session.chdir(session.create_tmp()):
+        return str(session.run("python", "-c", program, silent=True, stderr=None)).strip()
 
 
 def expect_build(session: nox.Session, module: str, part: str, version: str) -> None:
@@ -71,24 +74,39 @@ def expect_build(session: nox.Session, module: str, part: str, version: str) -> 
 
 
 def pytest(session: nox.Session, variant: Variant, folder: str, *options: str) -> None:
-    """From outside the tree, so that only what was installed can be found."""
+    """Runs tests from outside the tree, so that only the installed package can be found."""
     with session.chdir(session.create_tmp()):
         session.run("pytest", str(ROOT / folder), *options, *session.posargs, env=variant.environment())
 
 
-@nox.session(reuse_venv=True, allow_parallel=True)
-def lint(session: nox.Session) -> None:
-    """ruff, mypy, clang-format and actionlint."""
+def run_linters(session: nox.Session) -> None:
     session.install(*LINTERS, "torch", "numpy", "matplotlib", "nox", "pybind11", "types-setuptools", "pyelftools")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("lint-imports", "--no-logo")
     sources = [*Path("csrc").rglob("*.*"), *Path("tests").rglob("*.cu")]
     session.run("clang-format", "--dry-run", "--Werror", *map(str, sources), log=False)
     if shutil.which("actionlint"):
         session.run("actionlint", external=True)
     else:
         session.warn("actionlint is not on PATH, so the workflows were not checked")
+
+
+@nox.session(reuse_venv=True, allow_parallel=True)
+def lint(session: nox.Session) -> None:
+    """ruff, mypy, import-linter, clang-format and actionlint."""
+    run_linters(session)
+
+
+@nox.session(reuse_venv=True)
+def quick(session: nox.Session) -> None:
+    """The linters and the API tests on the CPU. It keeps its environment, and compiles only what has changed."""
+    run_linters(session)
+    chosen = VARIANTS["base-sm90"]
+    install(session, wheel := build(session, chosen), nvshmem=False)
+    session.install("--force-reinstall", "--no-deps", str(wheel))  # The installed build may have the same version.
+    pytest(session, chosen, "tests/api", "-m", "not gpu")
 
 
 @nox.session(allow_parallel=True)
@@ -111,7 +129,7 @@ def variant(session: nox.Session, row: str) -> None:
 
 
 def released_pair(session: nox.Session) -> dict[str, Path]:
-    """Built, repaired, installed and audited."""
+    """Builds, repairs, installs and audits the two released wheels."""
     session.install("auditwheel", "patchelf")
     pair = {}
     for row, each in RELEASED.items():
@@ -128,7 +146,7 @@ def tests(session: nox.Session) -> None:
     """The whole suite, on the released pair. Tests that need a GPU skip where there is none."""
     released_pair(session)
     session.install(*toolchain.build_requirements(VARIANTS["base"]))  # Some tests compile.
-    session.install("matplotlib", "playwright")  # The latter drives the chromium on PATH.
+    session.install(IMPORT_LINTER, "matplotlib", "playwright")  # playwright drives the chromium on PATH.
     install_callers(session)
     pytest(session, VARIANTS["source"], "tests")
 

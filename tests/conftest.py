@@ -1,11 +1,12 @@
 import dataclasses
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
 from deep_ep._backends.native import loader
-from tests import strict
+from tests import quick, strict
 from tests.pool import PLATFORMS, Pools
 
 
@@ -17,7 +18,7 @@ def pytest_configure(config):
     if config.getoption("--gpu"):
         if not torch.cuda.is_available():
             raise pytest.UsageError("--gpu was given, but torch finds no GPU")
-        config.option.markexpr = "gpu"
+        config.option.markexpr = f"gpu and ({config.option.markexpr or 'gpu'})"
 
 
 def pytest_generate_tests(metafunc):
@@ -35,15 +36,19 @@ def pytest_generate_tests(metafunc):
         )
 
 
-def pytest_collection_modifyitems(items):
-    def platform_of(item):
-        name = item.callspec.params.get("platform") if hasattr(item, "callspec") else None
-        return [None, *PLATFORMS].index(name)
+def platform_of(item):
+    return item.callspec.params.get("platform") if hasattr(item, "callspec") else None
 
-    items.sort(key=platform_of)  # Each platform has rank processes of its own.
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before -m selects by them.
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [None, *PLATFORMS].index(platform_of(item)))  # Each platform starts its own ranks.
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        quick_tests = quick.TESTS.get(str(item.path.relative_to(Path(__file__).parent)), ())
+        if item.originalname in quick_tests and platform_of(item) in quick.PLATFORMS:
+            item.add_marker(pytest.mark.quick)
 
 
 @pytest.fixture(scope="session", autouse=True)

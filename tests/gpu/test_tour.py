@@ -31,3 +31,17 @@ def test_every_kernel(rank, tmp_path, traced):
             Step(rank, form=form).run(buffer)
     clean(buffer)
     assert mask_of(rank, buffer) == set()
+
+
+@pytest.mark.platforms("native", "nvshmem_2x2")
+@pytest.mark.parametrize("traced", [False, True], ids=["plain", "traced"])
+@on_ranks(2)
+def test_every_type_of_every_kernel(rank, tmp_path, traced):
+    """The kernels that add or cast are compiled once for each element type."""
+    buffer, elastic = make_buffer(rank, num_nvl_bytes=32768), elastic_cases.make_buffer(rank, 32768)
+    with deep_ep.trace(tmp_path) if traced else contextlib.nullcontext():
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            round_trip(rank, buffer, dtype=dtype)
+            elastic_cases.Batch(rank, do_expand=True).run(elastic, dtype=dtype)
+        for dtype in (torch.bfloat16, torch.float16):
+            Step(rank, Case(hidden=512, dtype=dtype), form="fp8").run(buffer)
