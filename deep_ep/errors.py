@@ -60,8 +60,8 @@ def destroyed() -> DeepEPError:
     return DeepEPError("this buffer has been destroyed")
 
 
-def overflowed(rank: int, rows: int, capacity: int) -> DeepEPError:
-    return DeepEPError(f"dispatch brings {rows} rows to rank {rank}, whose num_worst_tokens is only {capacity}")
+def overflowed(rank: int, rows: int, fixed_rows: int) -> DeepEPError:
+    return DeepEPError(f"dispatch brings {rows} rows to rank {rank}, whose num_worst_tokens is only {fixed_rows}")
 
 
 def bad_expert(expert: int, token: int, experts: int) -> ExpertIdError:

@@ -40,7 +40,7 @@ static void bind_route(py::module_& module) {
       .def(
           "set_inbound",
           [](Route& route, int rows, int entries, Address inbound, Address source_tokens) {
-            route.capacity = route.most_rows = rows;
+            route.output_rows = route.most_rows = rows;
             route.most_entries = entries;
             route.receive_entries = pointer<ReceiveEntry>(inbound);
             route.source_tokens = pointer<int32_t>(source_tokens);
@@ -126,13 +126,13 @@ static void count(const NormalMode& mode, const RequestFields& request, const Ro
 }
 
 // Waits for the count kernel, and returns (rows, entries, tokens of each local expert, whether the route has room for
-// them). It also sets the route's capacity to the rows. Returns None if normal mode fails or `seconds` pass first.
+// them). It also sets the route's `output_rows` to the rows. Returns None if normal mode fails or `seconds` pass first.
 static std::optional<std::tuple<int, int, std::vector<int>, bool>> await_counts(const NormalMode& mode, Route& route,
                                                                                 uint64_t request_id, int local_experts,
                                                                                 double seconds) {
   const ReceiveCounts* counts = mode.await_counts(request_id, std::chrono::duration<double>(seconds));
   if (!counts) return std::nullopt;
-  route.capacity = counts->rows;
+  route.output_rows = counts->rows;
   return std::tuple(counts->rows, counts->entries,
                     std::vector<int>(counts->per_expert, counts->per_expert + local_experts),
                     route.has_room(counts->rows, counts->entries));
@@ -142,11 +142,11 @@ static void place(const NormalMode& mode, const RequestFields& request, const Ro
   mode.place(as_request(request), route, is_guess);
 }
 
-// Here and in combine, no `row_layout` means compact rows, as many as the route's capacity.
+// Here and in combine, no `row_layout` means compact rows, as many as the route's `output_rows`.
 static void dispatch(const NormalMode& mode, const RequestFields& request, const Route& route, const PayloadFields& in,
                      const PayloadFields& out, Experts experts, const std::optional<RowLayout>& row_layout) {
   mode.dispatch(as_request(request), route, as_payload(in), as_payload(out), experts,
-                row_layout.value_or(RowLayout{route.capacity}));
+                row_layout.value_or(RowLayout{route.output_rows}));
 }
 
 static void combine(const NormalMode& mode, const RequestFields& request, const Route& route, const PayloadFields& in,
@@ -155,7 +155,7 @@ static void combine(const NormalMode& mode, const RequestFields& request, const 
   std::vector<Matrix> terms;
   for (const MatrixFields& bias : biases) terms.push_back(as_matrix(bias));
   mode.combine(as_request(request), route, as_payload(in), as_payload(out), terms, element,
-               row_layout.value_or(RowLayout{route.capacity}));
+               row_layout.value_or(RowLayout{route.output_rows}));
 }
 
 void bind_normal(py::module_& module) {

@@ -76,7 +76,7 @@ static void bind_records(py::module_& module) {
       .def_readonly("reporter", &Failure::reporter)
       .def_property_readonly("ranks", &ranks_in)
       .def_readonly("rows", &Failure::rows)
-      .def_readonly("capacity", &Failure::capacity)
+      .def_readonly("output_rows", &Failure::output_rows)
       .def_property_readonly("ours", [](const Failure& failure) { return words_of(failure.ours); })
       .def_property_readonly("theirs", [](const Failure& failure) { return words_of(failure.theirs); });
 

@@ -56,7 +56,7 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
   const int row_bytes = params.region.row_bytes;
   params.send_chunking = Chunking::of(row_bytes, kAcrossNodes ? row_bytes / kVectorBytes : kVectorsPerLane * kWarpSize);
   params.receive_chunking = Chunking::of(row_bytes, kWarpSize);
-  params.most_entries = ReturnList::most_entries(shape);
+  params.most_pairs = ReturnList::most_pairs(shape);
 
   // Only the device knows how many rows go back. This is the average when every rank sends `capacity` tokens.
   const size_t rows = size_t(shape.capacity) * shape.experts.topk;
@@ -65,7 +65,7 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
   if (kAcrossNodes) {
     const size_t workers = send.threads / kWarpSize - 1, staged = params.region.staged_rows();
     send.blocks.x = std::min<size_t>(send.blocks.x, staged / workers);
-    params.staged_rows_per_warp = std::min<size_t>(staged / (send.blocks.x * workers), params.most_entries);
+    params.staged_rows_per_warp = std::min<size_t>(staged / (send.blocks.x * workers), params.most_pairs);
   }
   const Grid receive =
       grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, limits_.sms, Params::kMaxReceiveWorkers);

@@ -56,12 +56,12 @@ __device__ __noinline__ inline void fail(const Context& context, FailureSignal f
 }
 
 // Fails and signals all peers. This is for failures that they cannot detect themselves, and saves them from waiting
-// until their own time-out. `rows` and `capacity` describe an overflow.
+// until their own time-out. `rows` and `output_rows` describe an overflow.
 __device__ __noinline__ inline void fail_and_tell(const Context& context, FailureSignal failure_signal, int rows = 0,
-                                                  int capacity = 0) {
+                                                  int output_rows = 0) {
   const Group& group = context.group;
   if (!fail(context, failure_signal, group.rank(),
-            [&](Failure& failure) { failure.rows = rows, failure.capacity = capacity; }))
+            [&](Failure& failure) { failure.rows = rows, failure.output_rows = output_rows; }))
     return;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const RankSet others = group.everyone_in(rank_block) & RankSet{lanes_where(lane_rank(rank_block) != group.rank())};

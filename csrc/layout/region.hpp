@@ -69,7 +69,7 @@ struct LowLatencyState {
 static_assert(sizeof(LowLatencyState) <= LowLatencyState::kBytes);
 
 // What a source tells one destination about one (token, top-k column). A column whose expert is on that destination is
-// called a pair, and each pair gets one entry in the destination's ReturnList.
+// called a pair, and each pair is listed in the destination's ReturnList.
 struct alignas(8) RoutingRecord {
   int16_t expert;    // The destination's local expert, or -1 if the column names none of its experts.
   uint16_t ordinal;  // The token's position among the source's tokens for that expert.
@@ -149,9 +149,9 @@ class Region {
   __host__ __device__ byte* message(int phase, int source, int token) const {
     return segment(phase, source) + messages_at_ + size_t(token) * message_stride_;
   }
-  // Where a combine writes an expert's output row. `slot` is token x topk + column.
-  __host__ __device__ byte* returned_row(int phase, int slot) const {
-    return segment(phase, 0) + size_t(slot) * row_bytes;
+  // Where a combine writes an expert's output row. `index` is token x topk + column.
+  __host__ __device__ byte* return_row(int phase, int index) const {
+    return segment(phase, 0) + size_t(index) * row_bytes;
   }
 
   __host__ __device__ int32_t* staged_counts(int phase, int target) const {
@@ -188,23 +188,23 @@ class Region {
 };
 
 // The dense list of rows that a combine must send back. The dispatch receive writes it, and the handle carries it to
-// the combine. The entries follow this struct in memory. If a token names an expert in two columns, its row is listed
+// the combine. The pairs follow this struct in memory. If a token names an expert in two columns, its row is listed
 // twice.
 struct alignas(kVectorBytes) ReturnList {
-  struct alignas(8) Entry {
+  struct alignas(8) Pair {
     uint32_t row;         // The row of the dispatch's output, and so of the combine's input.
     uint32_t source : 8;  // The rank that the token came from.
-    uint32_t slot : 24;   // Where the row goes on that rank: token x topk + column.
+    uint32_t index : 24;  // Its return row on that rank: token x topk + column.
   };
 
   uint64_t id;       // The dispatch's call number.
   GroupSet sources;  // The ranks whose tokens the dispatch accepted.
-  uint32_t count;    // The number of entries.
+  uint32_t count;    // The number of pairs.
 
-  static size_t most_entries(const Shape& shape) { return size_t(shape.ranks) * shape.capacity * shape.experts.topk; }
-  static size_t bytes(const Shape& shape) { return sizeof(ReturnList) + sizeof(Entry) * most_entries(shape); }
+  static size_t most_pairs(const Shape& shape) { return size_t(shape.ranks) * shape.capacity * shape.experts.topk; }
+  static size_t bytes(const Shape& shape) { return sizeof(ReturnList) + sizeof(Pair) * most_pairs(shape); }
 
-  __host__ __device__ Entry* entries() { return reinterpret_cast<Entry*>(this + 1); }
+  __host__ __device__ Pair* pairs() { return reinterpret_cast<Pair*>(this + 1); }
 };
 
 }  // namespace deep_ep

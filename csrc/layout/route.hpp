@@ -56,7 +56,7 @@ struct alignas(8) EntrySource {
 //                                                         EntrySource[most_entries] |
 struct Route {
   int tokens;                   // The number of tokens that this rank dispatches.
-  int capacity;                 // The compact rows that the outputs have room for.
+  int output_rows;              // The compact rows that the outputs have room for.
   int most_rows, most_entries;  // The rows and entries that the route's own arrays have room for.
 
   RouteSummary* summary;          // The start of the outbound allocation.

@@ -11,7 +11,7 @@ enum class Cause : uint32_t {
   kNone,
   kTimeout,      // `ranks` did not answer in time.
   kMismatch,     // `ranks` made a different call from the reporter's.
-  kOverflow,     // `rows` rows were to arrive, but the outputs have room for only `capacity`.
+  kOverflow,     // `rows` rows were to arrive, but the outputs have room for only `output_rows`.
   kAbandoned,    // The host gave up on the call, for example after Ctrl-C.
   kOverwritten,  // The caller wrote into the low-latency region and did not clean it afterwards.
 };
@@ -19,10 +19,10 @@ enum class Cause : uint32_t {
 // The first failure of a mode. After it, that mode's kernels no longer wait for peers and only poison their outputs.
 struct Failure {
   Cause cause;     // Stored last.
-  int reporter;    // The rank that noticed. If that is a peer, `rows`, `capacity` and `theirs` are not set.
+  int reporter;    // The rank that noticed. If that is a peer, `rows`, `output_rows` and `theirs` are not set.
   int rank_block;  // The rank block that `ranks` refers to.
   RankSet ranks;
-  int rows, capacity;
+  int rows, output_rows;
   uint32_t abandon;        // The one field that the host writes for the kernels: nonzero tells them to stop waiting.
   Signature ours, theirs;  // This rank's signature and, after a mismatch, that of the first of `ranks`.
 };

@@ -23,7 +23,7 @@ from deep_ep._common.tensors import empty
 from deep_ep.errors import DeepEPError
 from deep_ep.tracing.format import Header
 from deep_ep.tracing.ranges import Range
-from deep_ep.tracing.ring import Ring
+from deep_ep.tracing.ring import TraceRing
 from deep_ep.tracing.writer import Writer
 
 
@@ -141,9 +141,9 @@ class Route:
     """Says which ranks get each token. Received rows are ordered by source rank, then by token index."""
 
     tokens: int  # The number of tokens that this rank dispatches.
-    rows: int  # The rows of compact outputs: the number received, or the capacity that the caller fixed.
+    rows: int  # The rows of compact outputs: the number received, or the number that the caller fixed.
     local_experts: int
-    per_expert: list[int]  # The tokens received by each local expert. Empty if the caller fixed the capacity.
+    per_expert: list[int]  # The tokens received by each local expert. Empty if the caller fixed the number.
     rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
     source_tokens: torch.Tensor  # int32 [rows] or longer: each row's token index on the rank that sent it.
     groups: ExpertGroups | None  # Only `ElasticBuffer`'s routes have these.
@@ -157,7 +157,7 @@ class Route:
 
 
 class NormalMode(abc.ABC):
-    """A backend's normal mode. Dispatch is `route` followed by `scatter`, and combine is `reduce`.
+    """A backend's normal mode. A dispatch without a handle is `route` followed by `dispatch`.
 
     A route can be used any number of times.
     """
@@ -176,18 +176,18 @@ class NormalMode(abc.ABC):
         call: Call,
         layout: Layout,
         indices: torch.Tensor | None,
-        capacity: int | None,
+        fixed_rows: int | None,
         grouping: Grouping | None = None,
     ) -> Route:
         """Exchanges token counts with all ranks, and returns the route. `indices` are only checked for bad ids.
 
-        Given a `capacity`, the outputs have that many rows, so the host need not wait to learn how many arrive.
-        Otherwise the host waits, but without a `grouping` the backend may put that wait off until the first `scatter`,
+        Given `fixed_rows`, the outputs have that many rows, so the host need not wait to learn how many arrive.
+        Otherwise the host waits, but without a `grouping` the backend may put that wait off until the first `dispatch`,
         which then sets the route's `rows` and `per_expert`.
         """
 
     @abc.abstractmethod
-    def scatter(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
+    def dispatch(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
         """Sends the payload along the route, and returns what this rank receives.
 
         The returned indices number this rank's own experts from 0. Any other expert becomes -1, and its weight becomes
@@ -195,7 +195,7 @@ class NormalMode(abc.ABC):
         """
 
     @abc.abstractmethod
-    def reduce(
+    def combine(
         self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
     ) -> Payload:
         """Sends rows back along the route, and returns the sum for each of this rank's tokens.
@@ -238,7 +238,7 @@ class Backend(abc.ABC):
         """Raises if a call has found an invalid expert id or row number. Each such error is raised only once."""
 
     @abc.abstractmethod
-    def record(self, on: bool) -> Sequence[Ring]:
+    def record(self, on: bool) -> Sequence[TraceRing]:
         """Turns trace records on or off for calls made or planned from here on. If on, returns each mode's ring."""
 
     def trace(self, file: tuple[Path, Header] | None) -> None:

@@ -63,7 +63,7 @@ class ElasticCalls:
         backend.accept("x", payload.rows.device)
         experts = checks.expert_count("num_experts", routing.num_experts, self._endpoint.ranks)
         grouping = self._grouping(payload.rows, routing, experts, form.expand)
-        capacity = self._capacity(grouping, experts, routing.do_cpu_sync)
+        fixed_rows = self._fixed_rows(grouping, experts, routing.do_cpu_sync)
         payload = self._with_weights(payload, topk_weights, grouping)
         operation = Operation.EXPANDED_DISPATCH if form.expand else Operation.COMPACT_DISPATCH
         call = Call(_dispatch_signature(operation, payload, grouping, experts), scheduling.num_sms)
@@ -73,9 +73,9 @@ class ElasticCalls:
             with backend.communicating("dispatch"):
                 indices = _contiguous(grouping.indices, copy=routing.do_handle_copy)
                 layout = backend.normal.layout(indices, experts, within_call=True)
-                route = backend.normal.route(call, layout, None, capacity, grouping._replace(indices=indices))
+                route = backend.normal.route(call, layout, None, fixed_rows, grouping._replace(indices=indices))
                 aligned = aligned._replace(indices=None if form.expand else indices)
-                out = backend.normal.scatter(call, route, aligned, form.options(expanded_rows(route), first=True))
+                out = backend.normal.dispatch(call, route, aligned, form.options(expanded_rows(route), first=True))
             scope.tensors += [payload, (grouping.indices, grouping.total_counts), route.tensors(), out]
         return out, route, scope.event
 
@@ -102,7 +102,7 @@ class ElasticCalls:
         with self._scope(payload.rows.device, scheduling) as scope:
             aligned = arguments.aligned_payload(payload)
             with backend.communicating("dispatch"):
-                out = backend.normal.scatter(call, route, aligned, form.options(num_expanded_tokens, first=False))
+                out = backend.normal.dispatch(call, route, aligned, form.options(num_expanded_tokens, first=False))
             scope.tensors += [payload, route.tensors(), out]
         return out, scope.event
 
@@ -128,7 +128,7 @@ class ElasticCalls:
             aligned = Payload(arguments.aligned_rows(rows), weights=own_weights)
             terms = [arguments.aligned_rows(term) for term in biases]
             with backend.communicating("combine"):
-                out = backend.normal.reduce(call, route, aligned, terms, expanded)
+                out = backend.normal.combine(call, route, aligned, terms, expanded)
             scope.tensors += [(rows, given), biases, route.tensors(), out]
         return out, scope.event
 
@@ -139,7 +139,7 @@ class ElasticCalls:
         with endpoint.scheduler.scope(backend.device, None, False), backend.communicating("barrier"):
             no_tokens = torch.empty(0, 1, dtype=torch.int64, device=backend.device)
             layout = backend.normal.layout(no_tokens, endpoint.ranks)
-            backend.normal.route(Call(Signature(Operation.BARRIER), 1), layout, None, capacity=1)
+            backend.normal.route(Call(Signature(Operation.BARRIER), 1), layout, None, fixed_rows=1)
 
     def _grouping(self, rows: torch.Tensor, routing: Routing, experts: int, expand: bool) -> Grouping:
         """Checks the routing arguments, and returns the grouping to ask the backend for."""
@@ -154,7 +154,7 @@ class ElasticCalls:
         alignment = checks.integer("expert_alignment", routing.expert_alignment, 1, limits.MAX_ALIGNMENT)
         return Grouping(indices, most, alignment, expand, totals)
 
-    def _capacity(self, grouping: Grouping, experts: int, host_waits: bool) -> int | None:
+    def _fixed_rows(self, grouping: Grouping, experts: int, host_waits: bool) -> int | None:
         """The number of compact rows to make room for, or None if the host is to wait for the real number."""
         ranks = self._endpoint.ranks
         if (rows := _most_expanded_rows(grouping, ranks, experts // ranks)) > limits.MAX_ROWS:

@@ -46,10 +46,10 @@ class NormalCalls:
         backend = self._endpoint.backend
         payload, layout, signature = self._check_tensors(*tensors)
         backend.accept("x", device := payload.rows.device)
-        capacity = checks.integer("num_worst_tokens", num_worst_tokens, 0, limits.MAX_ROWS) or None
-        if capacity and payload.indices is None:
-            raise ValueError(f"num_worst_tokens is {capacity}, which needs topk_idx: its -1 marks the surplus rows")
-        if not capacity and is_capturing(device):
+        fixed_rows = checks.integer("num_worst_tokens", num_worst_tokens, 0, limits.MAX_ROWS) or None
+        if fixed_rows and payload.indices is None:
+            raise ValueError(f"num_worst_tokens is {fixed_rows}, which needs topk_idx: its -1 marks the surplus rows")
+        if not fixed_rows and is_capturing(device):
             raise ValueError("num_worst_tokens is 0; in a CUDA graph it must be set, since the host cannot wait there")
         call = Call(signature, num_sms)
 
@@ -57,8 +57,8 @@ class NormalCalls:
             aligned = arguments.aligned_payload(payload)
             dense = Layout(layout.per_rank, layout.per_expert.contiguous(), layout.membership.contiguous())
             with backend.communicating("dispatch"):
-                route = backend.normal.route(call, dense, aligned.indices, capacity)
-                out = backend.normal.scatter(call, route, aligned)
+                route = backend.normal.route(call, dense, aligned.indices, fixed_rows)
+                out = backend.normal.dispatch(call, route, aligned)
             scope.tensors += [payload, layout, route.tensors(), out]
         return out, route, scope.event
 
@@ -77,7 +77,7 @@ class NormalCalls:
         with self._endpoint.scheduler.scope(device, previous_event, async_finish) as scope:
             aligned = arguments.aligned_payload(payload)
             with backend.communicating("dispatch"):
-                out = backend.normal.scatter(call, route, aligned)
+                out = backend.normal.dispatch(call, route, aligned)
             scope.tensors += [payload, route.tensors(), out]
         return out, scope.event
 
@@ -102,7 +102,7 @@ class NormalCalls:
         with self._endpoint.scheduler.scope(rows.device, previous_event, async_finish) as scope:
             aligned, terms = arguments.aligned_payload(payload), [arguments.aligned_rows(term) for term in biases]
             with backend.communicating("combine"):
-                out = backend.normal.reduce(call, route, aligned, terms)
+                out = backend.normal.combine(call, route, aligned, terms)
             scope.tensors += [payload, biases, route.tensors(), out]
         return out, scope.event
 

@@ -34,7 +34,7 @@ def has_ended(records: Array) -> Array:
     return np.maximum(*records["end_ns"].T) >= np.maximum(*records["start_ns"].T)
 
 
-class Ring:
+class TraceRing:
     """A ring of call records in host memory. A subclass can make that memory a mirror of a ring on the GPU."""
 
     def __init__(self, ranks: int, memory: Array | None = None) -> None:

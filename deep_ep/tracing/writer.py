@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from deep_ep.tracing.format import CLOSED, LOST, STALLED, Header, marker
-from deep_ep.tracing.ring import Ring, has_ended
+from deep_ep.tracing.ring import TraceRing, has_ended
 
 INTERVAL = 0.1  # Seconds between flushes.
 
@@ -22,7 +22,7 @@ _LAST_WAIT = 1.0  # Seconds to wait, before closing, for kernels that the progra
 
 
 class Writer:
-    def __init__(self, folder: Path, header: Header, rings: Sequence[Ring], in_use: Callable[[], object]) -> None:
+    def __init__(self, folder: Path, header: Header, rings: Sequence[TraceRing], in_use: Callable[[], object]) -> None:
         """Creates the file and starts the thread. The file is closed when `in_use` returns None or the program ends."""
         self.path = folder / f"rank{header.job_rank}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.trace"
         self._ranks = header.ranks

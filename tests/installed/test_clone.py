@@ -10,8 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import deep_ep
 from tests.pool import PLATFORMS, Pool
 
@@ -44,11 +42,6 @@ def test_dash_m_runs_the_installed_package(tmp_path):
     assert "core" in modules and modules == deep_ep.build_info()["modules"]
 
 
-@pytest.mark.xfail(
-    Path(deep_ep.__file__).resolve().parent == SOURCES,
-    reason="the import hook of an editable install gives its kernels to any other clone, and the loader accepts them",
-    strict=True,
-)
 def test_an_import_that_needs_the_kernels_says_what_to_do(tmp_path):
     clone = make_clone(tmp_path)
     result = python_in(clone, "-c", "import deep_ep; deep_ep.Buffer.is_sm90_compiled()")

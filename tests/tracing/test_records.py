@@ -194,7 +194,7 @@ def open_writer(folder, records):
 
 
 def test_a_full_ring_loses_its_oldest_calls_and_says_so(tmp_path):
-    records, calls = ring.Ring(2), ring.SLOTS + 100
+    records, calls = ring.TraceRing(2), ring.SLOTS + 100
     writer = open_writer(tmp_path, records)
     with writer._lock:
         for number in range(calls):
@@ -206,7 +206,7 @@ def test_a_full_ring_loses_its_oldest_calls_and_says_so(tmp_path):
 
 
 def test_a_full_disk_ends_the_trace_and_not_the_job(tmp_path):
-    records = ring.Ring(2)
+    records = ring.TraceRing(2)
     writer = open_writer(tmp_path, records)
     with pytest.warns(UserWarning, match="stopped writing .*No space left"):
         with writer._lock, open("/dev/full", "wb") as full:

@@ -1,6 +1,7 @@
 // The two kernels of a low-latency combine. The send follows the return list that the dispatch wrote, and writes each
-// expert output row to the rank that the token came from, into the slot for its (token, top-k column). The receive
-// multiplies a token's slots by their weights and adds them in column order, so the result does not depend on timing.
+// expert output row to the rank that the token came from, into the return row for its (token, top-k column). The
+// receive multiplies a token's return rows by their weights and adds them in column order, so the result does not
+// depend on timing.
 #pragma once
 
 #include "device/copy.cuh"
@@ -17,17 +18,17 @@ namespace detail {
 // W worker warps in the grid, warp w owns rows w, w + W, ... of that area, so warps need not coordinate.
 class RowSender {
  public:
-  __device__ void send(const LowLatencyCombineParams& p, const LowLatencyCall& call, int target, byte* slot,
+  __device__ void send(const LowLatencyCombineParams& p, const LowLatencyCall& call, int target, byte* return_row,
                        const byte* row) {
     const Group& group = p.context.group;
-    if (group.is_mapped(target)) return copy_vectors(group.at(target, slot), row, p.region.row_bytes);
+    if (group.is_mapped(target)) return copy_vectors(group.at(target, return_row), row, p.region.row_bytes);
     if (rows_used_ == p.staged_rows_per_warp) {
       network::quiet();  // Earlier puts must have read this warp's rows before they are overwritten.
       rows_used_ = 0;
     }
     byte* staged = p.region.staged_row(call.phase, rows_used_++ * gridDim.x * workers() + first_warp_item(gridDim.x));
     copy_vectors(staged, row, p.region.row_bytes);
-    put_counted(p, call.number, target, slot, staged, p.region.row_bytes);
+    put_counted(p, call.number, target, return_row, staged, p.region.row_bytes);
   }
 
  private:
@@ -36,20 +37,20 @@ class RowSender {
 
 }  // namespace detail
 
-// Each worker warp copies one chunk of one return list entry at a time. Across nodes a chunk is a whole row.
+// Each worker warp copies one chunk of one pair of the return list at a time. Across nodes a chunk is a whole row.
 template <bool kTraced>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
     combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
   __shared__ ControlChannel channel;
   if (!is_worker()) return control_send<kTraced>(p, channel, p.returns);
   const Chunking& chunking = p.send_chunking;
-  // Entries are loaded ahead of use, the first even before the count is known, so the index is clamped to the list's
+  // Pairs are loaded ahead of use, the first even before the count is known, so the index is clamped to the list's
   // room.
-  const auto entry_of = [&](unsigned item) {
-    return p.returns->entries()[min(item / chunking.chunks_per_row, p.most_entries - 1)];
+  const auto pair_of = [&](unsigned item) {
+    return p.returns->pairs()[min(item / chunking.chunks_per_row, p.most_pairs - 1)];
   };
   unsigned item = first_warp_item(gridDim.x);
-  ReturnList::Entry next = entry_of(item);
+  ReturnList::Pair next = pair_of(item);
   const unsigned count = p.returns->count;
 
   const LowLatencyCall call = channel.await_call();
@@ -58,18 +59,18 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
   while (item < count * chunking.chunks_per_row) {
     const unsigned chunk_in_row = item % chunking.chunks_per_row;
     RowChunk chunk(chunking, chunk_in_row);
-    const ReturnList::Entry entry = next;
-    next = entry_of(item += gridDim.x * workers());
-    if (!call.ranks.has(entry.source)) continue;
-    const byte* row = p.x + size_t{entry.row} * p.region.row_bytes;
-    byte* slot = p.region.returned_row(call.phase, entry.slot);
+    const ReturnList::Pair pair = next;
+    next = pair_of(item += gridDim.x * workers());
+    if (!call.ranks.has(pair.source)) continue;
+    const byte* row = p.x + size_t{pair.row} * p.region.row_bytes;
+    byte* return_row = p.region.return_row(call.phase, pair.index);
     if constexpr (kAcrossNodes) {
-      sender.send(p, call, entry.source, slot, row);
+      sender.send(p, call, pair.source, return_row, row);
     } else {
       chunk.load(row);
-      chunk.store(p.context.group.at(entry.source, slot));
+      chunk.store(p.context.group.at(pair.source, return_row));
     }
-    if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, entry.source);
+    if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, pair.source);
   }
   ControlChannel::leave();
 }
@@ -99,11 +100,12 @@ struct TokenRouting {
   }
 };
 
-// Returns this lane's vector of a token's weighted sum over the columns whose bits are set in `columns`. `slot` points
-// to that vector in the slot of column 0, and lane k passes the weight of column k. The other columns add zeros, which
-// saves a branch for each. Called by a whole warp; lanes beyond the end of the row pass false for `in_row`.
+// Returns this lane's vector of a token's weighted sum over the columns whose bits are set in `columns`. `return_row`
+// points to that vector in the return row of column 0, and lane k passes the weight of column k. The other columns add
+// zeros, which saves a branch for each. Called by a whole warp; lanes beyond the end of the row pass false for
+// `in_row`.
 template <class T>
-__device__ uint4 weighted_sum(const Exchange& p, const byte* slot, unsigned columns, float weight, bool in_row) {
+__device__ uint4 weighted_sum(const Exchange& p, const byte* return_row, unsigned columns, float weight, bool in_row) {
   if (!(columns >> lane() & 1)) weight = 0;
   if (!in_row) columns = 0;
   VectorSum<T> sum;
@@ -111,8 +113,8 @@ __device__ uint4 weighted_sum(const Exchange& p, const byte* slot, unsigned colu
   for (int first = 0; first < p.topk; first += kVectorsPerLane) {
     uint4 vectors[kVectorsPerLane] = {};
 #pragma unroll
-    for (int i = 0; i < kVectorsPerLane; ++i, slot += p.region.row_bytes) {
-      if (columns >> first >> i & 1) vectors[i] = load_vector(slot);
+    for (int i = 0; i < kVectorsPerLane; ++i, return_row += p.region.row_bytes) {
+      if (columns >> first >> i & 1) vectors[i] = load_vector(return_row);
     }
 #pragma unroll
     for (int i = 0; i < kVectorsPerLane; ++i) sum.add(vectors[i], from_lane(first + i, weight));
@@ -142,8 +144,8 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers +
     // A warp starts its first sum before the control warp has checked the senders, and assumes that all are accepted.
     // If that proves wrong for this token, it repeats the sum.
     const unsigned served = call_known ? routing.served_by(call.ranks) : routing.with_expert();
-    const byte* slot = p.region.returned_row(call.phase, token * p.topk) + at * kVectorBytes;
-    const uint4 sum = detail::weighted_sum<T>(p, slot, served, routing.weight, at < chunking.vectors);
+    const byte* return_row = p.region.return_row(call.phase, token * p.topk) + at * kVectorBytes;
+    const uint4 sum = detail::weighted_sum<T>(p, return_row, served, routing.weight, at < chunking.vectors);
     if (!call_known) {
       call = channel.await_call();
       if (routing.served_by(call.ranks) != served) continue;

@@ -71,7 +71,7 @@ class SourceTotals {
     return __reduce_max_sync(kAllLanes, most);
   }
 
-  // The index in the return list at which the entries of `source` begin.
+  // The index in the return list at which the pairs of `source` begin.
   __device__ unsigned pairs_before(int source) const {
     unsigned pairs = 0;
     for (int rank_block = 0; rank_block < rank_blocks(); ++rank_block)
@@ -127,7 +127,7 @@ class MessageChunk {
   }
 
   // Stores the chunk and its scales in the row of each local expert that the token names. The warp that has the token's
-  // first chunk also writes each row's source token and return list entry.
+  // first chunk also writes each row's source token and pair of the return list.
   __device__ void fan_out(const LowLatencyDispatchParams& p, const LowLatencyCall& call,
                           const SourceTotals& totals) const {
     const auto [token, source, chunk_in_row] = work_;
@@ -139,7 +139,7 @@ class MessageChunk {
     const unsigned earlier_pairs = totals.pairs_before(source);
     if (wanted && chunk_in_row == 0) {
       p.source_tokens[row] = token;
-      p.returns->entries()[earlier_pairs + record_.pair] = {row, source, token * p.topk + lane()};
+      p.returns->pairs()[earlier_pairs + record_.pair] = {row, source, token * p.topk + lane()};
     }
 
     const Region& region = p.region;

@@ -64,7 +64,7 @@ struct LowLatencyCombineParams : Exchange {
   static constexpr int kMaxSendWorkers = 16;
   static constexpr int kMaxReceiveWorkers = 31;
 
-  unsigned most_entries;          // The number of entries that the return list has room for.
+  unsigned most_pairs;            // The number of pairs that the return list has room for.
   unsigned staged_rows_per_warp;  // Across nodes, the rows of the staging area that each worker warp owns.
   const float* weights;           // [tokens][topk]
   byte* out;                      // [tokens][row bytes]

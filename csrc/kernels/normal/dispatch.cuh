@@ -115,7 +115,7 @@ __device__ inline int count_producers(const DispatchParams& p, int entries, int 
 __device__ inline void poison_outputs(const DispatchParams& p, const Matrix& metadata) {
   poison(p.out, p.out_rows);
   if (!metadata.present()) return;
-  fill_with_ones(metadata, 0, p.route.capacity);
+  fill_with_ones(metadata, 0, p.route.output_rows);
   for (int i = threadIdx.x; i < p.experts.per_rank; i += blockDim.x) p.groups.counts[i] = p.groups.prefix[i] = 0;
   for (int i = threadIdx.x; i < p.context.group.size(); i += blockDim.x) p.groups.source_prefix[i] = 0;
 }
@@ -137,9 +137,9 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
   if (call.ok) {
     if (kTraced) record_transfer(p, TransferKind::kDispatch);
     // The outputs may have room for more rows than arrive. The unused rows get -1 as their expert ids and metadata.
-    if (blockIdx.x == 0 && summary.rows < p.route.capacity) {
-      fill_with_ones(p.out.indices, summary.rows, p.route.capacity);
-      fill_with_ones(metadata(), summary.rows, p.route.capacity);
+    if (blockIdx.x == 0 && summary.rows < p.route.output_rows) {
+      fill_with_ones(p.out.indices, summary.rows, p.route.output_rows);
+      fill_with_ones(metadata(), summary.rows, p.route.output_rows);
     }
     if (Placement::kExpanded && p.zeroes_padding) Expanded::zero_padding(p);
     const int entries = p.route.entries(summary),

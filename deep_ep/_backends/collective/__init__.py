@@ -17,7 +17,7 @@ from deep_ep._backends.collective.normal import CollectiveNormalMode
 from deep_ep._backends.collective.transport import LowLatencyTransport
 from deep_ep._backends.collective.workspace import Region, Workspace
 from deep_ep._backends.point_to_point import PointToPoint
-from deep_ep.tracing.ring import Ring
+from deep_ep.tracing.ring import TraceRing
 
 
 class CollectiveBackend(Backend):
@@ -55,8 +55,8 @@ class CollectiveBackend(Backend):
     def raise_bad_input(self) -> None:
         self._channel.raise_bad_input()
 
-    def record(self, on: bool) -> Sequence[Ring]:
-        rings = [Ring(len(self.node_of)) for _ in range(2 * on)]
+    def record(self, on: bool) -> Sequence[TraceRing]:
+        rings = [TraceRing(len(self.node_of)) for _ in range(2 * on)]
         self._channel.ring, self._transport.ring = rings or (None, None)
         return rings
 

@@ -14,7 +14,7 @@ from deep_ep._backends.collective.trace import UNTRACED, start_trace
 from deep_ep._backends.point_to_point import NO_BODY, Message, PointToPoint, TensorsByPeer, make_tag
 from deep_ep._common.signature import Signature, mismatch
 from deep_ep._common.streams import is_capturing
-from deep_ep.tracing.ring import SECOND_SPAN, Ring
+from deep_ep.tracing.ring import SECOND_SPAN, TraceRing
 
 
 class CallHeader(NamedTuple):
@@ -22,7 +22,7 @@ class CallHeader(NamedTuple):
 
     route: int = 0  # The number of the call that made the route in use, or 0 for a new route. Ranks must agree on it.
     tokens: int = 0  # The number of tokens that the sender has.
-    capacity: int = 0  # The rows that the sender's outputs have room for, or 0 if it has not fixed them.
+    fixed_rows: int = 0  # The rows that the sender's outputs have room for, or 0 if it has not fixed them.
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -48,7 +48,7 @@ class Channel:
         self.rank, self.size, self.peers = p2p.rank, p2p.size, p2p.peers
         self.calls = 0
         self.is_open = False  # Whether the current call has begun its handshake.
-        self.ring: Ring | None = None  # Where calls are recorded while tracing is on.
+        self.ring: TraceRing | None = None  # Where calls are recorded while tracing is on.
         self.trace = UNTRACED
         self._start_ns = 0
         self._p2p = p2p

@@ -36,7 +36,7 @@ class _Returns:
 
     id: int = 0  # The dispatch's call number.
     rows: torch.Tensor = NO_BODY  # The rows of the experts' outputs to send back, ordered by source rank.
-    slots: torch.Tensor = NO_BODY  # Where each of those rows goes on its source: token x top-k + column.
+    return_rows: torch.Tensor = NO_BODY  # Where each of those rows goes on its source: token x top-k + column.
     sizes: dict[int, int] = field(default_factory=dict)  # How many rows go to each source that the dispatch accepted.
 
 
@@ -160,7 +160,7 @@ class _Dispatch(_Call):
 
         sizes = sources[items].bincount(minlength=shape.ranks).tolist()
         returns.id, returns.sizes = self.open_call.number, {source: sizes[source] for source in bodies}
-        returns.rows, returns.slots = row[pair_of], tokens[items, 0] * shape.topk + columns
+        returns.rows, returns.return_rows = row[pair_of], tokens[items, 0] * shape.topk + columns
         self.open_call.trace.routed(filled)
         if self.total_counts is not None:
             self.total_counts += out.counts
@@ -171,7 +171,7 @@ class _Dispatch(_Call):
 
 
 class _Combine(_Call):
-    """A message's body holds, for each top-k column that its rank sent here: | the expert's output row | slot |."""
+    """A message's body holds, for each top-k column that its rank sent here: | expert output | return row |."""
 
     operation = Operation.LOW_LATENCY_COMBINE
 
@@ -193,7 +193,7 @@ class _Combine(_Call):
         if returns.sizes:
             items = x.new_empty(len(returns.rows), x.size(1) + 1)
             torch.index_select(x, 0, returns.rows, out=items[:, :-1])
-            items[:, -1] = returns.slots
+            items[:, -1] = returns.return_rows
             for rank, part in zip(returns.sizes, items.split(list(returns.sizes.values())), strict=True):
                 if rank in outgoing:
                     outgoing[rank] = Outgoing(part.view(-1), self.route, len(part))

@@ -76,7 +76,7 @@ class CollectiveNormalMode(NormalMode):
         call: Call,
         layout: Layout,
         indices: torch.Tensor | None,
-        capacity: int | None,
+        fixed_rows: int | None,
         grouping: Grouping | None = None,
     ) -> Route:
         channel = self._channel
@@ -90,16 +90,16 @@ class CollectiveNormalMode(NormalMode):
         # | the token count for every rank | the count for each of its experts | the indices of the tokens it gets |
         counts_size = ranks + per_expert.size(1)
         ours = [torch.cat((per_rank, per_expert[rank], part)) for rank, part in enumerate(sent.split(sent_counts))]
-        headers, theirs = channel.open_call(call.signature, CallHeader(0, tokens, capacity or 0), ours)
+        headers, theirs = channel.open_call(call.signature, CallHeader(0, tokens, fixed_rows or 0), ours)
 
         all_counts = torch.stack([message[:counts_size] for message in theirs])
         rank_prefix = all_counts[:, :ranks].cumsum(0, dtype=torch.int32)
         totals = rank_prefix[-1].tolist()
         for rank, header in enumerate(headers):
-            if 0 < header.capacity < totals[rank]:
-                raise errors.overflowed(rank, totals[rank], header.capacity)
+            if 0 < header.fixed_rows < totals[rank]:
+                raise errors.overflowed(rank, totals[rank], header.fixed_rows)
 
-        rows = capacity or totals[channel.rank]
+        rows = fixed_rows or totals[channel.rank]
         padding = sent.new_full((rows - totals[channel.rank],), -1)
         counts = all_counts[:, ranks:].sum(0, dtype=torch.int32)
         channel.trace.routed(counts)
@@ -107,7 +107,7 @@ class CollectiveNormalMode(NormalMode):
             tokens=tokens,
             rows=rows,
             local_experts=per_expert.size(1),
-            per_expert=[] if capacity is not None else counts.tolist(),
+            per_expert=[] if fixed_rows is not None else counts.tolist(),
             rank_prefix=rank_prefix,
             source_tokens=torch.cat([*(message[counts_size:] for message in theirs), padding]),
             groups=grouping and expansion.new_groups(grouping, counts, rank_prefix[:, channel.rank]),
@@ -118,18 +118,18 @@ class CollectiveNormalMode(NormalMode):
             received_counts=[len(message) - counts_size for message in theirs],
         )
 
-    def scatter(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
+    def dispatch(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
         assert isinstance(route, CollectiveRoute)
         if not isinstance(groups := route.groups, expansion.CollectiveExpertGroups):
-            return self._scatter_compact(call, route, payload)
+            return self._dispatch_compact(call, route, payload)
         if options.expanded_rows is not None:
             self._channel.defer_bad_input(expansion.find_repeated_expert(groups.grouping.indices))
-        compact = self._scatter_compact(
+        compact = self._dispatch_compact(
             call, route, payload._replace(indices=groups.grouping.indices if options.first else None)
         )
         return expansion.place(route, groups, compact, options)
 
-    def _scatter_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
+    def _dispatch_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
         channel = self._channel
         if not channel.is_open:  # A call that has just made the route has already done its handshake.
             channel.open_call(call.signature, CallHeader(route.number, route.tokens))
@@ -165,7 +165,7 @@ class CollectiveNormalMode(NormalMode):
                 out.weights.masked_fill_(foreign, 0)
         return out
 
-    def reduce(
+    def combine(
         self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
     ) -> Payload:
         assert isinstance(route, CollectiveRoute)

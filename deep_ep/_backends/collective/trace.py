@@ -12,7 +12,7 @@ import torch
 
 from deep_ep._backends.point_to_point import Transfers
 from deep_ep._common.signature import Signature
-from deep_ep.tracing.ring import FIRST_SPAN, Ring
+from deep_ep.tracing.ring import FIRST_SPAN, TraceRing
 
 
 class CallTrace:
@@ -80,7 +80,7 @@ class _RecordedCallTrace(CallTrace):
 
 
 def start_trace(
-    ring: Ring | None, call_number: int, signature: Signature, tokens: int, start_ns: int, span: int = FIRST_SPAN
+    ring: TraceRing | None, call_number: int, signature: Signature, tokens: int, start_ns: int, span: int = FIRST_SPAN
 ) -> CallTrace:
     """Appends a record for a call whose `span` began at `start_ns`. Without a ring, nothing is recorded."""
     if ring is None:

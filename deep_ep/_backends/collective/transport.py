@@ -21,7 +21,7 @@ from deep_ep._backends.collective.reset_barrier import ResetBarrier
 from deep_ep._backends.collective.trace import CallTrace, start_trace
 from deep_ep._backends.point_to_point import Message, PointToPoint, make_tag
 from deep_ep._common.signature import Operation, Signature, mismatch
-from deep_ep.tracing.ring import Ring
+from deep_ep.tracing.ring import TraceRing
 
 _TAGS_PER_RANGE = 16  # Calls cycle through this many tags, which is more than the calls that can be open at once.
 
@@ -74,7 +74,7 @@ class LowLatencyTransport:
         self.rank = p2p.rank
         self.masked: set[int] = set()
         self.failure: errors.DeepEPError | None = None
-        self.ring: Ring | None = None
+        self.ring: TraceRing | None = None
         self._p2p = p2p
         self._channel = channel
         self._shrink = shrink

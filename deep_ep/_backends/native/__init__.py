@@ -9,10 +9,10 @@ import torch
 from deep_ep._backends.base import Backend
 from deep_ep._backends.native.low_latency import NativeLowLatencyMode
 from deep_ep._backends.native.normal import NativeNormalMode
-from deep_ep._backends.native.trace import DeviceRing
+from deep_ep._backends.native.trace import DeviceTraceRing
 from deep_ep._backends.native.window import Window
 from deep_ep.errors import DeepEPError
-from deep_ep.tracing.ring import Ring
+from deep_ep.tracing.ring import TraceRing
 
 
 class NativeBackend(Backend):
@@ -22,7 +22,7 @@ class NativeBackend(Backend):
         self.window = window
         self.normal = NativeNormalMode(window)
         self.low_latency = NativeLowLatencyMode(window)
-        self._rings: list[DeviceRing] = []  # Never freed or replaced, since a CUDA graph may still write to them.
+        self._rings: list[DeviceTraceRing] = []  # Never freed or replaced, since a CUDA graph may still write to them.
 
     @property
     def device(self) -> torch.device:
@@ -39,9 +39,9 @@ class NativeBackend(Backend):
     def raise_bad_input(self) -> None:
         self.window.raise_bad_input()
 
-    def record(self, on: bool) -> Sequence[Ring]:
+    def record(self, on: bool) -> Sequence[TraceRing]:
         if on and not self._rings:
-            self._rings = [DeviceRing(self.window.module, len(self.node_of), self.device) for _ in range(2)]
+            self._rings = [DeviceTraceRing(self.window.module, len(self.node_of), self.device) for _ in range(2)]
         self.window.native.trace(*([ring.address for ring in self._rings] if on else (0, 0)))
         return self._rings
 

@@ -30,7 +30,7 @@ def dotted(version: tuple[int, ...]) -> str:
 def _refuse_unbuilt_clone() -> None:
     """In a clone, Python finds the source folder before the installed package, and that folder has no kernels."""
     package = Path(__file__).resolve().parents[2]
-    if (package.parent / "csrc").is_dir() and not importlib.util.find_spec("deep_ep._core"):
+    if (package.parent / "csrc").is_dir() and not any(package.glob("_core.*")):
         raise SetupError(
             f"deep_ep was imported from the source folder {package}, which has no compiled kernels",
             f"start Python outside {package.parent} to use the installed package, or build the kernels in that folder "

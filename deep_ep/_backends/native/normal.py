@@ -98,7 +98,7 @@ class NativeNormalMode(NormalMode):
         call: Call,
         layout: Layout,
         indices: torch.Tensor | None,
-        capacity: int | None,
+        fixed_rows: int | None,
         grouping: Grouping | None = None,
     ) -> Route:
         (tokens, ranks), request = layout.membership.shape, self._request(call)
@@ -109,7 +109,7 @@ class NativeNormalMode(NormalMode):
 
         groups = None if grouping is None else self._new_groups(grouping, local_experts)
 
-        request_id = next(self._request_ids) if capacity is None else 0
+        request_id = next(self._request_ids) if fixed_rows is None else 0
         self._kernels.count(
             request,
             native,
@@ -121,13 +121,13 @@ class NativeNormalMode(NormalMode):
             self._no_groups if groups is None else groups.native,
         )
         route = NativeRoute(tokens, 0, local_experts, [], rank_prefix, _UNPLACED, groups, native, outbound, request_id)
-        if capacity is None:
+        if fixed_rows is None:
             self._place(request, route, *self._guess, is_guess=True)
         else:
             # The entries are this rank's tokens and those for which it is the gateway. Each of the latter takes a row
             # on some rank of this node, which bounds their number.
-            route.rows = capacity
-            self._place(request, route, capacity, min(tokens + capacity * self._node_size, limits.MAX_ROWS))
+            route.rows = fixed_rows
+            self._place(request, route, fixed_rows, min(tokens + fixed_rows * self._node_size, limits.MAX_ROWS))
         if groups is not None:
             self._resolve_counts(request, route)
             topk = groups.grouping.indices.size(1)
@@ -135,7 +135,7 @@ class NativeNormalMode(NormalMode):
             groups.local = self._empty(torch.bool, route.rows, topk)
         return route
 
-    def scatter(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
+    def dispatch(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
         assert isinstance(route, NativeRoute)
         groups, row_layout, sent = route.groups, None, payload
         if isinstance(groups, NativeExpertGroups):
@@ -160,7 +160,7 @@ class NativeNormalMode(NormalMode):
         self._kernels.dispatch(request, route.native, inputs, _matrices(out), experts, row_layout)
         return out
 
-    def reduce(
+    def combine(
         self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
     ) -> Payload:
         assert isinstance(route, NativeRoute)

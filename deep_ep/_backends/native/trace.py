@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from deep_ep.tracing.ring import Array, Ring
+from deep_ep.tracing.ring import Array, TraceRing
 
 
-class DeviceRing(Ring):
+class DeviceTraceRing(TraceRing):
     """The ring's memory comes from torch's allocator, so any thread can free it without waiting for the GPU."""
 
     def __init__(self, module: Any, ranks: int, device: torch.device) -> None:

@@ -112,7 +112,7 @@ class Window:
             if record.cause == causes.TIMEOUT:
                 return errors.timed_out(operation, ranks, self.timeout)
             if record.cause == causes.OVERFLOW:
-                return errors.overflowed(self.rank, record.rows, record.capacity)
+                return errors.overflowed(self.rank, record.rows, record.output_rows)
 
         stopped = f"{operation} stopped because rank {record.reporter}"
         if record.cause == causes.TIMEOUT:
