@@ -12,6 +12,7 @@ from deep_ep.buffer import Buffer
 from deep_ep.build import build_info
 from deep_ep.config import Config
 from deep_ep.elastic import ElasticBuffer, EPHandle
+from deep_ep.elastic.domains import get_logical_domain_size, get_physical_domain_size
 from deep_ep.errors import DeepEPError, ExpertIdError, MismatchError, NvshmemUnavailableError, PeerTimeoutError
 from deep_ep.events import EventHandle, EventOverlap
 from deep_ep.tracing.session import trace
@@ -33,6 +34,8 @@ __all__ = [
     "PeerTimeoutError",
     "__version__",
     "build_info",
+    "get_logical_domain_size",
+    "get_physical_domain_size",
     "topk_idx_t",
     "trace",
 ]

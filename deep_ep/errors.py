@@ -6,6 +6,7 @@ An argument that fails the checks before a call raises a plain `ValueError` or `
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class DeepEPError(RuntimeError):
@@ -13,7 +14,7 @@ class DeepEPError(RuntimeError):
 
 
 class PeerTimeoutError(DeepEPError):
-    """Some ranks did not answer in time, or have gone. `ranks` lists them, numbered within the buffer's group."""
+    """Some ranks did not answer in time, have gone, or left a call unfinished. `ranks` has their group ranks."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -25,7 +26,13 @@ class MismatchError(DeepEPError):
 
 
 class ExpertIdError(DeepEPError, ValueError):
-    """An expert id was out of range and treated as -1, or repeated where it may not be. The buffer still works."""
+    """An expert id was out of range and treated as -1, or repeated where it may not be. The buffer still works.
+
+    A normal-mode call finishes before it raises this. `result` is then what the call would have returned, so that the
+    rank can go on with its peers.
+    """
+
+    result: Any = None
 
 
 class NvshmemUnavailableError(DeepEPError):
@@ -56,6 +63,12 @@ def timed_out(operation: str, ranks: list[int], seconds: float) -> PeerTimeoutEr
     )
 
 
+def broken_off(operation: str, rank: int, out_of_memory: bool) -> PeerTimeoutError:
+    """The error for the peers of a rank whose call raised an exception of its own, and so will never finish."""
+    cause = "ran out of memory" if out_of_memory else "broke off its call"
+    return PeerTimeoutError(f"{operation} stopped because rank {rank} {cause}", [rank])
+
+
 def destroyed() -> DeepEPError:
     return DeepEPError("this buffer has been destroyed")
 
@@ -67,6 +80,12 @@ def overflowed(rank: int, rows: int, fixed_rows: int) -> DeepEPError:
 def bad_expert(expert: int, token: int, experts: int) -> ExpertIdError:
     return ExpertIdError(
         f"topk_idx has expert id {expert} for token {token}; allowed are 0 to {experts - 1}, and -1 for no expert"
+    )
+
+
+def bad_expert_on(rank: int) -> ExpertIdError:
+    return ExpertIdError(
+        f"topk_idx on rank {rank} has an expert id that is out of range or repeated; that rank's error names the token"
     )
 
 

@@ -7,21 +7,27 @@ from collections.abc import Callable
 import torch
 
 from deep_ep._common import torch_private
-from deep_ep._common.streams import StreamHandle, current_stream, handle_of
+from deep_ep._common.streams import HeldTensors, StreamHandle, current_stream, handle_of
+from deep_ep._common.torch_private import never_compiled
 from deep_ep.errors import DeepEPError
 
 
 class EventHandle:
     """The point that the current stream had reached when this was made."""
 
+    # The tensors of the asynchronous call that this marks the end of, until its caller has waited for it.
+    _held: HeldTensors | None = None
+
+    @never_compiled
     def __init__(self) -> None:
         self._record(handle_of(torch.cuda.current_stream()) if torch.cuda.is_available() else None)
 
     @classmethod
-    def recorded_on(cls, stream: StreamHandle | None) -> EventHandle:
+    def recorded_on(cls, stream: StreamHandle | None, held: HeldTensors | None = None) -> EventHandle:
         """Returns the point that `stream` has reached or, given None, a point that has already passed."""
         handle = cls.__new__(cls)
         handle._record(stream)
+        handle._held = held
         return handle
 
     def _record(self, stream: StreamHandle | None) -> None:
@@ -30,10 +36,14 @@ class EventHandle:
             self._event = torch_private.new_event()
             self._event.record(stream.stream)
 
+    @never_compiled
     def current_stream_wait(self) -> None:
-        """Make the current stream wait for this point. The host does not wait."""
+        """Makes the current stream wait for this point. The host does not wait."""
         if self._event is not None:
-            self._event.wait(current_stream().stream)
+            stream = current_stream()
+            self._event.wait(stream.stream)
+            if self._held is not None:
+                self._held.release_after_wait(stream)
 
 
 class EventOverlap:
@@ -50,6 +60,7 @@ class EventOverlap:
         self.event = event
         self.extra_tensors = extra_tensors
 
+    @never_compiled
     def current_stream_wait(self, release_handle: bool = False) -> None:
         """Makes the current stream wait for the call. With `release_handle` it then drops the event and the tensors."""
         if self.event is None:

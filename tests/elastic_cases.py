@@ -88,15 +88,19 @@ class Batch(Inputs):
             if options.get("do_zero_padding"):
                 assert not actual[: starts[-1]].index_fill(0, rows[tokens, columns], 0).any()
 
+    def check_indices(self, indices):
+        if self.expand:
+            assert indices is None
+        else:
+            received = len(self.local_indices)
+            assert_identical(indices[:received], self.local_indices, "recv_topk_idx")
+            assert len(indices) == self.size(False) and (indices[received:] == -1).all()
+
     def check_dispatched(self, result):
         x, indices, weights, handle, _ = result
         (rows, starts, counts), received = self.expansion, len(self.local_indices)
         self.check_payload(x, weights, self.options)
-        if self.expand:
-            assert indices is None
-        else:
-            assert_identical(indices[:received], self.local_indices, "recv_topk_idx")
-            assert len(indices) == self.size(False) and (indices[received:] == -1).all()
+        self.check_indices(indices)
 
         per_source = torch.stack([membership[:, self.me].sum() for membership in self.memberships])
         assert_identical(handle.psum_num_recv_tokens_per_scaleup_rank, per_source.cumsum(0).int())
@@ -146,7 +150,8 @@ class Batch(Inputs):
         _, _, weights, handle, _ = self.dispatch(buffer, num_sms=num_sms)
         layout = {name: value for name, value in self.options.items() if name.startswith(("do_e", "do_z", "use"))}
         x, indices, again, same, _ = buffer.dispatch(self.x, None, self.weights[self.me], handle=handle, **layout)
-        assert indices is None and same is handle
+        assert same is handle
+        self.check_indices(indices)
         self.check_payload(x, again, layout)
 
         arguments, expected = self.combination(**combine_options)

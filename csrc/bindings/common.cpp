@@ -21,7 +21,7 @@ static py::dict launch_bounds() {
   add("dispatch_receive", with_control_warp(Dispatch::kMaxReceiveWorkers));
   add("combine_send", with_control_warp(Combine::kMaxSendWorkers));
   add("combine_receive", with_control_warp(Combine::kMaxReceiveWorkers));
-  for (const char* kernel : {"clean", "mask", "drain"}) add(kernel, kWarpSize);
+  for (const char* kernel : {"clean", "mask", "drain", "break_off"}) add(kernel, kWarpSize);
   return bounds;
 }
 

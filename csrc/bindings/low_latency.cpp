@@ -103,6 +103,12 @@ void bind_low_latency(py::module_& module) {
           },
           kReleaseGil)
       .def(
+          "break_off",
+          [](const LowLatencyMode& mode, Address stream, const SignatureWords& signature, Cause cause) {
+            mode.break_off(as_stream(stream), as_signature(signature), cause);
+          },
+          kReleaseGil)
+      .def(
           "update_mask",
           [](const LowLatencyMode& mode, Address stream, const std::vector<int>& mask, const std::vector<int>& unmask,
              Address status) {

@@ -125,16 +125,17 @@ static void count(const NormalMode& mode, const RequestFields& request, const Ro
       {{}, route, experts, pointer<bool>(membership), pointer<int32_t>(per_expert), pointer(ids), request_id, groups});
 }
 
-// Waits for the count kernel, and returns (rows, entries, tokens of each local expert, whether the route has room for
-// them). It also sets the route's `output_rows` to the rows. Returns None if normal mode fails or `seconds` pass first.
-static std::optional<std::tuple<int, int, std::vector<int>, bool>> await_counts(const NormalMode& mode, Route& route,
-                                                                                uint64_t request_id, int local_experts,
-                                                                                double seconds) {
+// Waits for the count kernel, and returns (rows, entries, tokens of each local expert, the lowest rank with bad input
+// or None, whether the route has room). It also sets the route's `output_rows` to the rows. Returns None if normal mode
+// fails or `seconds` pass first.
+static std::optional<std::tuple<int, int, std::vector<int>, std::optional<int>, bool>> await_counts(
+    const NormalMode& mode, Route& route, uint64_t request_id, int local_experts, double seconds) {
   const ReceiveCounts* counts = mode.await_counts(request_id, std::chrono::duration<double>(seconds));
   if (!counts) return std::nullopt;
   route.output_rows = counts->rows;
   return std::tuple(counts->rows, counts->entries,
                     std::vector<int>(counts->per_expert, counts->per_expert + local_experts),
+                    counts->bad_input_rank < kMaxRanks ? std::optional<int>(counts->bad_input_rank) : std::nullopt,
                     route.has_room(counts->rows, counts->entries));
 }
 

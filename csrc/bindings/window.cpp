@@ -58,18 +58,20 @@ static void bind_basics(py::module_& module) {
       .def_readonly("shared_bytes", &Limits::shared_bytes)
       .def_readonly("l2_bytes", &Limits::l2_bytes)
       .def_readonly("blocks", &Limits::blocks);
-  module.def("query_limits", &query_limits, "device"_a, "sharers"_a);
+  module.def("query_limits", &query_limits, "device"_a, "sharers"_a, "physical_sms"_a = 0);
   module.def("has_atomics_on", &has_atomics_on, "device"_a, "peer"_a);
   module.def("load_kernels", &load_kernels, "device"_a, kReleaseGil);
 }
 
 static void bind_records(py::module_& module) {
   py::enum_<Cause>(module, "Cause", py::module_local())
+      .value("NONE", Cause::kNone)
       .value("TIMEOUT", Cause::kTimeout)
       .value("MISMATCH", Cause::kMismatch)
       .value("OVERFLOW", Cause::kOverflow)
       .value("ABANDONED", Cause::kAbandoned)
-      .value("OVERWRITTEN", Cause::kOverwritten);
+      .value("OVERWRITTEN", Cause::kOverwritten)
+      .value("OUT_OF_MEMORY", Cause::kOutOfMemory);
 
   local_class<Failure>(module, "Failure")
       .def_readonly("cause", &Failure::cause)
@@ -105,6 +107,12 @@ void bind_window(py::module_& module) {
       .def("failure", &Window::failure)
       .def("take_low_latency_failure", &Window::take_low_latency_failure)
       .def("take_bad_input", &Window::take_bad_input)
+      .def(
+          "break_off",
+          [](const Window& window, Address stream, const SignatureWords& signature, Cause cause) {
+            window.break_off(as_stream(stream), window.context(as_signature(signature)), cause);
+          },
+          kReleaseGil)
       .def("abandon", &Window::abandon, "normal"_a, "low_latency"_a);
 }
 

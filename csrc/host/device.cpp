@@ -6,7 +6,15 @@
 
 namespace deep_ep {
 
-Limits query_limits(int device, int sharers) {
+// Drivers before 545 cannot answer. Assuming MPS is then the safe choice, since it only makes each rank use fewer SMs.
+static bool may_run_under_mps(int device) {
+  int enabled;
+  if (cudaDeviceGetAttribute(&enabled, cudaDevAttrMpsEnabled, device) == cudaSuccess) return enabled;
+  cudaGetLastError();
+  return true;
+}
+
+Limits query_limits(int device, int sharers, int physical_sms) {
   const auto attribute = [device](cudaDeviceAttr which) {
     int value;
     check(cudaDeviceGetAttribute(&value, which, device), "query the GPU");
@@ -14,8 +22,10 @@ Limits query_limits(int device, int sharers) {
   };
   // Processes that share a GPU are normally time-sliced. Under MPS they run at the same time, so each gets only a part
   // of the GPU: if some ranks' waiting blocks filled it, the rank that they wait for could never start.
-  const int at_once = sharers > 1 && attribute(cudaDevAttrMpsEnabled) ? sharers : 1;
-  const int sms = std::max(attribute(cudaDevAttrMultiProcessorCount) / at_once, 1);
+  const int at_once = sharers > 1 && may_run_under_mps(device) ? sharers : 1;
+  // MPS may already have limited this process to a part of the SMs, which must not be divided again.
+  const int visible_sms = attribute(cudaDevAttrMultiProcessorCount);
+  const int sms = std::clamp(std::max(physical_sms, visible_sms) / at_once, 1, visible_sms);
   // Under MPS a rank launches only one block for each of its SMs. The GPU spreads blocks over all SMs before it puts
   // two on one, and an SM that holds a block may be closed to other kernels.
   return {sms, attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), size_t(attribute(cudaDevAttrL2CacheSize) / at_once),
@@ -51,6 +61,8 @@ void load_kernels(int device) {
   for (const auto& kernel : low_latency.combine_receive) kernel.load();
   low_latency.clean.load();
   low_latency.mask.load();
+  kBreakOffKernel.load();
+  kDrainKernel.load();
 }
 
 }  // namespace deep_ep

@@ -13,8 +13,9 @@ struct Limits {
   int blocks;  // How many blocks may wait for peers at the same time, if each needs at most half an SM.
 };
 
-// Returns what each rank can count on when `sharers` ranks use this GPU.
-Limits query_limits(int device, int sharers = 1);
+// Returns what each rank can count on when `sharers` ranks use this GPU. `physical_sms` are those of the whole GPU, or
+// 0 if that is not known.
+Limits query_limits(int device, int sharers = 1, int physical_sms = 0);
 
 // Whether `device` can make atomic updates in the memory of `peer`.
 bool has_atomics_on(int device, int peer);

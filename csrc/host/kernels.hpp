@@ -66,7 +66,13 @@ struct DrainParams {
   Context context;
 };
 
+struct BreakOffParams {
+  Context context;
+  Cause cause;
+};
+
 extern const Kernel<DrainParams> kDrainKernel;
+extern const Kernel<BreakOffParams> kBreakOffKernel;
 extern const NormalKernels kNormalKernels;
 extern const LowLatencyKernels kLowLatencyKernels;
 

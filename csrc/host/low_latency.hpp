@@ -45,6 +45,10 @@ class LowLatencyMode {
   // Reads the failure word on the device, and so waits for the stream.
   bool has_failed(cudaStream_t stream) const;
 
+  void break_off(cudaStream_t stream, const Signature& signature, Cause cause) const {
+    window_->break_off(stream, context(signature), cause);
+  }
+
  private:
   LowLatencyState* state() const;
   Context context(const Signature& signature) const;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "host/kernels.hpp"
+
 namespace deep_ep {
 
 namespace {
@@ -63,9 +65,14 @@ const ReceiveCounts* Window::counts(uint64_t request_id) const {
   return load_acquire(status_->counts.request_id) == request_id ? &status_->counts : nullptr;
 }
 
-void Window::abandon(bool normal, bool low_latency) {
-  __atomic_store_n(&status_->normal.abandon, normal, __ATOMIC_RELAXED);
-  __atomic_store_n(&status_->low_latency.abandon, low_latency, __ATOMIC_RELAXED);
+void Window::abandon(Cause normal, Cause low_latency) {
+  __atomic_store_n(&status_->normal.abandon, uint32_t(normal), __ATOMIC_RELAXED);
+  __atomic_store_n(&status_->low_latency.abandon, uint32_t(low_latency), __ATOMIC_RELAXED);
+}
+
+void Window::break_off(cudaStream_t stream, const Context& context, Cause cause) const {
+  const DeviceGuard guard(device_);
+  kBreakOffKernel.launch({1, kWarpSize}, stream, {context, cause});
 }
 
 }  // namespace deep_ep

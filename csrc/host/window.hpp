@@ -36,7 +36,10 @@ class Window {
   std::optional<Failure> take_low_latency_failure();
   std::optional<BadInput> take_bad_input();
   const ReceiveCounts* counts(uint64_t request_id) const;  // Null until that request's counts have arrived.
-  void abandon(bool normal, bool low_latency);  // Sets whether each mode's kernels must stop waiting for peers.
+  void abandon(Cause normal, Cause low_latency);  // Unless it is kNone, that mode's kernels stop waiting for peers.
+
+  // Launches a kernel that fails the context's mode, and tells the peers why.
+  void break_off(cudaStream_t stream, const Context& context, Cause cause) const;
 
  private:
   byte* base() const { return group_.peers.window; }

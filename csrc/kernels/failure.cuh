@@ -25,10 +25,10 @@ struct FailureSignal {
 
 __device__ inline bool has_failed(const Context& context) { return load_relaxed(&context.health->failed); }
 
-// Whether the host has asked waiting kernels to stop, as it does after Ctrl-C. This reads host memory across PCIe, so
-// it is too slow to call on every poll.
-__device__ inline bool is_abandoned(const Context& context) {
-  return lanes_where(lane() == 0 && load_relaxed(&context.failure->abandon));
+// Why the host has asked waiting kernels to stop, as it does after Ctrl-C, or kNone if it has not. This reads host
+// memory across PCIe, so it is too slow to call on every poll.
+__device__ inline Cause abandoned_because(const Context& context) {
+  return Cause(from_lane(0, lane() == 0 ? load_relaxed(&context.failure->abandon) : 0));
 }
 
 // Marks the mode as failed. Only the first failure is recorded for the host, and the result says whether this was it.
@@ -82,9 +82,11 @@ __device__ __noinline__ inline void fail_by_mismatch(const Context& context, int
 // There is room for one record, and later reports are dropped until the host has read it. A compare-and-swap on a
 // counter in device memory selects the one thread that writes, which avoids an atomic on host memory.
 __device__ __noinline__ inline void report_bad_input(const Context& context, BadInput entry) {
+  Progress& progress = context.group.control().progress;
+  store_relaxed(&progress.bad_input_call, progress.calls + 1);
   BadInputRecord& record = context.status->bad_input;
   const uint32_t read = load_relaxed(&record.read);
-  if (atomicCAS(&context.group.control().progress.bad_inputs, read, read + 1) != read) return;
+  if (atomicCAS(&progress.bad_inputs, read, read + 1) != read) return;
   record.entry = entry;
   fence_release();  // The host reads the record as soon as it sees its number, so the entry must be there first.
   store_relaxed(&record.written, read + 1);

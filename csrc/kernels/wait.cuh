@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/failure.cuh"
+#include "kernels/heartbeat.cuh"
 #include "kernels/trace.cuh"
 
 namespace deep_ep {
@@ -65,23 +66,46 @@ __device__ inline FailureSignal timeout_signal(RankSet late, int rank) {
 
 }  // namespace detail
 
+// What a wait is for, which decides who gets this rank's heartbeats.
+enum class WaitKind {
+  // For peers to begin the call. The late ones get no heartbeat: if they are waiting too, then they are in a different
+  // call, and both sides should time out as soon as possible.
+  kOpening,
+  // For a slot, once all ranks are known to be in the same call. A late peer may be waiting for another of this rank's
+  // warps, so all get heartbeats.
+  kTransfer,
+};
+
 // The usual `give_up` for `spin`, where this lane waits for `rank`. It returns true if this rank or a peer has failed,
 // the host has abandoned the call, or the time-out has expired. The mode is then marked as failed, with one exception:
 // after a time-out with `context.shrink` set, the caller must mask the late ranks instead.
-__device__ __noinline__ inline bool should_give_up(const Context& context, RankSet late, int rank, uint64_t since_ns) {
+__device__ __noinline__ inline bool should_give_up(const Context& context, RankSet late, int rank, uint64_t since_ns,
+                                                   WaitKind kind) {
   if (lanes_where(has_failed(context)) || detail::adopt_peer_failure(context)) return true;
-
-  // A warp that waits only for its own rank is held up by another warp that waits for a peer. It gets twice the time,
-  // so that the other warp times out first and the error names the peer.
-  const RankSet others = late & RankSet{lanes_where(rank != context.group.rank())};
-  if (is_abandoned(context)) {
-    fail_and_tell(context, {Cause::kAbandoned});
-  } else if (!has_elapsed(since_ns, others.any() ? context.timeout_ns : 2 * context.timeout_ns)) {
-    return false;
-  } else if (!context.shrink) {
-    fail_and_tell(context, detail::timeout_signal(others.any() ? others : late, rank));
+  if (const Cause cause = abandoned_because(context); cause != Cause::kNone) {
+    fail_and_tell(context, {cause});
+    return true;
   }
-  return true;
+
+  // A warp that waits only for its own rank is held up by another warp that waits for a peer. It gets more time than
+  // that one can take, so that the error names the peer.
+  const RankSet peers = late & RankSet{lanes_where(rank != context.group.rank())};
+  RankSet expired = late;
+  if (peers.any()) {
+    // A rank that a peer has masked is the one at fault, so it does not ask the others for more time.
+    const bool is_evicted =
+        context.shrink && peers.has(lane()) && load_relaxed(context.group.control().masks.evicted.from(rank));
+    const RankSet skipped = kind == WaitKind::kOpening ? peers : RankSet{};
+    if (!lanes_where(is_evicted)) send_heartbeat(context, since_ns, rank_block_of(from_lane(0, rank)), skipped);
+    expired = overdue(context, peers, rank, since_ns);
+  } else if (!has_elapsed(since_ns, (kMaxTimeouts + 1) * context.timeout_ns)) {
+    return false;
+  }
+
+  // The caller masks all late ranks, so with masks the wait goes on until the ones that are held up have arrived.
+  if (context.shrink) return !(peers - expired).any();
+  if (expired.any()) fail_and_tell(context, detail::timeout_signal(expired, rank));
+  return expired.any();
 }
 
 // Waits until the flag of every lane in `lanes` is at least `target`. The loads acquire, so the warp then sees the data
@@ -90,13 +114,13 @@ __device__ __noinline__ inline bool should_give_up(const Context& context, RankS
 // Returns false if the mode has failed. The caller must then send no more signals, which would announce stale data.
 template <class Watch = NoStopwatch>
 [[nodiscard]] __device__ bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
-                                   LaneRanks lane_ranks, Watch&& watch = {}) {
+                                   LaneRanks lane_ranks, WaitKind kind = WaitKind::kTransfer, Watch&& watch = {}) {
   constexpr unsigned kNapNs = 200;  // Sleeping between polls leaves the memory system to the working warps.
   uint64_t since_ns = 0;
   const auto ready = [&] { return watch.observe(lanes.has(lane()) && load_acquire(&flags.from[lane()]) >= target); };
   const auto give_up = [&](RankSet late) {
     watch.record_wait(lane_ranks.rank_at(lane()));
-    return should_give_up(context, late, lane_ranks.rank_at(lane()), since_ns);
+    return should_give_up(context, late, lane_ranks.rank_at(lane()), since_ns, kind);
   };
   return !spin<kNapNs>(lanes, since_ns, ready, give_up).any();
 }

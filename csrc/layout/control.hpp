@@ -33,7 +33,8 @@ struct alignas(kVectorBytes) CallHeader {
 
 // How many tokens one source is about to dispatch, as it tells one receiver.
 struct TokenCounts {
-  int32_t entries;  // Across nodes only: the entries that the source adds to its gateway on the receiver's node.
+  int32_t has_bad_input;  // Whether the source has found invalid expert ids among these tokens.
+  int32_t entries;        // Across nodes only: the entries that the source adds to its gateway on the receiver's node.
   // The source's tokens for each rank of the group, followed by its tokens for each of the receiver's experts.
   int32_t counts[kMaxRanks + kMaxLocalExperts];
 
@@ -48,7 +49,7 @@ struct Handshake {
 
   // The size of the part that is in use, which is all that a put has to carry.
   __host__ __device__ static int bytes_with_counts(int ranks, int local_experts) {
-    return round_up<int>(sizeof(CallHeader) + sizeof(int32_t) * (1 + ranks + local_experts), kVectorBytes);
+    return round_up<int>(sizeof(CallHeader) + sizeof(int32_t) * (2 + ranks + local_experts), kVectorBytes);
   }
 };
 
@@ -57,6 +58,7 @@ struct Handshake {
 struct Progress {
   uint64_t calls;                 // The number of the last normal-mode call that has finished.
   uint64_t last_sequence_number;  // The highest sequence number (flag value) that those calls have used up.
+  uint64_t bad_input_call;        // The number of the normal-mode call that was running or next at the last bad input.
   uint32_t blocks_done;           // The blocks of the current kernel that have finished.
   uint32_t bad_inputs;            // The bad-input records that kernels have begun to write.
   // The counters from which warps claim work (device/claim.cuh), for producers, for consumers or loaders, and for a
@@ -89,6 +91,14 @@ struct MaskState {
   GroupFlags cleaning, zeroed;  // The barriers before and after a clean zeroes the state. The waiter clears them.
 };
 
+// Signs of life from ranks that are waiting for others (kernels/heartbeat.cuh). Both modes share them.
+struct Heartbeats {
+  GroupFlags latest;            // Written by each peer. The value only has to differ from its previous one.
+  uint64_t seen[kMaxRanks];     // The last value that this rank has seen from each peer.
+  uint64_t seen_ns[kMaxRanks];  // When it first saw that value, by this GPU's clock.
+  uint64_t sent_ns;             // When this rank last sent one.
+};
+
 // Peers write the flags, handshakes and bitmaps below, and the window's own rank reads them. Flags and handshakes are
 // indexed by the rank that writes them.
 struct Control {
@@ -115,6 +125,8 @@ struct Control {
   Flags vacated[kMaxSlots];
   // In an expanded combine: the parts of the slot that the writer has stored. Its `filled` flag publishes them.
   RankSet parts[kMaxSlots][kWarpSize];
+
+  Heartbeats heartbeats;
 };
 
 }  // namespace deep_ep

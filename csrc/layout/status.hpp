@@ -14,6 +14,7 @@ enum class Cause : uint32_t {
   kOverflow,     // `rows` rows were to arrive, but the outputs have room for only `output_rows`.
   kAbandoned,    // The host gave up on the call, for example after Ctrl-C.
   kOverwritten,  // The caller wrote into the low-latency region and did not clean it afterwards.
+  kOutOfMemory,  // The host could not allocate the call's tensors.
 };
 
 // The first failure of a mode. After it, that mode's kernels no longer wait for peers and only poison their outputs.
@@ -23,7 +24,7 @@ struct Failure {
   int rank_block;  // The rank block that `ranks` refers to.
   RankSet ranks;
   int rows, output_rows;
-  uint32_t abandon;        // The one field that the host writes for the kernels: nonzero tells them to stop waiting.
+  uint32_t abandon;        // The one field that the host writes for the kernels: a Cause for which to stop waiting.
   Signature ours, theirs;  // This rank's signature and, after a mismatch, that of the first of `ranks`.
 };
 
@@ -50,8 +51,9 @@ struct BadInputRecord {
 
 // What a dispatch is about to receive. The count kernel writes it, so that the host can allocate the outputs.
 struct ReceiveCounts {
-  uint64_t request_id;    // Stored last: the number that the host gave to this dispatch.
-  int32_t rows, entries;  // As in RouteSummary.
+  uint64_t request_id;     // Stored last: the number that the host gave to this dispatch.
+  int32_t rows, entries;   // As in RouteSummary.
+  int32_t bad_input_rank;  // The lowest rank that found invalid expert ids, or kMaxRanks if none did.
   int32_t per_expert[kMaxLocalExperts];
 };
 

@@ -53,6 +53,10 @@ const LowLatencyKernels kLowLatencyKernels = {
 // Waits until this rank's puts have landed. Launched as one warp.
 __global__ void drain_kernel(DrainParams) { network::quiet(); }
 
+// Fails the mode in place of a call that the host cannot finish, and tells the peers why. Launched as one warp.
+__global__ void break_off_kernel(const __grid_constant__ BreakOffParams p) { fail_and_tell(p.context, {p.cause}); }
+
 const Kernel<DrainParams> kDrainKernel = kernel(drain_kernel);
+const Kernel<BreakOffParams> kBreakOffKernel = kernel(break_off_kernel);
 
 }  // namespace deep_ep

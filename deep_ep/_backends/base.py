@@ -9,7 +9,7 @@ import abc
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -19,12 +19,12 @@ import torch
 from deep_ep._backends.low_latency import LowLatencyMode
 from deep_ep._common.limits import round_up
 from deep_ep._common.signature import Signature
-from deep_ep._common.tensors import empty
+from deep_ep._common.tensors import empty, is_out_of_memory
 from deep_ep.errors import DeepEPError
 from deep_ep.tracing.format import Header
 from deep_ep.tracing.ranges import Range
 from deep_ep.tracing.ring import TraceRing
-from deep_ep.tracing.writer import Writer
+from deep_ep.tracing.writer import Writer, warn_of_tracing
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,13 @@ class Options:
 
 
 class Call(NamedTuple):
-    """What all steps of one normal-mode call share: the signature that ranks compare, and the SMs it may occupy."""
+    """What all steps of one normal-mode call share."""
 
-    signature: Signature
+    signature: Signature  # What the ranks compare.
     num_sms: int
+    # Runs a function that allocates the call's outputs, and chooses the stream that their memory belongs to. A backend
+    # that does not wait on the host must use it, or the outputs of asynchronous calls cannot be reused in time.
+    allocate: Callable[[Callable[[], Payload]], Payload] = lambda new_outputs: new_outputs()
 
 
 class Layout(NamedTuple):
@@ -135,6 +138,11 @@ class ExpertGroups:
     metadata: torch.Tensor = field(init=False)  # [rows, 2 + top-k]: DeepEP's `recv_src_metadata`.
     local: torch.Tensor = field(init=False)  # bool [rows, top-k]: whether the column's expert is on this rank.
 
+    def padded_metadata(self) -> torch.Tensor:
+        """`metadata` with a row for each compact row. The caller may have cut it short, and the rest names no rows."""
+        missing = self.local.size(0) - self.metadata.size(0)
+        return torch.nn.functional.pad(self.metadata, (0, 0, 0, missing), value=-1) if missing else self.metadata
+
 
 @dataclass(eq=False)
 class Route:
@@ -147,6 +155,8 @@ class Route:
     rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
     source_tokens: torch.Tensor  # int32 [rows] or longer: each row's token index on the rank that sent it.
     groups: ExpertGroups | None  # Only `ElasticBuffer`'s routes have these.
+    # The lowest rank whose expert ids were invalid. It is the same on all ranks, and known only with `per_expert`.
+    bad_input_rank: int | None = field(default=None, kw_only=True)
 
     def tensors(self) -> Iterator[torch.Tensor]:
         """Yields the route's tensors, including those of a subclass, so that `record_stream` can be called on them."""
@@ -248,7 +258,11 @@ class Backend(abc.ABC):
         self.writer = None
         self.record(False)
         if file is not None:
-            self.writer = Writer(*file, self.record(True), weakref.ref(self))
+            try:
+                self.writer = Writer(*file, self.record(True), weakref.ref(self))
+            except Exception as error:  # A lack of disk space, memory or threads costs the trace, but not the job.
+                self.record(False)
+                warn_of_tracing(f"cannot trace to {file[0]}, and goes on without", error)
 
     def range(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Returns a context that marks a call with an NVTX range while tracing is on, and otherwise does nothing."""
@@ -263,6 +277,10 @@ class Backend(abc.ABC):
 
         It does nothing by default, because only kernels can still be running after a call has returned.
         """
+
+    @abc.abstractmethod
+    def break_off(self, out_of_memory: bool) -> None:
+        """Tells the peers that this rank will not finish its normal-mode call, so that they need not wait for it."""
 
     def raise_failure(self) -> None:
         """Raises normal mode's failure, if it has one.
@@ -281,9 +299,9 @@ class Backend(abc.ABC):
                 self.raise_failure()
                 yield
         except BaseException as error:
-            # Store a copy of the error. The original's traceback would keep the call's tensors and the buffer alive.
-            broken_off = f"an earlier {operation} was broken off by {type(error).__name__}; make a new buffer"
-            self._failure = copy.copy(error) if isinstance(error, DeepEPError) else DeepEPError(broken_off)
-            self.abandon(normal=True, low_latency=False)
+            if self._failure is None:
+                # Store a copy of the error. The original's traceback would keep the call's tensors and buffer alive.
+                message = f"an earlier {operation} was broken off by {type(error).__name__}; make a new buffer"
+                self._failure = copy.copy(error) if isinstance(error, DeepEPError) else DeepEPError(message)
+                self.break_off(is_out_of_memory(error))
             raise
-        self.raise_bad_input()  # Raised only after the call, so that no peer is left waiting for this rank.

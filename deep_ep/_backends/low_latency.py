@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     tokens: int
     index_dtype: torch.dtype
     device: torch.device
+    origin: int = 0  # In a combine, the number of the buffer that made the handle. Ranks must agree on it.
 
     @property
     def rows(self) -> int:
@@ -57,6 +58,7 @@ class Shape(NamedTuple):
             topk=self.topk,
             capacity=self.capacity,
             cast=self.cast,
+            origin=self.origin,
         )
 
     def dispatch_outputs(self) -> list[TensorSpec]:
@@ -139,6 +141,10 @@ class LowLatencyMode(abc.ABC):
     @abc.abstractmethod
     def query_mask(self, status: torch.Tensor) -> None:
         """Fills `status` with 1 for each masked rank, and 0 for the others."""
+
+    @abc.abstractmethod
+    def break_off(self, operation: Operation) -> None:
+        """Fails the mode because this rank ran out of memory in a call, and tells the peers so."""
 
     @abc.abstractmethod
     def raise_failure(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from deep_ep._backends.base import Backend, Options
 from deep_ep._backends.collective import CollectiveBackend
@@ -34,6 +35,7 @@ def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootst
     """Makes first contact with the other ranks, and raises if their settings differ from this rank's."""
     agreed = {
         "the deep_ep version": __version__,
+        "what they are doing": "making a buffer",
         "backend": requested,
         "num_nvl_bytes": options.num_nvl_bytes,
         "num_rdma_bytes": options.num_rdma_bytes,
@@ -41,6 +43,19 @@ def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootst
         "DEEP_EP_RANKS_PER_NODE": settings.ranks_per_node(),
     }
     return Bootstrap(p2p, agreed, use_gpu=requested != "collective")
+
+
+def gather(p2p: PointToPoint, purpose: str, value: Any) -> list[Any]:
+    """Returns every rank's `value`, a small JSON value. It needs no buffer, but the ranks must agree on `purpose`."""
+    agreed = {"the deep_ep version": __version__, "what they are doing": purpose}
+    return Bootstrap(p2p, agreed, use_gpu=False).run_on_all(lambda: value)
+
+
+def survey_nodes(p2p: PointToPoint) -> list[int]:
+    """Returns each rank's node, as a buffer on this group would find them."""
+    ranks_per_node = settings.ranks_per_node()
+    agreed = {"what they are doing": "asking for the domain size", "DEEP_EP_RANKS_PER_NODE": ranks_per_node}
+    return find_nodes([member.host for member in Bootstrap(p2p, agreed, use_gpu=True).members], ranks_per_node)
 
 
 def open_backend(bootstrap: Bootstrap, requested: str, options: Options) -> Backend:

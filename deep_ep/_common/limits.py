@@ -8,6 +8,10 @@ MAX_ROWS = 2_000_000_000  # Bounds tokens x ranks. Row numbers are int32, and th
 MAX_CAPACITY = 65536  # The most tokens on one rank in low-latency mode.
 MAX_ALIGNMENT = 65536  # The largest `expert_alignment` in ElasticBuffer.
 MAX_BUFFER_BYTES = 2**40
+# A rank that is itself waiting for another sends this many heartbeats in each time-out. While they arrive, its peers
+# keep waiting for it, but for no more than MAX_TIMEOUTS time-outs in all. csrc/kernels/heartbeat.cuh has both numbers.
+HEARTBEATS_PER_TIMEOUT = 16
+MAX_TIMEOUTS = 3
 ROW_ALIGNMENT = 16  # The size and the address of a row are multiples of this many bytes.
 
 # These repeat constants of the kernels, so that sizes can be checked without a native module.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -43,6 +44,11 @@ def _dtype_name(code: int) -> str:
     return next((str(dtype) for dtype in dtypes if dtype_code(dtype) == code), "none")
 
 
+# The dtypes that indices and scales may have. None stands for a call without that tensor.
+_COLUMN_DTYPES = list(itertools.product((None, torch.int64, torch.int32), (None, torch.float32, torch.int32)))
+column_dtypes_code = {pair: code for code, pair in enumerate(_COLUMN_DTYPES)}
+
+
 class Signature(NamedTuple):
     """A call's operation, sizes and types, as ten 32-bit words. A field is 0 if the call has no such value."""
 
@@ -51,46 +57,49 @@ class Signature(NamedTuple):
     dtype: int = 0
     num_experts: int = 0
     topk: int = 0
-    index_dtype: int = 0
+    column_dtypes: int = 0  # Those of the indices and of the scales, as in `column_dtypes_code`.
     scale_columns: int = 0
-    scale_dtype: int = 0
     capacity: int = 0
     cast: int = 0  # A `Cast`. ElasticBuffer casts nothing, and uses this field to say whether there are weights.
+    # With a handle, the number of the buffer that made it. In a dispatch of `deep_ep.nn`, the number of the layer.
+    origin: int = 0
 
     @property
     def name(self) -> str:
         return str(Operation(self.operation))
 
-
-# What error messages call the fields whose names differ from those of the caller's arguments.
-_LOW_LATENCY_NAMES = {"capacity": "num_max_dispatch_tokens_per_rank", "cast": "(use_fp8, round_scale, use_ue8m0)"}
-_ELASTIC_NAMES = {
-    "capacity": "num_max_tokens_per_rank (pass the maximum over all ranks)",
-    "cast": "the number of topk_weights tensors",
-}
-
-
-def _difference(operation: str, field: str, values: dict[int, int]) -> str:
-    """Describes how one field differs, given its value on each rank."""
-    low_latency = "low_latency" in operation
-
-    def show(value: int) -> object:
-        if field == "cast" and low_latency:
-            return tuple(value >= cast for cast in (Cast.FP8, Cast.FP8_POWER_OF_TWO, Cast.FP8_UE8M0))
-        return _dtype_name(value) if field.endswith("dtype") else value
-
-    name = (_LOW_LATENCY_NAMES if low_latency else _ELASTIC_NAMES).get(field, field)
-    return f"{name} is " + " and ".join(f"{show(value)} on rank {rank}" for rank, value in values.items())
+    def describe(self) -> dict[str, object]:
+        """The values that ranks must agree on, under the names by which the caller knows them."""
+        index_dtype, scale_dtype = _COLUMN_DTYPES[self.column_dtypes]
+        values = {
+            "hidden": self.hidden,
+            "dtype": _dtype_name(self.dtype),
+            "num_experts": self.num_experts,
+            "topk": self.topk,
+            "index_dtype": index_dtype or "none",
+            "scale_columns": self.scale_columns,
+            "scale_dtype": scale_dtype or "none",
+        }
+        if "low_latency" in self.name:
+            switches = tuple(self.cast >= cast for cast in (Cast.FP8, Cast.FP8_POWER_OF_TWO, Cast.FP8_UE8M0))
+            values["num_max_dispatch_tokens_per_rank"] = self.capacity
+            values["(use_fp8, round_scale, use_ue8m0)"] = switches
+        else:
+            values["num_max_tokens_per_rank (pass the maximum over all ranks)"] = self.capacity
+            values["the number of topk_weights tensors"] = self.cast
+        if self.operation == Operation.EXPANDED_DISPATCH:
+            values["the deep_ep.nn layer that is called (all ranks must call the same one)"] = f"number {self.origin}"
+        return values
 
 
 def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -> MismatchError:
-    """Returns the error for two ranks whose call headers differ. If the signatures are equal, the routes differed."""
+    """Returns the error for two ranks whose call headers differ. If nothing else differs, their handles do."""
     a, b = Signature(*ours), Signature(*theirs)
     if a.operation != b.operation:
         return MismatchError(f"rank {rank} called {a.name} while rank {peer} called {b.name}")
     differences = [
-        _difference(a.name, field, {rank: x, peer: y})
-        for field, x, y in zip(Signature._fields, a, b, strict=True)
+        f"{name} is {x} on rank {rank} and {y} on rank {peer}"
+        for (name, x), y in zip(a.describe().items(), b.describe().values(), strict=True)
         if x != y
     ]
     detail = "; ".join(differences) or f"the handles of ranks {rank} and {peer} come from different dispatches"

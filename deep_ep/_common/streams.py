@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 import torch
@@ -34,6 +35,25 @@ def current_stream(device_index: int | None = None) -> StreamHandle:
     return handle_of(torch.cuda.current_stream(index)) if handle is None else handle
 
 
+class HeldTensors:
+    """Keeps the tensors of an asynchronous call alive until the caller's stream has waited for that call.
+
+    From then on they can be freed and reused at once, like any tensor of that stream. `record_stream` would keep their
+    memory from being reused until the GPU had caught up, so it is used only if the caller never waits.
+    """
+
+    def __init__(self, tensors: list[torch.Tensor], caller: StreamHandle, comm: StreamHandle) -> None:
+        self._tensors, self._caller, self._comm = tensors, caller, comm
+
+    def release_after_wait(self, waiting: StreamHandle) -> None:
+        if waiting is self._caller:
+            self._tensors = []
+
+    def __del__(self) -> None:
+        for tensor in self._tensors:
+            tensor.record_stream(self._comm.stream)
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether a call on tensors of this device would be captured in a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -44,8 +64,8 @@ def this_thread_captures() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def await_stream(stream: torch.cuda.Stream) -> None:
-    """Waits until the stream is idle. It polls, because CUDA's own wait ignores Ctrl-C."""
+def await_stream(work: torch.cuda.Stream | torch.cuda.Event, seconds: float = math.inf) -> None:
+    """Waits up to `seconds` for a stream to be idle, or an event to pass. It polls: CUDA's own wait ignores Ctrl-C."""
     start = time.monotonic()
-    while not stream.query():
-        time.sleep(_NAP_SECONDS if time.monotonic() - start > _SPIN_SECONDS else 0)
+    while not work.query() and (waited := time.monotonic() - start) < seconds:
+        time.sleep(_NAP_SECONDS if waited > _SPIN_SECONDS else 0)

@@ -38,3 +38,8 @@ def empty(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> to
     if _is_current_gpu(device):
         return torch_private.empty_on_current_gpu(size, (*size[1:], 1), dtype)
     return torch.empty(size, dtype=dtype, device=device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch reports a failed allocation as a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)

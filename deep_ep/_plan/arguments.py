@@ -8,7 +8,8 @@ import torch
 
 from deep_ep._backends.base import Layout, Payload, Route
 from deep_ep._common import checks, limits
-from deep_ep._common.signature import Operation, Signature, dtype_code
+from deep_ep._common.signature import Operation, Signature, column_dtypes_code, dtype_code
+from deep_ep._runtime.endpoint import BufferId
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # A tensor, or FP8 values and their scales.
 
@@ -19,12 +20,12 @@ class HeldRoute(NamedTuple):
     """What a handle holds: a route, and the id of the buffer that made it."""
 
     route: Route
-    buffer_id: object
+    buffer_id: BufferId
 
-    def open(self, buffer_id: object, device: torch.device) -> Route:
+    def open(self, buffer_id: BufferId, device: torch.device) -> Route:
         """Returns the route, if this buffer can use it for tensors on this device."""
         if self.buffer_id is not buffer_id:
-            raise ValueError("handle comes from another buffer; it must be from a dispatch on this one")
+            buffer_id.check_can_use(self.buffer_id)
         if (expected := self.route.rank_prefix.device) != device:
             raise ValueError(f"x is on {device}; it must be on {expected}, like the handle")
         return self.route
@@ -116,7 +117,7 @@ def biases(bias: object, rows: torch.Tensor, tokens: int) -> list[torch.Tensor]:
     return [checks.tensor("bias", term, shape, (rows.dtype,), rows.device) for term in terms if term is not None]
 
 
-def signature(operation: Operation, payload: Payload, experts: int = 0) -> Signature:
+def signature(operation: Operation, payload: Payload, experts: int = 0, origin: int = 0) -> Signature:
     rows, indices, weights, scales = payload
     return Signature(
         operation,
@@ -124,9 +125,11 @@ def signature(operation: Operation, payload: Payload, experts: int = 0) -> Signa
         dtype=dtype_code(rows.dtype),
         num_experts=experts,
         topk=0 if weights is None else weights.size(1),
-        index_dtype=0 if indices is None else dtype_code(indices.dtype),
+        column_dtypes=column_dtypes_code[
+            None if indices is None else indices.dtype, None if scales is None else scales.dtype
+        ],
         scale_columns=0 if scales is None else scales.size(1),
-        scale_dtype=0 if scales is None else dtype_code(scales.dtype),
+        origin=origin,
     )
 
 

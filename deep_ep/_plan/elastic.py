@@ -38,6 +38,7 @@ class Routing(NamedTuple):
     cumulative_local_expert_recv_stats: torch.Tensor | None
     do_handle_copy: bool
     do_cpu_sync: bool
+    layer: int = 0  # The number of the `deep_ep.nn` layer that makes the call, on which ranks must agree.
 
 
 class OutputForm(NamedTuple):
@@ -66,16 +67,15 @@ class ElasticCalls:
         fixed_rows = self._fixed_rows(grouping, experts, routing.do_cpu_sync)
         payload = self._with_weights(payload, topk_weights, grouping)
         operation = Operation.EXPANDED_DISPATCH if form.expand else Operation.COMPACT_DISPATCH
-        call = Call(_dispatch_signature(operation, payload, grouping, experts), scheduling.num_sms)
+        signature = _dispatch_signature(operation, payload, grouping, experts, routing.layer)
 
-        with self._scope(payload.rows.device, scheduling) as scope:
-            aligned = arguments.aligned_payload(payload)
-            with backend.communicating("dispatch"):
-                indices = _contiguous(grouping.indices, copy=routing.do_handle_copy)
-                layout = backend.normal.layout(indices, experts, within_call=True)
-                route = backend.normal.route(call, layout, None, fixed_rows, grouping._replace(indices=indices))
-                aligned = aligned._replace(indices=None if form.expand else indices)
-                out = backend.normal.dispatch(call, route, aligned, form.options(expanded_rows(route), first=True))
+        with self._scope(payload.rows.device, scheduling) as scope, backend.communicating("dispatch"):
+            call, aligned = Call(signature, scheduling.num_sms, scope.allocate), arguments.aligned_payload(payload)
+            indices = _contiguous(grouping.indices, copy=routing.do_handle_copy)
+            layout = backend.normal.layout(indices, experts, within_call=True)
+            route = backend.normal.route(call, layout, None, fixed_rows, grouping._replace(indices=indices))
+            aligned = aligned._replace(indices=None if form.expand else indices)
+            out = backend.normal.dispatch(call, route, aligned, form.options(expanded_rows(route), first=True))
             scope.tensors += [payload, (grouping.indices, grouping.total_counts), route.tensors(), out]
         return out, route, scope.event
 
@@ -97,12 +97,12 @@ class ElasticCalls:
         arguments.check_same_tokens(payload.rows, route)
         payload = self._with_weights(payload, topk_weights, grouping)
         operation = Operation.CACHED_EXPANDED_DISPATCH if form.expand else Operation.CACHED_DISPATCH
-        call = Call(_dispatch_signature(operation, payload, grouping, experts), scheduling.num_sms)
+        signature = _dispatch_signature(operation, payload, grouping, experts, held.buffer_id.number)
 
-        with self._scope(payload.rows.device, scheduling) as scope:
-            aligned = arguments.aligned_payload(payload)
-            with backend.communicating("dispatch"):
-                out = backend.normal.dispatch(call, route, aligned, form.options(num_expanded_tokens, first=False))
+        with self._scope(payload.rows.device, scheduling) as scope, backend.communicating("dispatch"):
+            call = Call(signature, scheduling.num_sms, scope.allocate)
+            aligned = arguments.aligned_payload(payload)._replace(indices=None if form.expand else grouping.indices)
+            out = backend.normal.dispatch(call, route, aligned, form.options(num_expanded_tokens, first=False))
             scope.tensors += [payload, route.tensors(), out]
         return out, scope.event
 
@@ -121,14 +121,14 @@ class ElasticCalls:
         biases = arguments.biases(bias, rows, route.tokens)
         self._check_room(payload, groups.grouping)
         signature = arguments.signature(Operation.EXPANDED_COMBINE if expanded else Operation.COMBINE, payload)
-        call = Call(signature._replace(cast=int(given is not None)), scheduling.num_sms)
+        signature = signature._replace(cast=int(given is not None), origin=held.buffer_id.number)
 
-        with self._scope(rows.device, scheduling) as scope:
+        with self._scope(rows.device, scheduling) as scope, backend.communicating("combine"):
+            call = Call(signature, scheduling.num_sms, scope.allocate)
             own_weights = None if given is None else weights.own_columns(given, groups)
             aligned = Payload(arguments.aligned_rows(rows), weights=own_weights)
             terms = [arguments.aligned_rows(term) for term in biases]
-            with backend.communicating("combine"):
-                out = backend.normal.combine(call, route, aligned, terms, expanded)
+            out = backend.normal.combine(call, route, aligned, terms, expanded)
             scope.tensors += [(rows, given), biases, route.tensors(), out]
         return out, scope.event
 
@@ -184,7 +184,7 @@ class ElasticCalls:
     @contextlib.contextmanager
     def _scope(self, device: torch.device, scheduling: Scheduling) -> Iterator[CallScope]:
         """Opens the call scope, and has the call's stream also wait for `previous_event_before_epilogue`."""
-        second_event = event_in(scheduling.previous_event_before_epilogue)
+        second_event = event_in(scheduling.previous_event_before_epilogue, "previous_event_before_epilogue")
         with self._endpoint.scheduler.scope(device, scheduling.previous_event, scheduling.asynchronous) as scope:
             if second_event is not None:
                 second_event.current_stream_wait()
@@ -210,8 +210,10 @@ def _contiguous(indices: torch.Tensor, copy: bool) -> torch.Tensor:
     return indices.clone(memory_format=torch.contiguous_format) if copy else indices.contiguous()
 
 
-def _dispatch_signature(operation: Operation, payload: Payload, grouping: Grouping, experts: int) -> Signature:
-    signature = arguments.signature(operation, payload._replace(indices=grouping.indices), experts)
+def _dispatch_signature(
+    operation: Operation, payload: Payload, grouping: Grouping, experts: int, origin: int
+) -> Signature:
+    signature = arguments.signature(operation, payload._replace(indices=grouping.indices), experts, origin)
     return signature._replace(
         topk=grouping.indices.size(1), capacity=grouping.tokens_per_rank, cast=int(payload.weights is not None)
     )

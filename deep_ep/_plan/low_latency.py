@@ -10,8 +10,9 @@ import torch
 from deep_ep._backends.low_latency import LowLatencyMode
 from deep_ep._common import checks, limits
 from deep_ep._common.cast import cast_of
-from deep_ep._common.streams import current_stream
-from deep_ep._common.tensors import allocate
+from deep_ep._common.signature import Operation
+from deep_ep._common.streams import current_stream, this_thread_captures
+from deep_ep._common.tensors import allocate, is_out_of_memory
 from deep_ep._plan.arguments import Rows
 from deep_ep._plan.low_latency_plans import Planner
 from deep_ep._runtime.endpoint import Endpoint
@@ -50,10 +51,16 @@ class LowLatencyCalls:
         async_finish: bool,
         return_recv_hook: bool,
     ) -> tuple[Rows, torch.Tensor, LowLatencyHandle, EventOverlap, Callable[[], None] | None]:
+        # A plan stands for arguments that have passed the checks, so its key must hold all that the checks look at.
+        # 8.0 and True are equal to integers as keys, and a tensor can change its value, so those are checked each time.
+        if type(capacity) is not int or type(num_experts) is not int:
+            capacity = checks.integer("num_max_dispatch_tokens_per_rank", capacity, 1)
+            num_experts = checks.integer("num_experts", num_experts, 1)
         key = None
         try:
-            key = (x.shape, x.dtype, x.device, topk_idx.shape, topk_idx.dtype, topk_idx.device,
-                   capacity, num_experts, use_fp8, round_scale, use_ue8m0)  # fmt: skip
+            key = (type(x), x.shape, x.dtype, x.device, x.layout,
+                   type(topk_idx), topk_idx.shape, topk_idx.dtype, topk_idx.device, topk_idx.layout,
+                   capacity, num_experts, not use_fp8, not round_scale, not use_ue8m0)  # fmt: skip
             plan = self._endpoint.plans[key]
         except _NOT_PLANNED:
             plan = None
@@ -69,12 +76,16 @@ class LowLatencyCalls:
                 "dispatch_wait_recv_cost_stats", wait_cost, self._endpoint.ranks, torch.int64, x.device
             )
 
-        inputs = _dense(x), topk_idx.contiguous(), totals, wait_cost
-        with self._scheduler.lock:
-            call, out, returns = start(*inputs)
-            event, hook = self._open_calls.run(
-                launch, call, (self, inputs, out, returns), gpu, async_finish, return_recv_hook
-            )
+        try:
+            inputs = _dense(x), topk_idx.contiguous(), totals, wait_cost
+            with self._scheduler.lock:
+                call, out, returns = start(*inputs)
+                event, hook = self._open_calls.run(
+                    launch, call, (self, inputs, out, returns), gpu, async_finish, return_recv_hook
+                )
+        except (RuntimeError, MemoryError) as error:
+            self._tell_peers_if_out_of_memory(error, Operation.LOW_LATENCY_DISPATCH)
+            raise
         # Callers unpack the handle into DeepEP's five items, so what else combine needs is an attribute of the first.
         out[2]._deep_ep = origin, returns, hook
         handle = out[2], out[3], capacity, origin.shape.hidden, num_experts
@@ -95,9 +106,11 @@ class LowLatencyCalls:
         key = None
         try:
             origin, returns, dispatch_hook = handle[0]._deep_ep
-            key = (x.shape, x.dtype, x.device, topk_idx.shape, topk_idx.dtype, topk_idx.device,
-                   topk_weights.shape, topk_weights.dtype, topk_weights.device,
-                   origin, zero_copy, out is None or (out.shape, out.dtype, out.device))  # fmt: skip
+            key = (type(x), x.shape, x.dtype, x.device, x.layout,
+                   type(topk_idx), topk_idx.shape, topk_idx.dtype, topk_idx.device, topk_idx.layout,
+                   type(topk_weights), topk_weights.shape, topk_weights.dtype, topk_weights.device, topk_weights.layout,
+                   out is None or (type(out), out.shape, out.dtype, out.device, out.layout),
+                   origin, not zero_copy)  # fmt: skip
             plan = self._endpoint.plans[key]
         except _NOT_PLANNED:
             plan = None
@@ -112,18 +125,22 @@ class LowLatencyCalls:
             if (origin.combine_input, device) not in self._combine_buffers:
                 raise ValueError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
             x = self._combine_buffers[origin.combine_input, device]
-        if out is None:
-            (out,) = allocate(specs, device)
-        elif _dense(out) is not out:
+        if out is not None and not _is_dense(out):
             raise ValueError(f"out has strides {out.stride()}; it must be contiguous, and aligned to 16 bytes")
         if dispatch_hook is not None and dispatch_hook.pending is not None:
             dispatch_hook()  # The dispatch's receive writes the list of rows that this combine sends back.
 
-        tensors = _dense(x), topk_idx.contiguous(), topk_weights.contiguous(), returns, out, wait_cost
-        with self._scheduler.lock:
-            event, hook = self._open_calls.run(
-                launch, start(*tensors), (self, tensors), gpu, async_finish, return_recv_hook
-            )
+        try:
+            if out is None:
+                (out,) = allocate(specs, device)
+            tensors = _dense(x), topk_idx.contiguous(), topk_weights.contiguous(), returns, out, wait_cost
+            with self._scheduler.lock:
+                event, hook = self._open_calls.run(
+                    launch, start(*tensors), (self, tensors), gpu, async_finish, return_recv_hook
+                )
+        except (RuntimeError, MemoryError) as error:
+            self._tell_peers_if_out_of_memory(error, Operation.LOW_LATENCY_COMBINE)
+            raise
         return out, event, hook
 
     def combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
@@ -160,6 +177,12 @@ class LowLatencyCalls:
         with self._scheduler.lock:
             self._ordered_backend().update_mask(unmask=range(self._endpoint.ranks))
 
+    def _tell_peers_if_out_of_memory(self, error: Exception, operation: Operation) -> None:
+        """With masks, the peers must not fail. They mask this rank instead, unless it repeats the call in time."""
+        if is_out_of_memory(error) and not self._endpoint.options.enable_shrink and not this_thread_captures():
+            with self._scheduler.lock:
+                self._ordered_backend().break_off(operation)
+
     def _planner(self) -> Planner:
         if not self._endpoint.options.low_latency_mode:
             raise ValueError("low_latency_mode is False; make the buffer with low_latency_mode=True")
@@ -184,8 +207,10 @@ class LowLatencyCalls:
         self._planner().check_room(1, 8, self._endpoint.ranks)
 
 
+def _is_dense(rows: torch.Tensor) -> bool:
+    return rows.is_contiguous() and rows.data_ptr() % limits.ROW_ALIGNMENT == 0
+
+
 def _dense(rows: torch.Tensor) -> torch.Tensor:
     """Returns `rows` itself if it is contiguous and aligned, or else a copy that is."""
-    if rows.is_contiguous() and rows.data_ptr() % limits.ROW_ALIGNMENT == 0:
-        return rows
-    return rows.detach().clone(memory_format=torch.contiguous_format)
+    return rows if _is_dense(rows) else rows.detach().clone(memory_format=torch.contiguous_format)

@@ -16,6 +16,7 @@ from deep_ep._backends.low_latency import Launch, Shape, StartCombine, StartDisp
 from deep_ep._common import checks, limits
 from deep_ep._common.cast import Cast
 from deep_ep._common.tensors import TensorSpec
+from deep_ep._runtime.endpoint import BufferId
 from deep_ep.tracing.ranges import Range
 
 Start = TypeVar("Start", StartDispatch, StartCombine)
@@ -27,12 +28,12 @@ _TYPES = (torch.bfloat16, torch.float16)
 class Origin:
     """The buffer and the shape of the dispatch that a handle comes from. It is part of the key of a combine's plan."""
 
-    buffer_id: object
+    buffer_id: BufferId
     shape: Shape
 
     @functools.cached_property
     def combine_input(self) -> TensorSpec:
-        """Describes the `x` that a combine of this dispatch takes."""
+        """Describes the buffer from which a combine of this dispatch takes its rows if `zero_copy` is set."""
         shape = self.shape
         return TensorSpec.contiguous(shape.dtype, shape.local_experts, shape.rows, shape.hidden)
 
@@ -75,7 +76,7 @@ class Planner:
     """Makes the plans of one buffer."""
 
     backend: Backend
-    buffer_id: object
+    buffer_id: BufferId
     ranks: int
     num_rdma_bytes: int
 
@@ -108,13 +109,13 @@ class Planner:
         return DispatchPlan(*steps, _gpu(device), Origin(self.buffer_id, shape))
 
     def origin(self, handle: Any) -> Origin:
-        """Returns the origin of a handle, after checking that a dispatch on this buffer returned it."""
+        """Returns the origin of a handle, after checking that this buffer can use it."""
         try:
             origin: Origin = handle[0]._deep_ep[0]
         except (AttributeError, LookupError, TypeError):
             raise TypeError(f"handle is a {type(handle).__name__} that low_latency_dispatch did not return") from None
-        if origin.buffer_id is not self.buffer_id:
-            raise ValueError("handle comes from another buffer; it must be from a dispatch on this one")
+        self.buffer_id.check_can_use(origin.buffer_id)
+        self.backend.accept("handle", origin.shape.device)
         return origin
 
     def combine(
@@ -122,10 +123,21 @@ class Planner:
     ) -> CombinePlan:
         origin = self.origin(handle)
         sent, device = origin.shape, origin.shape.device
-        rows = checks.tensor("x", x, origin.combine_input.size, _TYPES, device)
+        # The experts' outputs may have another width than their inputs, unless they are in the zero-copy buffer.
+        rows = checks.tensor(
+            "x", x, (sent.local_experts, sent.rows, sent.hidden if zero_copy else "hidden"), _TYPES, device
+        )
+        checks.hidden_size("x", hidden := rows.size(2), rows.element_size())
+        self.check_room(sent.capacity, hidden, sent.experts)
         indices = checks.tensor("topk_idx", topk_idx, (sent.tokens, sent.topk), checks.INDEX_TYPES, device)
         checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), device)
-        shape = sent._replace(dtype=sent.dtype if zero_copy else rows.dtype, cast=Cast.NONE, index_dtype=indices.dtype)
+        shape = sent._replace(
+            hidden=hidden,
+            dtype=sent.dtype if zero_copy else rows.dtype,
+            cast=Cast.NONE,
+            index_dtype=indices.dtype,
+            origin=origin.buffer_id.number,
+        )
         result = TensorSpec.contiguous(shape.dtype, shape.tokens, shape.hidden)
         if out is not None:
             checks.tensor("out", out, result.size, (result.dtype,), device)

@@ -18,6 +18,7 @@ from deep_ep.events import EventOverlap
 class NormalCalls:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._scope = endpoint.scheduler.scope
 
     def layout(
         self, topk_idx: object, num_experts: object, previous_event: object, async_finish: bool
@@ -29,7 +30,7 @@ class NormalCalls:
         experts = checks.expert_count("num_experts", num_experts, endpoint.ranks)
         backend.raise_failure()
 
-        with endpoint.scheduler.scope(indices.device, previous_event, async_finish) as scope:
+        with self._scope(indices.device, previous_event, async_finish) as scope:
             layout = backend.normal.layout(indices.contiguous(), experts)
             scope.tensors += [[indices], layout]
         return layout, scope.event
@@ -51,14 +52,12 @@ class NormalCalls:
             raise ValueError(f"num_worst_tokens is {fixed_rows}, which needs topk_idx: its -1 marks the surplus rows")
         if not fixed_rows and is_capturing(device):
             raise ValueError("num_worst_tokens is 0; in a CUDA graph it must be set, since the host cannot wait there")
-        call = Call(signature, num_sms)
 
-        with self._endpoint.scheduler.scope(device, previous_event, async_finish) as scope:
-            aligned = arguments.aligned_payload(payload)
+        with self._scope(device, previous_event, async_finish) as scope, backend.communicating("dispatch"):
+            call, aligned = Call(signature, num_sms, scope.allocate), arguments.aligned_payload(payload)
             dense = Layout(layout.per_rank, layout.per_expert.contiguous(), layout.membership.contiguous())
-            with backend.communicating("dispatch"):
-                route = backend.normal.route(call, dense, aligned.indices, fixed_rows)
-                out = backend.normal.dispatch(call, route, aligned)
+            route = backend.normal.route(call, dense, aligned.indices, fixed_rows)
+            out = backend.normal.dispatch(call, route, aligned)
             scope.tensors += [payload, layout, route.tensors(), out]
         return out, route, scope.event
 
@@ -72,12 +71,11 @@ class NormalCalls:
         if payload.indices is not None:
             raise ValueError("topk_idx and topk_weights were given; with a handle they must be None")
         arguments.check_same_tokens(payload.rows, route)
-        call = Call(arguments.signature(Operation.CACHED_DISPATCH, payload), num_sms)
+        signature = arguments.signature(Operation.CACHED_DISPATCH, payload, origin=held.buffer_id.number)
 
-        with self._endpoint.scheduler.scope(device, previous_event, async_finish) as scope:
-            aligned = arguments.aligned_payload(payload)
-            with backend.communicating("dispatch"):
-                out = backend.normal.dispatch(call, route, aligned)
+        with self._scope(device, previous_event, async_finish) as scope, backend.communicating("dispatch"):
+            call = Call(signature, num_sms, scope.allocate)
+            out = backend.normal.dispatch(call, route, arguments.aligned_payload(payload))
             scope.tensors += [payload, route.tensors(), out]
         return out, scope.event
 
@@ -97,12 +95,11 @@ class NormalCalls:
         route = held.open(self._endpoint.id, rows.device)
         payload = arguments.combine_payload(rows, route, topk_weights)
         biases = arguments.biases(bias, rows, route.tokens)
-        call = Call(arguments.signature(Operation.COMBINE, payload), num_sms)
+        signature = arguments.signature(Operation.COMBINE, payload, origin=held.buffer_id.number)
 
-        with self._endpoint.scheduler.scope(rows.device, previous_event, async_finish) as scope:
+        with self._scope(rows.device, previous_event, async_finish) as scope, backend.communicating("combine"):
             aligned, terms = arguments.aligned_payload(payload), [arguments.aligned_rows(term) for term in biases]
-            with backend.communicating("combine"):
-                out = backend.normal.combine(call, route, aligned, terms)
+            out = backend.normal.combine(Call(signature, num_sms, scope.allocate), route, aligned, terms)
             scope.tensors += [payload, biases, route.tensors(), out]
         return out, scope.event
 
@@ -116,7 +113,10 @@ class NormalCalls:
         endpoint, parts = self._endpoint, x if isinstance(x, tuple) else (x,)
         key: object = None
         with contextlib.suppress(AttributeError, KeyError):  # An argument is not a tensor, or the shapes are new.
-            key = parts is x, *[t if t is None else (t.shape, t.dtype, t.device, t.layout) for t in (*parts, *others)]
+            key = (
+                parts is x,
+                *[t if t is None else (type(t), t.shape, t.dtype, t.device, t.layout) for t in (*parts, *others)],
+            )
             signature = endpoint.plans[key]
             return Payload(parts[0], indices, weights, *parts[1:]), Layout(per_rank, per_expert, membership), signature
 

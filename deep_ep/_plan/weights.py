@@ -21,7 +21,7 @@ def own_columns(weights: torch.Tensor, groups: ExpertGroups) -> torch.Tensor:
     """Returns `[received tokens, top-k]`, with the weights of this rank's experts and zeros in the other columns."""
     weights, own = weights.detach(), groups.local
     if groups.grouping.expanded:
-        named = groups.metadata[:, 2:]
+        named = groups.padded_metadata()[:, 2:]
         own = own & (named >= 0) & (named < len(weights))
         weights = weights[named.where(own, 0)] if len(weights) else weights.new_zeros(own.shape)
     return weights.where(own, 0).contiguous()

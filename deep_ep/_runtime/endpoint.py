@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import itertools
 import socket
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,15 +18,53 @@ from deep_ep._backends.point_to_point import PointToPoint
 from deep_ep._bootstrap import topology
 from deep_ep._bootstrap.group import Bootstrap
 from deep_ep._common import checks, settings
+from deep_ep._common.streams import this_thread_captures
+from deep_ep._common.torch_private import outside_torch_modes
 from deep_ep._runtime.lifetime import BackendOwner
 from deep_ep._runtime.scheduler import Scheduler
-from deep_ep.errors import destroyed
+from deep_ep.errors import DeepEPError, destroyed
 from deep_ep.tracing import session
 from deep_ep.tracing.format import Header
 
 Plan = TypeVar("Plan")
+Result = TypeVar("Result")
 
 _MAX_PLANS = 4096
+
+_nodes_by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, Sequence[int]] = weakref.WeakKeyDictionary()
+
+
+class BufferId(NamedTuple):
+    """Says which buffer made a handle. It is the same on all ranks."""
+
+    number: int
+    group_id: str  # Equal for groups of the same processes in the same order.
+    backend: str
+    node_of: tuple[int, ...]
+
+    def check_can_use(self, maker: BufferId) -> None:
+        """A handle's route does not refer to its buffer's memory, so it serves any buffer of the same kind."""
+        if maker.group_id != self.group_id:
+            raise ValueError("handle comes from a buffer of another group; it must be from one with the same ranks")
+        if (maker.backend, maker.node_of) != (self.backend, self.node_of):
+            raise ValueError(
+                f"handle comes from a buffer on the {maker.backend} backend with {max(maker.node_of) + 1} nodes; "
+                f"it must be from one like this, on {self.backend} with {max(self.node_of) + 1}"
+            )
+
+
+@outside_torch_modes()
+def gather(group: dist.ProcessGroup, purpose: str, value: Any, timeout: float | None = None) -> list[Any]:
+    """Returns every rank's `value`, a small JSON value. All ranks of the group must call it, with one `purpose`."""
+    return topology.gather(PointToPoint(group, settings.timeout(timeout)), purpose, value)
+
+
+@outside_torch_modes()
+def nodes_of(group: dist.ProcessGroup) -> Sequence[int]:
+    """Returns each rank's node. All ranks must call it, unless they have done so or made a buffer on this group."""
+    if checks.process_group(group) not in _nodes_by_group:
+        _nodes_by_group[group] = topology.survey_nodes(PointToPoint(group, settings.timeout(None)))
+    return _nodes_by_group[group]
 
 
 def _trace_headers(bootstrap: Bootstrap, backend: str) -> Callable[[str], Header]:
@@ -48,6 +87,9 @@ def _trace_headers(bootstrap: Bootstrap, backend: str) -> Callable[[str], Header
 class Endpoint:
     """Joins the parts that every call needs: the backend, the scheduler that orders calls, and the cache of plans."""
 
+    # Frameworks make their buffer on first use, which may be inside a checkpointed layer or in inference mode.
+    @outside_torch_modes()
+    @torch.inference_mode(False)
     def __init__(
         self,
         group: dist.ProcessGroup,
@@ -64,7 +106,7 @@ class Endpoint:
         requested, destination = settings.backend(backend), session.destination()
         bootstrap = topology.connect_ranks(PointToPoint(group, self.timeout), requested, options)
         chosen = topology.open_backend(bootstrap, requested, options)
-        self.id = object()  # Handles carry this, so that a buffer can tell its own from those of other buffers.
+        self.id = BufferId(bootstrap.number, bootstrap.group_id, chosen.name, tuple(chosen.node_of))
         self.scheduler = Scheduler()
         self._owner = BackendOwner(chosen, self.scheduler)
         weakref.finalize(self, self._owner.drop, explicitly_destroy).atexit = False
@@ -73,6 +115,7 @@ class Endpoint:
         self._trace_headers = _trace_headers(bootstrap, chosen.name)
         bootstrap.run_on_all(lambda: self.trace_to(destination, wait=False))
         session.buffers.add(self)
+        _nodes_by_group[group] = self.id.node_of
 
     @property
     def backend(self) -> Backend:
@@ -92,6 +135,30 @@ class Endpoint:
             backend.raise_failure()
             backend.low_latency.raise_failure()
         backend.raise_bad_input()
+
+    def finish(self, result: Result) -> Result:
+        """Returns the result of a normal-mode call, or raises for bad input that this call or an earlier one has found.
+
+        The call has run to its end either way, so no peer is left waiting. The error carries the result.
+        """
+        try:
+            self.backend.raise_bad_input()
+        except ValueError as error:
+            if not this_thread_captures():  # An asynchronous call may find more, which is not to be raised again.
+                self._owner.await_calls()
+                with contextlib.suppress(ValueError):
+                    self.backend.raise_bad_input()
+            vars(error)["result"] = result
+            raise
+        return result
+
+    def has_failed(self) -> bool:
+        """Whether normal mode can make no more calls, as far as this rank knows without waiting."""
+        try:
+            self.backend.raise_failure()
+        except DeepEPError:
+            return True
+        return False
 
     def comm_stream(self) -> torch.cuda.Stream | None:
         device = self.backend.device

@@ -7,6 +7,7 @@ from typing import Any
 
 from deep_ep._backends.low_latency import Launch
 from deep_ep._common.streams import StreamHandle, current_stream
+from deep_ep._common.torch_private import never_compiled
 from deep_ep._runtime.scheduler import Scheduler
 from deep_ep.errors import destroyed
 from deep_ep.events import EventHandle, EventOverlap
@@ -25,6 +26,7 @@ class Hook:
         self._scheduler = scheduler
         self.pending: _Pending | None = pending
 
+    @never_compiled
     def __call__(self) -> None:
         scheduler = self._scheduler
         with scheduler.lock:
@@ -41,8 +43,8 @@ class Hook:
 class OpenCalls:
     """Launches a buffer's low-latency calls. A call is open from its send until its receive.
 
-    At most two calls are open at once: a third first receives the oldest. Peers rely on that when they reuse a phase of
-    the region.
+    Before call n is sent, call n - 2 is received if it is still open. Peers rely on that when they reuse a phase of the
+    region. It follows that at most two calls are open at once.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:

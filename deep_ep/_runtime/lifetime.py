@@ -65,7 +65,7 @@ class BackendOwner:
         if threading.get_ident() == self._creating_thread:
             _free_idle()
         if expected_destroy:
-            warnings.warn("a Buffer made with explicitly_destroy=True was dropped without destroy()", stacklevel=1)
+            warnings.warn("a buffer made with explicitly_destroy=True was dropped without destroy()", stacklevel=1)
 
     def is_idle(self) -> bool:
         return self._scheduler.is_idle()

@@ -8,26 +8,36 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
+from deep_ep._backends.base import Payload
 from deep_ep._common import torch_private
-from deep_ep._common.streams import StreamHandle, await_stream, current_stream, handle_of
+from deep_ep._common.streams import HeldTensors, StreamHandle, await_stream, current_stream, handle_of
 from deep_ep.events import EventHandle, EventOverlap
 
 _HIGH_PRIORITY = -1
+_MOST_CALLS_AHEAD, _MOST_SECONDS_HELD_BACK = 3, 1.0  # See `Scheduler._limit_run_ahead`.
+
+NewOutputs = Callable[[], Payload]
+
+
+def _on_current_stream(new_outputs: NewOutputs) -> Payload:
+    return new_outputs()
 
 
 class CallScope:
     """What `Scheduler.scope` and the call in its body tell each other."""
 
     def __init__(self) -> None:
-        # The body adds every tensor that the call reads or returns, grouped in any way, for `record_stream`.
+        # The body adds every tensor that the call reads or returns, grouped in any way.
         self.tensors: list[Iterable[torch.Tensor | None]] = []
         self.event = EventOverlap()  # The event to return to the caller. It is filled in when the scope ends.
+        self.allocate: Callable[[NewOutputs], Payload] = _on_current_stream  # For the backend's `Call`.
 
 
 def _captures(stream: torch.cuda.Stream) -> bool:
@@ -35,11 +45,11 @@ def _captures(stream: torch.cuda.Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def event_in(previous_event: object) -> EventHandle | None:
+def event_in(previous_event: object, name: str = "previous_event") -> EventHandle | None:
     """Returns the event in a `previous_event` argument, which may be an `EventOverlap`, an `EventHandle` or None."""
     event = previous_event.event if isinstance(previous_event, EventOverlap) else previous_event
     if event is not None and not isinstance(event, EventHandle):
-        raise TypeError(f"previous_event holds a {type(event).__name__}; it must come from Buffer.capture() or a call")
+        raise TypeError(f"{name} holds a {type(event).__name__}; it must come from Buffer.capture() or a call")
     return event
 
 
@@ -52,6 +62,7 @@ class Scheduler:
         self.last: StreamHandle | None = None  # The stream that a `continue_on` method last moved to.
         self._comm_streams: dict[int, StreamHandle] = {}
         self._events: dict[int, torch.cuda.Event] = collections.defaultdict(torch_private.new_event)
+        self._recent_calls: collections.deque[torch.cuda.Event] = collections.deque()
 
     def comm_stream(self, gpu: int) -> StreamHandle:
         """Returns the buffer's high-priority communication stream on this GPU, and creates it on first use."""
@@ -104,8 +115,9 @@ class Scheduler:
         """Holds the lock and makes the call's stream current for the body, which runs one normal-mode call.
 
         The call runs on the communication stream if it has a `previous_event` or is asynchronous, and otherwise on the
-        caller's. The body allocates on the stream on which it launches. So its kernels can overtake neither the last
-        user of that memory, nor the fill that `torch.empty` makes in deterministic mode.
+        caller's. Its kernels must overtake neither the last user of the memory that it allocates, nor the fill that
+        `torch.empty` makes in deterministic mode. So the body allocates on the stream on which it launches, except
+        through `CallScope.allocate`, which orders the streams itself.
         """
         after = event_in(previous_event)
         scope = CallScope()
@@ -134,6 +146,8 @@ class Scheduler:
                     self._order(caller, comm)
                 return
 
+            allocate = self._allocate_for_caller if after is None else self._limit_run_ahead
+            scope.allocate = functools.partial(allocate, caller, comm)
             try:
                 with torch.cuda.stream(comm.stream):
                     if after is not None:
@@ -142,11 +156,38 @@ class Scheduler:
             except BaseException:
                 self._order(comm, caller)  # The caller gets no event, and may free the inputs.
                 raise
-            for tensor in itertools.chain(*scope.tensors):
-                if tensor is not None:
-                    tensor.record_stream(comm.stream)
-                    tensor.record_stream(caller.stream)
+            tensors = [tensor for tensor in itertools.chain(*scope.tensors) if tensor is not None]
+            for tensor in tensors:
+                tensor.record_stream(caller.stream)  # This does nothing to a tensor that belongs to that stream.
+            if after is None:
+                scope.event.event = EventHandle.recorded_on(comm, HeldTensors(tensors, caller, comm))
+                return
+            for tensor in tensors:
+                tensor.record_stream(comm.stream)
             if async_finish:
                 scope.event.event = EventHandle.recorded_on(comm)
             else:
                 self._order(comm, caller)
+
+    def _allocate_for_caller(self, caller: StreamHandle, comm: StreamHandle, new_outputs: NewOutputs) -> Payload:
+        """Allocates on the caller's stream, where the memory can be reused as soon as the caller drops the outputs."""
+        torch.cuda.set_stream(caller.stream)
+        try:
+            return new_outputs()
+        finally:
+            torch.cuda.set_stream(comm.stream)
+            self._order(caller, comm)
+
+    def _limit_run_ahead(self, caller: StreamHandle, comm: StreamHandle, new_outputs: NewOutputs) -> Payload:
+        """Allocates for a call with a `previous_event`, once the host is no more than a few such calls ahead.
+
+        Such a call does not wait for the caller's stream, so it can reuse earlier outputs only when the GPU has really
+        finished with them. A host that ran ahead freely would therefore take new memory for every call. The wait is
+        limited, because the earlier calls may need a peer that is waiting for this host.
+        """
+        if not torch.cuda.is_current_stream_capturing():
+            self._recent_calls.append(torch_private.new_event())
+            self._recent_calls[-1].record(caller.stream)
+            if len(self._recent_calls) > _MOST_CALLS_AHEAD:
+                await_stream(self._recent_calls.popleft(), _MOST_SECONDS_HELD_BACK)
+        return new_outputs()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from deep_ep._backends.base import Options
 from deep_ep._backends.native import loader
 from deep_ep._common import checks, limits
+from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import arguments, low_latency_plans, views
 from deep_ep._plan.arguments import Rows
 from deep_ep._plan.low_latency import LowLatencyCalls, LowLatencyHandle
@@ -41,11 +42,13 @@ class Buffer:
 
     - With `async_finish` the call runs on the communication stream. Wait for the returned event.
     - With `return_recv_hook` the call only sends, and holds no SM until the returned hook is called. Its results are
-      valid after that. Two calls can be open at once, with their hooks in either order; a third completes the oldest.
+      valid after that. Two calls in a row can be open, with their hooks in either order. A call that is still open
+      two calls later is completed by that call.
     """
 
     num_sms: int = 20
 
+    @never_compiled
     def __init__(
         self,
         group: dist.ProcessGroup,
@@ -101,29 +104,35 @@ class Buffer:
         self._normal = NormalCalls(endpoint)
         self._low_latency = LowLatencyCalls(endpoint)
 
+    @never_compiled
     def destroy(self) -> None:
         """Frees the buffer once this rank's calls have ended. It does not involve peers, and can be repeated."""
         self._endpoint.destroy()
         self._low_latency.release()
 
+    @never_compiled
     def check(self) -> None:
         """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
         self._endpoint.check()
 
+    @never_compiled
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """The high-priority stream that orders this buffer's calls, or None without CUDA."""
         return self._endpoint.comm_stream()
 
     @staticmethod
+    @never_compiled
     def capture() -> EventOverlap:
         """The point that the current stream has reached, for use as a `previous_event`."""
         return EventOverlap(EventHandle())
 
     @staticmethod
+    @never_compiled
     def is_sm90_compiled() -> bool:
         """Whether this build has kernels that use sm90's copy engine."""
         return bool(loader.core().has_sm90_features)
 
+    @never_compiled
     def get_local_buffer_tensor(
         self,
         dtype: torch.dtype,
@@ -150,6 +159,7 @@ class Buffer:
     def get_combine_config(num_ranks: int) -> Config:
         return Buffer.get_dispatch_config(num_ranks)
 
+    @never_compiled
     def get_dispatch_layout(
         self,
         topk_idx: torch.Tensor,
@@ -172,6 +182,7 @@ class Buffer:
         layout, event = self._normal.layout(topk_idx, num_experts, previous_event, async_finish)
         return layout.per_rank, layout.per_node, layout.per_expert, layout.membership, event
 
+    @never_compiled
     def dispatch(
         self,
         x: Rows,
@@ -210,7 +221,7 @@ class Buffer:
             out, event = self._normal.cached_dispatch(
                 (x, topk_idx, topk_weights), route_in(handle), sms, previous_event, async_finish
             )
-            return arguments.rows_of(out), None, None, None, None, event
+            return self._endpoint.finish((arguments.rows_of(out), None, None, None, None, event))
 
         alignment = checks.integer("expert_alignment", expert_alignment, 1)
         tensors = x, topk_idx, topk_weights, num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
@@ -219,8 +230,9 @@ class Buffer:
         counts = [*route.per_expert] if alignment == 1 else [limits.round_up(n, alignment) for n in route.per_expert]
         prefix, source_tokens = route.rank_prefix, route.source_tokens[: route.rows]
         handle = Handle(prefix, route, prefix.select(1, self.rank), source_tokens, is_token_in_rank, self._endpoint.id)
-        return arguments.rows_of(out), out.indices, out.weights, counts, handle, event
+        return self._endpoint.finish((arguments.rows_of(out), out.indices, out.weights, counts, handle, event))
 
+    @never_compiled
     def combine(
         self,
         x: torch.Tensor,
@@ -247,7 +259,7 @@ class Buffer:
         """
         sms = self._num_sms(config)
         out, event = self._normal.combine(x, route_in(handle), topk_weights, bias, sms, previous_event, async_finish)
-        return out.rows, out.weights, event
+        return self._endpoint.finish((out.rows, out.weights, event))
 
     # DeepEP picks between two pairs of methods by the group's shape. Here one pair serves every group.
     internode_dispatch = dispatch
@@ -267,6 +279,7 @@ class Buffer:
         """The `num_rdma_bytes` for calls of up to these sizes."""
         return low_latency_plans.size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
+    @never_compiled
     def low_latency_dispatch(
         self,
         x: torch.Tensor,
@@ -280,6 +293,9 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: torch.Tensor | None = None,
     ) -> tuple[Rows, torch.Tensor, LowLatencyHandle, EventOverlap, Callable[[], None] | None]:
         """Gives each of this rank's experts a row for every token that names it, ordered by source rank, then token.
 
@@ -293,6 +309,7 @@ class Buffer:
             use_fp8: Casts to e4m3, with an fp32 scale for every 128 channels.
             round_scale: Rounds the scales up to powers of two.
             use_ue8m0: With `round_scale`, packs the biased exponents of four scales into each int32.
+            use_nvfp4, x_global_scale: From SGLang's fork of DeepEP. `use_nvfp4` must be False, and the scale is unused.
 
         Returns:
             The rows, `[local experts, ranks x capacity, hidden]`, which with FP8 are paired with scales that are
@@ -300,6 +317,10 @@ class Buffer:
             the handle; the event; the hook or None. `handle[0]` has each row's token index. `handle[1]` has, for each
             expert and source rank, the first row << 32 | the count.
         """
+        if use_nvfp4:
+            raise ValueError(
+                "use_nvfp4 is True, but NVFP4 is not supported; pass use_nvfp4=False, with use_fp8 or without"
+            )
         return self._low_latency.dispatch(
             x,
             topk_idx,
@@ -314,6 +335,7 @@ class Buffer:
             return_recv_hook,
         )
 
+    @never_compiled
     def low_latency_combine(
         self,
         x: torch.Tensor,
@@ -326,23 +348,38 @@ class Buffer:
         return_recv_hook: bool = False,
         out: torch.Tensor | None = None,
         combine_wait_recv_cost_stats: torch.Tensor | None = None,
+        *,
+        overlap: bool = False,
+        packed_recv_count: torch.Tensor | None = None,
+        comp_signal: torch.Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 3,
+        src_signals: torch.Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[torch.Tensor, EventOverlap, Callable[[], None] | None]:
         """Returns the experts' rows to their tokens, and takes each token's weighted sum.
 
         The sum is taken in fp32 in column order, skips -1 and masked ranks, and is rounded once.
 
         Args:
-            x: bf16 or fp16, shaped like the dispatch's rows.
+            x: bf16 or fp16, shaped like the dispatch's rows. The hidden size may differ, if the region has room.
             topk_idx: As given to the dispatch; entries may since have become -1.
             topk_weights: fp32 `[tokens, top-k]`.
             use_logfmt: Has no effect: values always travel exactly.
             zero_copy: Takes the rows from `get_next_low_latency_combine_buffer(handle)`, and only checks `x`.
             out: A contiguous `[tokens, hidden]` to fill and return.
             combine_wait_recv_cost_stats: As for the dispatch.
+            overlap: From SGLang's fork of DeepEP. It must be False, and the keywords after it are then unused.
 
         Returns:
             `[tokens, hidden]`; the event; the hook or None.
         """
+        if overlap:  # Ignoring it would send rows that the caller's GEMM has not finished writing.
+            raise ValueError(
+                "overlap is True, but overlapping the combine with a running GEMM is not supported; "
+                "pass overlap=False, and call it after the GEMM"
+            )
         return self._low_latency.combine(
             x,
             topk_idx,
@@ -355,6 +392,7 @@ class Buffer:
             combine_wait_recv_cost_stats,
         )
 
+    @never_compiled
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
         """Returns the tensor into which the experts write their rows for a combine with `zero_copy`.
 
@@ -363,6 +401,7 @@ class Buffer:
         """
         return self._low_latency.combine_buffer(handle)
 
+    @never_compiled
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """Resets low-latency mode, on all unmasked ranks together.
 
@@ -371,14 +410,17 @@ class Buffer:
         """
         self._low_latency.clean(num_max_dispatch_tokens_per_rank, hidden, num_experts)
 
+    @never_compiled
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         """Masks a rank, or unmasks it. This rank neither sends to a masked one nor waits for it."""
         self._low_latency.update_mask(rank_to_mask, mask)
 
+    @never_compiled
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         """Fills an int32 `[ranks]` with 1 for each rank that this one has masked, and 0 for the others."""
         self._low_latency.query_mask(mask_status)
 
+    @never_compiled
     def low_latency_clean_mask_buffer(self) -> None:
         """Unmasks every rank. One that has missed calls also needs `clean_low_latency_buffer` on all ranks."""
         self._low_latency.clear_mask()

@@ -8,6 +8,7 @@ import torch
 
 from deep_ep._backends.base import Route
 from deep_ep._plan.arguments import HeldRoute
+from deep_ep._runtime.endpoint import BufferId
 
 
 class Handle(NamedTuple):
@@ -21,7 +22,7 @@ class Handle(NamedTuple):
     received_prefix: torch.Tensor  # This rank's column of `rank_prefix`.
     source_tokens: torch.Tensor  # int32 [rows]: each row's token index on the rank that sent it.
     is_token_in_rank: torch.Tensor
-    buffer_id: object
+    buffer_id: BufferId
 
 
 def route_in(handle: object) -> HeldRoute:

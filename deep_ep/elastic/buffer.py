@@ -5,19 +5,23 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
+from deep_ep import errors
 from deep_ep._backends.base import Options
 from deep_ep._common import checks, limits, settings
+from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import arguments
 from deep_ep._plan.arguments import Rows
 from deep_ep._plan.elastic import ElasticCalls, OutputForm, Routing, Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.config import Config
+from deep_ep.elastic import domains
 from deep_ep.elastic.handle import EPHandle, route_in
 from deep_ep.events import EventHandle, EventOverlap
 
 # The SMs of a call with `num_sms=0`, with and without `prefer_overlap_with_compute`. 16 SMs move several times the
 # bytes that NVLink can carry, so 32 are faster only where GPU memory is the limit.
 _SMS_BESIDE_COMPUTE, _SMS_ALONE = 16, 32
+_QUEUE_PAIRS = 1  # What callers are told. NVSHMEM chooses its own queues.
 
 
 class _Unset(int):
@@ -38,6 +42,7 @@ class ElasticBuffer:
     wait for the returned event before using the results. `allocate_on_comm_stream` and `num_qps` have no effect.
     """
 
+    @never_compiled
     def __init__(
         self,
         group: dist.ProcessGroup,
@@ -81,7 +86,7 @@ class ElasticBuffer:
         self.use_fp8_dispatch, self.deterministic = use_fp8_dispatch, deterministic
         self.allow_hybrid_mode, self.allow_multiple_reduction = allow_hybrid_mode, allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
-        self.sl_idx, self.num_allocated_qps = sl_idx, num_allocated_qps
+        self.sl_idx, self.num_allocated_qps = sl_idx, num_allocated_qps or _QUEUE_PAIRS
         self.num_cpu_timeout_secs, self.num_gpu_timeout_secs = num_cpu_timeout_secs, num_gpu_timeout_secs
 
         limits_given = {"num_cpu_timeout_secs": num_cpu_timeout_secs, "num_gpu_timeout_secs": num_gpu_timeout_secs}
@@ -98,6 +103,13 @@ class ElasticBuffer:
         )
         self._calls = ElasticCalls(endpoint)
 
+        # DeepEP's names for the rank, and for the shape of the group.
+        self.rank_idx, self.num_ranks = self.rank, self.group_size
+        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
+        self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
+        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank, self.num_scaleup_ranks)
+
+    @never_compiled
     def dispatch(
         self,
         x: Rows,
@@ -140,7 +152,7 @@ class ElasticBuffer:
 
         Returns:
             The rows, in the form of `x`, ordered by source rank and then token; their indices, local to this rank or
-            -1, or None if expanded or given a handle; their weights, one for each row if expanded; the handle; the
+            -1, or None if expanded; their weights, one for each row if expanded; the handle; the
             event.
         """
         scheduling = Scheduling(
@@ -167,8 +179,9 @@ class ElasticBuffer:
                 x, topk_weights, held, handle.num_expanded_tokens, form, scheduling
             )
         weights = out.weights.view(-1) if form.expand and out.weights is not None else out.weights
-        return arguments.rows_of(out), out.indices, weights, handle, event
+        return self._endpoint.finish((arguments.rows_of(out), out.indices, weights, handle, event))
 
+    @never_compiled
     def combine(
         self,
         x: torch.Tensor,
@@ -201,27 +214,32 @@ class ElasticBuffer:
             self._num_sms(num_sms), previous_event, previous_event_before_epilogue, async_with_compute_stream
         )
         out, event = self._calls.combine(x, route_in(handle), topk_weights, bias, scheduling)
-        return out.rows, out.weights, event
+        return self._endpoint.finish((out.rows, out.weights, event))
 
+    @never_compiled
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
         """Makes the current stream wait until all ranks have come this far. With `with_cpu_sync` the host waits too."""
         self._calls.barrier()
         if with_cpu_sync:
             self.check()
 
+    @never_compiled
     def destroy(self) -> None:
         """Frees the buffer once this rank's calls have ended. It does not involve peers, and can be repeated."""
         self._endpoint.destroy()
 
+    @never_compiled
     def check(self) -> None:
         """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
         self._endpoint.check()
 
+    @never_compiled
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """The high-priority stream that orders this buffer's calls, or None without CUDA."""
         return self._endpoint.comm_stream()
 
     @staticmethod
+    @never_compiled
     def capture() -> EventHandle:
         """The point that the current stream has reached, for use as a `previous_event`."""
         return EventHandle()
@@ -258,16 +276,40 @@ class ElasticBuffer:
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """Always returns 1, because NVSHMEM chooses its own queues and `num_qps` has no effect."""
-        return 1
+        return _QUEUE_PAIRS
 
     def get_physical_domain_size(self) -> tuple[int, int]:
-        """The number of nodes, and of ranks on this one."""
-        node_of = self._endpoint.backend.node_of
-        return max(node_of) + 1, node_of.count(node_of[self.rank])
+        """The number of nodes, and the number of ranks on this rank's node."""
+        return domains.physical_size(self._endpoint.id.node_of, self.rank)
 
     def get_logical_domain_size(self) -> tuple[int, int]:
-        """The same as the physical size, because tokens always enter a node through one of its ranks."""
-        return self.get_physical_domain_size()
+        """The physical size or, with `allow_hybrid_mode=False`, one domain that holds all ranks."""
+        return self.get_physical_domain_size() if self.allow_hybrid_mode else (1, self.group_size)
+
+    def _dispatch_for_layer(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        experts: int,
+        num_sms: int,
+        layer: int,
+    ) -> tuple[torch.Tensor, torch.Tensor, EPHandle]:
+        """The expanded dispatch of `deep_ep.nn`. Returns the rows, their weights and the handle.
+
+        All ranks must pass the same `layer`. Invalid expert ids on any rank raise on all of them, because a rank that
+        raised alone would leave its peers in the rest of the training step.
+        """
+        # The host waits for the real number of rows, so the largest possible bound costs nothing.
+        bound = limits.MAX_ROWS // limits.MAX_TOPK // self.group_size
+        routing = Routing(topk_idx, experts, bound, 1, None, do_handle_copy=True, do_cpu_sync=True, layer=layer)
+        scheduling = Scheduling(self._num_sms(num_sms), None, None, asynchronous=False)
+        out, route, _ = self._calls.dispatch(x, topk_weights, routing, OutputForm(True, False, False), scheduling)
+        self._endpoint.finish(None)
+        if route.bad_input_rank is not None:
+            raise errors.bad_expert_on(route.bad_input_rank)
+        assert out.weights is not None
+        return out.rows, out.weights.view(-1), EPHandle(self._endpoint.id, route, experts, scheduling.num_sms)
 
     def _num_sms(self, requested: object) -> int:
         automatic = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE

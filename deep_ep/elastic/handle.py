@@ -8,6 +8,7 @@ from deep_ep._backends.base import Route
 from deep_ep._common import checks, limits
 from deep_ep._plan.arguments import HeldRoute
 from deep_ep._plan.elastic import expanded_rows
+from deep_ep._runtime.endpoint import BufferId
 
 
 class EPHandle:
@@ -25,10 +26,15 @@ class EPHandle:
             Column 1 is source rank x top-k + the token's first top-k column with a local expert. The others have the
             expanded row of each top-k column, or -1. An expanded combine sends the rows that this names when it runs,
             so the caller may change them. A token may name rows in any columns, but no more than it has local experts.
+            The caller may also assign a tensor with fewer rows, such as a slice. The tokens past its end name no rows.
         num_recv_tokens, num_expanded_tokens: The rows of compact and of expanded results.
     """
 
-    def __init__(self, buffer_id: object, route: Route, num_experts: int, num_sms: int) -> None:
+    # In DeepEP these describe its own forwarding between nodes, and are None on one node.
+    token_metadata_at_forward = None
+    channel_linked_list = None
+
+    def __init__(self, buffer_id: BufferId, route: Route, num_experts: int, num_sms: int) -> None:
         groups = route.groups
         assert groups is not None
         grouping = groups.grouping
@@ -53,10 +59,24 @@ class EPHandle:
 
     @recv_src_metadata.setter
     def recv_src_metadata(self, value: torch.Tensor) -> None:
-        old = self._groups.metadata
-        self._groups.metadata = checks.tensor(
-            "recv_src_metadata", value, old.shape, (old.dtype,), old.device
-        ).contiguous()
+        (rows, topk), device = self._groups.local.shape, self._groups.local.device
+        metadata = checks.tensor("recv_src_metadata", value, ("rows", 2 + topk), (torch.int32,), device)
+        if len(metadata) > rows:
+            raise ValueError(f"recv_src_metadata has {len(metadata)} rows; it must have at most {rows}")
+        self._groups.metadata = metadata.contiguous()
+
+    @property
+    def dst_buffer_slot_idx(self) -> torch.Tensor:
+        """`[tokens, top-k]`: each token's position among this rank's tokens for the rank that a column names.
+
+        It is set in a token's first column for each rank, and -1 in the others. It is computed whenever it is read.
+        """
+        ranks, indices = self.psum_num_recv_tokens_per_scaleup_rank.size(0), self.topk_idx.long()
+        is_expert = (indices >= 0) & (indices < self.num_experts)
+        owners = torch.where(is_expert, indices // (self.num_experts // ranks), ranks)  # An extra rank stands for none.
+        goes_to = owners.new_zeros(len(owners), ranks + 1).scatter_(1, owners, 1)
+        is_first = ~(owners[:, :, None] == owners[:, None]).tril(-1).any(2)
+        return torch.where(is_expert & is_first, goes_to.cumsum(0).gather(1, owners) - 1, -1).int()
 
 
 def route_in(handle: object) -> HeldRoute:

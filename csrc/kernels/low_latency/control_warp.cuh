@@ -71,7 +71,7 @@ __device__ RankSet await_rank_block(const Context& context, int rank_block, uint
                                     Ready ready) {
   const auto give_up = [&](RankSet late) {
     watch.record_wait(lane_rank(rank_block));
-    return should_give_up(context, late, lane_rank(rank_block), since_ns);
+    return should_give_up(context, late, lane_rank(rank_block), since_ns, WaitKind::kOpening);
   };
   const RankSet late =
       spin(context.group.everyone_in(rank_block), since_ns, [&] { return watch.observe(ready()); }, give_up);

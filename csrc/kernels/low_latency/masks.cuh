@@ -67,8 +67,10 @@ __device__ inline bool clean_barrier(const Context& context, GroupFlags& words, 
     uint64_t* peer_word = words.from(lane_rank(rank_block));
     const RankSet absent = spin(
         ranks.rank_blocks[rank_block], since_ns, [&] { return load_acquire(peer_word) != 0; },
-        [&](RankSet) {
-          return (abandoned = abandoned || is_abandoned(context)) || has_elapsed(since_ns, context.timeout_ns);
+        [&](RankSet late) {
+          if ((abandoned = abandoned || abandoned_because(context) != Cause::kNone)) return true;
+          send_heartbeat(context, since_ns, rank_block, late);
+          return !(late - overdue(context, late, lane_rank(rank_block), since_ns)).any();
         });
     ranks.rank_blocks[rank_block] = ranks.rank_blocks[rank_block] - absent;
     if (ranks.rank_blocks[rank_block].has(lane())) store_relaxed(peer_word, 0);

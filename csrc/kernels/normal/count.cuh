@@ -75,6 +75,8 @@ __device__ void check_expert_ids(const CountParams& p) {
 __device__ inline void write_counts(const CountParams& p, const OwnCounts& own, int peer) {
   const Group& group = p.context.group;
   TokenCounts& counts = handshake_for(group, next_call_number(group), peer).counts;
+  if (lane() == 0)
+    counts.has_bad_input = load_relaxed(&group.control().progress.bad_input_call) == next_call_number(group);
   if (kAcrossNodes && lane() == 0) {
     counts.entries = group.is_mapped(peer) ? p.route.tokens : own.per_node[group.topology.node_of[peer]];
   }
@@ -92,10 +94,12 @@ __device__ inline void write_counts(const CountParams& p, const OwnCounts& own, 
 __device__ inline void sum_over_sources(const CountParams& p, const Call& call, Handshake* handshakes, int target) {
   const Group& group = p.context.group;
   RouteSummary summary{call.number};
+  int bad_input_rank = kMaxRanks;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const int source = lane_rank(rank_block);
     const bool counts = call.ok && source < group.size();
     const int rows = counts ? handshakes[source].counts.per_rank()[target] : 0;
+    if (counts && handshakes[source].counts.has_bad_input) bad_input_rank = min(bad_input_rank, source);
     const int prefix = summary.rows + inclusive_sum(rows);
     if (source < group.size()) p.route.rank_prefix[source * group.size() + target] = prefix;
     if (source < group.size() && target == group.rank() && p.groups.present()) p.groups.source_prefix[source] = prefix;
@@ -106,9 +110,12 @@ __device__ inline void sum_over_sources(const CountParams& p, const Call& call, 
     summary.receive_entries += __reduce_add_sync(kAllLanes, is_link ? 0 : rows);
     if (kAcrossNodes) summary.entries += __reduce_add_sync(kAllLanes, is_link ? handshakes[source].counts.entries : 0);
   }
+  bad_input_rank = __reduce_min_sync(kAllLanes, bad_input_rank);
   if (target != group.rank() || lane() != 0) return;
   *p.route.summary = summary;
-  if (p.request_id) p.context.status->counts.rows = summary.rows, p.context.status->counts.entries = summary.entries;
+  if (!p.request_id) return;
+  ReceiveCounts& for_host = p.context.status->counts;
+  for_host.rows = summary.rows, for_host.entries = summary.entries, for_host.bad_input_rank = bad_input_rank;
 }
 
 // Fills in ExpertGroups: the number of rows of each local expert, where they end, and where the rows from each source

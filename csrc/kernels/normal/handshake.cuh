@@ -86,7 +86,7 @@ __device__ inline Call exchange_headers(const Context& context, const CallInfo& 
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const RankSet ranks = group.everyone_in(rank_block);
     const bool arrived = wait(context, control.arrived[call.number % 2].rank_blocks[rank_block], ranks, call.number,
-                              {nullptr, rank_block}, watch);
+                              {nullptr, rank_block}, WaitKind::kOpening, watch);
     watch.finish_rank_block(lane_rank(rank_block));
     if (!arrived) return call;
 

@@ -19,7 +19,11 @@ __device__ inline CallRecord& current_record(const Context& context) {
 __device__ inline uint64_t enter_record(const Context& context, uint64_t call_number, uint64_t route, int tokens,
                                         Span span, uint64_t start_ns) {
   const uint64_t calls = load_relaxed(&context.trace->calls);
-  const bool continues = route != 0 && call_number - route <= 2 && calls != 0;
+  // The route may come from another buffer, whose call numbers mean nothing here. So check that the current record is
+  // that of this route, and that it has not yet moved its rows.
+  const CallRecord& current = record_of(context, calls - 1);
+  const bool continues = route != 0 && calls != 0 && current.call_number == route && current.start_ns[kSecondSpan] == 0;
+  __syncwarp();  // All lanes must read the record before any of them writes to it.
   const uint64_t number = calls - continues;
   if (!continues) open_record(context, number, call_number, tokens);
   if (!continues || span == kSecondSpan) record_of(context, number).start_ns[span] = start_ns ? start_ns : now_ns();

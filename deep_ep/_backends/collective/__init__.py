@@ -64,3 +64,6 @@ class CollectiveBackend(Backend):
     def communicating(self, operation: str) -> Iterator[None]:
         with super().communicating(operation), self._channel.one_call():
             yield
+
+    def break_off(self, out_of_memory: bool) -> None:
+        pass

@@ -23,6 +23,7 @@ class CallHeader(NamedTuple):
     route: int = 0  # The number of the call that made the route in use, or 0 for a new route. Ranks must agree on it.
     tokens: int = 0  # The number of tokens that the sender has.
     fixed_rows: int = 0  # The rows that the sender's outputs have room for, or 0 if it has not fixed them.
+    has_bad_input: int = 0  # Whether the sender has found invalid expert ids for a new route.
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -54,7 +55,7 @@ class Channel:
         self._p2p = p2p
         self._number = number
         self._operation = ""
-        self._bad_input: Exception | None = None
+        self.bad_input: Exception | None = None
 
     @contextlib.contextmanager
     def one_call(self) -> Iterator[None]:
@@ -99,9 +100,9 @@ class Channel:
 
     def defer_bad_input(self, error: Exception | None) -> None:
         """Keeps the first bad-input error for `raise_bad_input`, so that the call can finish and peers do not hang."""
-        self._bad_input = self._bad_input or error
+        self.bad_input = self.bad_input or error
 
     def raise_bad_input(self) -> None:
-        error, self._bad_input = self._bad_input, None
+        error, self.bad_input = self.bad_input, None
         if error is not None:
             raise error

@@ -82,7 +82,8 @@ def _write_source_metadata(
 
 def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, options: OutputOptions) -> Payload:
     """Turns the compact payload that was received into the results that `options` asks for."""
-    if compact.indices is not None:
+    if options.first:
+        assert compact.indices is not None
         _write_source_metadata(route, groups, compact.indices, options.expanded_rows)
     if options.expanded_rows is None:
         if compact.scales is None or not options.column_major_scales:
@@ -112,7 +113,7 @@ def named_rows(route: Route, received_counts: Sequence[int], rows: int) -> Named
     """Reads from the source metadata which of a combine's `rows` input rows to send back. Invalid ones are dropped."""
     assert route.groups is not None
     bounds = [0, *itertools.accumulate(received_counts)]
-    named, room, error = route.groups.metadata[: bounds[-1], 2:], route.groups.local[: bounds[-1]].sum(1), None
+    named, room, error = route.groups.padded_metadata()[: bounds[-1], 2:], route.groups.local[: bounds[-1]].sum(1), None
     valid = (named >= 0) & (named < rows)
     if len(bad := (~valid & (named != -1)).nonzero()):
         token, column = bad[0].tolist()

@@ -268,6 +268,9 @@ class CollectiveLowLatencyMode(LowLatencyMode):
     def query_mask(self, status: torch.Tensor) -> None:
         status.copy_(status.new_tensor([rank in self.transport.masked for rank in range(len(status))]))
 
+    def break_off(self, operation: Operation) -> None:
+        pass
+
     def raise_failure(self) -> None:
         if self.transport.failure is not None and not self.region.has_been_zeroed():
             self.transport.raise_failure()

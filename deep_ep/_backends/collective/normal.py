@@ -85,12 +85,15 @@ class CollectiveNormalMode(NormalMode):
         sent, sent_counts = layout.membership.t().nonzero()[:, 1].int(), per_rank.tolist()
         if indices is not None:
             channel.defer_bad_input(find_bad_expert(indices, len(layout.per_expert)))
+        if grouping is not None and grouping.expanded:
+            channel.defer_bad_input(expansion.find_repeated_expert(grouping.indices))
 
         # The body that goes to each rank is:
         # | the token count for every rank | the count for each of its experts | the indices of the tokens it gets |
         counts_size = ranks + per_expert.size(1)
         ours = [torch.cat((per_rank, per_expert[rank], part)) for rank, part in enumerate(sent.split(sent_counts))]
-        headers, theirs = channel.open_call(call.signature, CallHeader(0, tokens, fixed_rows or 0), ours)
+        own_header = CallHeader(0, tokens, fixed_rows or 0, has_bad_input=channel.bad_input is not None)
+        headers, theirs = channel.open_call(call.signature, own_header, ours)
 
         all_counts = torch.stack([message[:counts_size] for message in theirs])
         rank_prefix = all_counts[:, :ranks].cumsum(0, dtype=torch.int32)
@@ -111,6 +114,7 @@ class CollectiveNormalMode(NormalMode):
             rank_prefix=rank_prefix,
             source_tokens=torch.cat([*(message[counts_size:] for message in theirs), padding]),
             groups=grouping and expansion.new_groups(grouping, counts, rank_prefix[:, channel.rank]),
+            bad_input_rank=next((rank for rank, header in enumerate(headers) if header.has_bad_input), None),
             number=channel.calls,
             tokens_of=[header.tokens for header in headers],
             sent=sent,
@@ -122,10 +126,11 @@ class CollectiveNormalMode(NormalMode):
         assert isinstance(route, CollectiveRoute)
         if not isinstance(groups := route.groups, expansion.CollectiveExpertGroups):
             return self._dispatch_compact(call, route, payload)
-        if options.expanded_rows is not None:
+        expands = options.expanded_rows is not None
+        if expands and not options.first:  # For the first dispatch, `route` has made this check.
             self._channel.defer_bad_input(expansion.find_repeated_expert(groups.grouping.indices))
         compact = self._dispatch_compact(
-            call, route, payload._replace(indices=groups.grouping.indices if options.first else None)
+            call, route, payload._replace(indices=groups.grouping.indices if options.first or not expands else None)
         )
         return expansion.place(route, groups, compact, options)
 

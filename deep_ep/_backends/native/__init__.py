@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,8 @@ from deep_ep._backends.native.low_latency import NativeLowLatencyMode
 from deep_ep._backends.native.normal import NativeNormalMode
 from deep_ep._backends.native.trace import DeviceTraceRing
 from deep_ep._backends.native.window import Window
+from deep_ep._common.signature import Operation, Signature
+from deep_ep._common.streams import is_capturing
 from deep_ep.errors import DeepEPError
 from deep_ep.tracing.ring import TraceRing
 
@@ -49,4 +52,13 @@ class NativeBackend(Backend):
         return self.window.failure()
 
     def abandon(self, normal: bool, low_latency: bool) -> None:
-        self.window.native.abandon(normal, low_latency)
+        causes = self.window.module.Cause
+        self.window.native.abandon(*(causes.ABANDONED if stop else causes.NONE for stop in (normal, low_latency)))
+
+    def break_off(self, out_of_memory: bool) -> None:
+        causes = self.window.module.Cause
+        cause = causes.OUT_OF_MEMORY if out_of_memory else causes.ABANDONED
+        self.window.native.abandon(cause, causes.NONE)  # Ends the call's kernels that are already waiting.
+        if not is_capturing(self.device):
+            with contextlib.suppress(self.window.module.CudaError):  # The caller's own error says more than this one.
+                self.window.native.break_off(self.window.stream(), Signature(Operation.DISPATCH), cause)

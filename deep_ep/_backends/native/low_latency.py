@@ -81,6 +81,9 @@ class NativeLowLatencyMode(LowLatencyMode):
     def query_mask(self, status: torch.Tensor) -> None:
         self._kernels.update_mask(self._window.stream(), [], [], status.data_ptr())
 
+    def break_off(self, operation: Operation) -> None:
+        self._kernels.break_off(self._window.stream(), Signature(operation), self._window.module.Cause.OUT_OF_MEMORY)
+
     def raise_failure(self) -> None:
         if (record := self._window.native.take_low_latency_failure()) is not None:
             self._failure = self._window.explain(record)

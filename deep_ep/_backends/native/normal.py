@@ -143,7 +143,9 @@ class NativeNormalMode(NormalMode):
                 if groups.choices is None:
                     groups.choices = self._assign_ordinals(groups.grouping.indices, route.local_experts)
                 sent = payload._replace(indices=groups.choices)
-            source_metadata = self._source_metadata(groups) if options.first else self._module.SourceMetadata()
+            source_metadata = (
+                self._source_metadata(groups, groups.metadata) if options.first else self._module.SourceMetadata()
+            )
             row_layout = self._module.RowLayout(
                 options.expanded_rows if expanded else route.rows,
                 expanded,
@@ -156,7 +158,7 @@ class NativeNormalMode(NormalMode):
 
         # Wait as late as possible, because the GPU is idle from the end of this wait until the launch.
         self._resolve_counts(request, route)
-        out = options.new_outputs(payload, route.rows)
+        out = call.allocate(lambda: options.new_outputs(payload, route.rows))
         self._kernels.dispatch(request, route.native, inputs, _matrices(out), experts, row_layout)
         return out
 
@@ -164,10 +166,11 @@ class NativeNormalMode(NormalMode):
         self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
     ) -> Payload:
         assert isinstance(route, NativeRoute)
-        out, groups, row_layout = payload.new_empty(route.tokens), route.groups, None
+        out, groups, row_layout = call.allocate(lambda: payload.new_empty(route.tokens)), route.groups, None
         if expanded and isinstance(groups, NativeExpertGroups):
+            metadata = groups.padded_metadata()
             row_layout = self._module.RowLayout(
-                len(payload.rows), True, False, groups.native, self._source_metadata(groups)
+                len(payload.rows), True, False, groups.native, self._source_metadata(groups, metadata)
             )
         element = self._window.element(payload.rows.dtype)
         self._kernels.combine(
@@ -189,7 +192,7 @@ class NativeNormalMode(NormalMode):
     def _resolve_counts(self, request: _Request, route: NativeRoute) -> None:
         """Waits for the route's counts if they are outstanding, and places it again if the guess was too small."""
         if route.request_id:
-            route.rows, entries, route.per_expert, has_room = self._await_counts(route)
+            route.rows, entries, route.per_expert, route.bad_input_rank, has_room = self._await_counts(route)
             route.request_id, self._guess = 0, (min(2 * route.rows, limits.MAX_ROWS), min(2 * entries, limits.MAX_ROWS))
             if not has_room:
                 self._place(request, route, route.rows, entries)
@@ -205,9 +208,9 @@ class NativeNormalMode(NormalMode):
         choices = self._assign_ordinals(grouping.indices, local_experts) if grouping.expanded else None
         return NativeExpertGroups(grouping, counts, prefix, source_prefix, native, first_rows, choices)
 
-    def _source_metadata(self, groups: ExpertGroups) -> Any:
+    def _source_metadata(self, groups: ExpertGroups, metadata: torch.Tensor) -> Any:
         topk, capacity = groups.local.size(1), groups.grouping.tokens_per_rank
-        return self._module.SourceMetadata(groups.metadata.data_ptr(), groups.local.data_ptr(), topk, capacity)
+        return self._module.SourceMetadata(metadata.data_ptr(), groups.local.data_ptr(), topk, capacity)
 
     def _assign_ordinals(self, indices: torch.Tensor, local_experts: int) -> torch.Tensor:
         """Launches the kernel that computes `NativeExpertGroups.choices`, and returns them."""
@@ -217,10 +220,10 @@ class NativeNormalMode(NormalMode):
         )
         return choices
 
-    def _await_counts(self, route: NativeRoute) -> tuple[int, int, list[int], bool]:
-        """Returns the rows, the entries, each local expert's tokens, and whether the route has room for them."""
+    def _await_counts(self, route: NativeRoute) -> tuple[int, int, list[int], int | None, bool]:
+        """Returns the rows, the entries, `per_expert`, `bad_input_rank`, and whether the route has room."""
         # The kernel enforces the real time-out. This longer one catches a kernel that is stuck behind other work.
-        limit = 2 * self._window.timeout + 10
+        limit = (limits.MAX_TIMEOUTS + 1) * self._window.timeout + 10
         deadline = time.monotonic() + limit
         arguments = route.native, route.request_id, route.local_experts, _SLICE_SECONDS
         while (counts := self._kernels.await_counts(*arguments)) is None:

@@ -9,7 +9,7 @@ import torch
 
 from deep_ep import errors
 from deep_ep._backends.base import Options
-from deep_ep._backends.native import loader
+from deep_ep._backends.native import loader, nvml
 from deep_ep._backends.native.memory import keep_for
 from deep_ep._common.signature import Signature, mismatch
 from deep_ep._common.streams import await_stream, current_stream, is_capturing
@@ -54,7 +54,9 @@ class Window:
 
     def describe(self, sharers: int) -> dict[str, int]:
         """Returns the resources that this GPU has for each of the `sharers` ranks that run on it."""
-        limits = self.module.query_limits(self.device.index, sharers)
+        limits = self.module.query_limits(
+            self.device.index, sharers, nvml.physical_sms(self.device) if sharers > 1 else 0
+        )
         return {name: getattr(limits, name) for name in ("sms", "shared_bytes", "l2_bytes", "blocks")}
 
     def open(
@@ -120,4 +122,5 @@ class Window:
             return errors.PeerTimeoutError(message, ranks)
         if record.cause == causes.OVERFLOW:
             return errors.DeepEPError(f"{stopped} was sent more rows than its num_worst_tokens")
-        return errors.DeepEPError(f"{stopped} broke off its call")
+        error = errors.broken_off(operation, record.reporter, out_of_memory=record.cause == causes.OUT_OF_MEMORY)
+        return errors.DeepEPError(str(error)) if record.reporter == self.rank else error
