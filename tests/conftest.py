@@ -25,12 +25,14 @@ def pytest_generate_tests(metafunc):
     """A test runs on every platform, or on those that start as its closest `platforms` mark says."""
     if "platform" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("platforms")
+        needs_gloo = metafunc.definition.get_closest_marker("needs_gloo")
         metafunc.parametrize(
             "platform",
             [
                 pytest.param(name, marks=[pytest.mark.gpu] * (platform.device == "cuda"))
                 for name, platform in PLATFORMS.items()
-                if mark is None or name.startswith(mark.args)
+                if (mark is None or name.startswith(mark.args))
+                and not (needs_gloo and platform.group_backend != "gloo")
             ],
             indirect=True,
         )

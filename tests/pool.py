@@ -36,6 +36,7 @@ class Platform:
     nodes: int = 0  # Virtual ones, on the nvshmem backend.
     ranks_per_node: int = 0
     strict_module: str | None = None
+    group_backend: str = "gloo"  # Of the process group that the tests pass to buffers.
 
     def node_size(self, ranks):
         """A group that is smaller than the platform is still split."""
@@ -46,6 +47,7 @@ PLATFORMS = {
     "collective_cpu": Platform("collective", "cpu"),
     "collective_gpu": Platform("collective", "cuda"),
     "native": Platform("cuda", "cuda"),
+    "native_nccl": Platform("cuda", "cuda", group_backend="nccl"),
     **{f"nvshmem_{n}x{m}": Platform("nvshmem", "cuda", n, m) for n, m in [(2, 2), (4, 1), (3, 2), (2, 4)]},
     "strict_2x2": Platform("nvshmem", "cuda", 2, 2),
 }
@@ -61,7 +63,8 @@ def needs_overlap(ranks):
 class Rank:
     """What a test body gets: one rank's view of a group."""
 
-    def __init__(self, group, platform):
+    def __init__(self, group, platform, gloo_group=None):
+        self.gloo_group = gloo_group or group  # The same ranks, for the tests' own barriers and CPU tensors.
         self.group, self.index, self.size = group, group.rank(), group.size()
         self.backend, self.on_kernels = platform.backend, platform.backend != "collective"
         self.node_of = [rank // platform.node_size(self.size) for rank in range(self.size)] if platform.nodes else None
@@ -75,7 +78,7 @@ class Rank:
         return deep_ep.Buffer(self.group, num_nvl_bytes, *arguments, **options)
 
     def barrier(self):
-        dist.barrier(self.group)
+        dist.barrier(self.gloo_group)
 
 
 def _serve(rank, size, store, connection, environment):
@@ -90,15 +93,19 @@ def _serve(rank, size, store, connection, environment):
         except EOFError:
             return
         try:
-            if members not in groups:
-                groups[members] = dist.new_group(members, timeout=timeout)
+            if platform.device == "cuda" and torch.cuda.device_count() < size:
+                # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+                os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+            for kind in ("gloo", platform.group_backend):
+                if (members, kind) not in groups:
+                    groups[members, kind] = dist.new_group(members, timeout=timeout, backend=kind)
             result = None
             if rank in members:
                 if platform.device == "cuda":
                     torch.cuda.set_device(rank % torch.cuda.device_count())
                 body = inspect.unwrap(getattr(importlib.import_module(module), name))
                 os.environ["DEEP_EP_RANKS_PER_NODE"] = str(platform.node_size(len(members))) if platform.nodes else ""
-                member = Rank(groups[members], platform)
+                member = Rank(groups[members, platform.group_backend], platform, groups[members, "gloo"])
                 result = body(member, **arguments)
                 assert not member.network or member.network.read_meter().refused == 0, "a put from outside the heap"
             connection.send((None, result))

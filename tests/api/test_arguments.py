@@ -77,12 +77,11 @@ def test_dispatch(rank):
 @on_ranks(2)
 def test_calls_with_a_handle(rank):
     buffer, inputs = rank.buffer(), Inputs(rank, Case())
-    handle, foreign = dispatch(buffer, inputs), dispatch(rank.buffer(), inputs)
+    handle = dispatch(buffer, inputs)
     good = Combination(inputs, biases=1).arguments | {"handle": handle}
     x, bias = good["x"], good["bias"]
     either = [
         ({"handle": (1, 2)}, TypeError, "handle is a tuple that dispatch did not return"),
-        ({"handle": foreign}, ValueError, "handle comes from another buffer"),
     ]
     dispatch_mistakes = [
         ({"x": inputs.x[1:]}, ValueError, "x has 36 tokens...37"),

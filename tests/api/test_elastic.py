@@ -1,12 +1,15 @@
 """ElasticBuffer gives exactly what the oracle gives, in both layouts."""
 
+import collections
 import itertools
 import time
 
 import pytest
 import torch
 
+import deep_ep
 from deep_ep import ElasticBuffer, EventHandle
+from deep_ep._runtime import endpoint
 from tests.api.test_streams import arriving_late
 from tests.cases import ROUTINGS, Case
 from tests.elastic_cases import Batch, make_buffer, reduce_in_place
@@ -159,3 +162,58 @@ def test_barrier_and_domain_sizes(rank):
         buffer.get_physical_domain_size() == buffer.get_logical_domain_size() == (len(set(node_of)), node_of.count(0))
     )
     Batch(rank).run(buffer)
+
+
+@on_ranks(4)
+def test_deepeps_names_for_the_shape_of_the_group(rank):
+    node_of = rank.node_of or [0] * rank.size
+    nodes, per_node = len(set(node_of)), node_of.count(0)
+    group = rank.group
+    endpoint._nodes_by_group.clear()  # As if the group had not had a buffer yet.
+    assert deep_ep.get_physical_domain_size(group) == deep_ep.get_logical_domain_size(group) == (nodes, per_node)
+    assert deep_ep.get_logical_domain_size(group, allow_hybrid_mode=False) == (1, rank.size)
+
+    for hybrid, (outer, inner) in [(True, (nodes, per_node)), (False, (1, rank.size))]:
+        buffer = make_buffer(rank, allow_hybrid_mode=hybrid)
+        assert (buffer.rank_idx, buffer.num_ranks) == (rank.index, rank.size)
+        assert (buffer.num_rdma_ranks, buffer.num_nvlink_ranks) == (nodes, per_node)
+        assert (
+            (buffer.num_scaleout_ranks, buffer.num_scaleup_ranks) == buffer.get_logical_domain_size() == (outer, inner)
+        )
+        assert (buffer.scaleout_rank_idx, buffer.scaleup_rank_idx) == (rank.index // inner, rank.index % inner)
+        assert buffer.num_allocated_qps >= buffer.get_theoretical_num_qps(16) > 0
+    if rank.index == 0:  # Once the group has a buffer, one rank may ask alone.
+        assert deep_ep.get_physical_domain_size(rank.group) == (nodes, per_node)
+
+
+@on_ranks(3)
+def test_dst_buffer_slot_idx_numbers_the_tokens_for_each_rank(rank):
+    batch = Batch(rank, Case((20, 0, 9), topk=6, routing="sparse"))
+    handle = batch.dispatch(make_buffer(rank))[3]
+    sent, expected = collections.Counter(), []
+    for experts in batch.indices[rank.index].tolist():
+        owners = [expert // batch.local for expert in experts]
+        expected += [sent[o] if o >= 0 and owners.index(o) == column else -1 for column, o in enumerate(owners)]
+        sent.update(set(owners))
+    assert_identical(handle.dst_buffer_slot_idx, torch.tensor(expected, dtype=torch.int32).view(-1, 6))
+    assert handle.token_metadata_at_forward is None and handle.channel_linked_list is None
+
+
+@both_layouts
+@on_ranks(3)
+def test_the_metadata_may_be_replaced_by_a_slice(rank, expand):
+    buffer, batch = make_buffer(rank), Batch(rank, Case(routing="sparse"), 5, do_expand=expand, do_cpu_sync=False)
+    _, _, weights, handle, _ = batch.dispatch(buffer)
+    whole, (arguments, expected) = handle.recv_src_metadata, batch.combination()
+    received = len(batch.local_indices)
+    for metadata in (whole[:received], whole[:received].clone()):
+        handle.recv_src_metadata = metadata
+        assert handle.recv_src_metadata is metadata
+        x, returned, _ = buffer.combine(**arguments, handle=handle, topk_weights=weights)
+        assert_identical(x, expected)
+        batch.check_weights_returned(returned)
+    if expand:
+        handle.recv_src_metadata = whole[:0]
+        assert not buffer.combine(**arguments, handle=handle)[0].any()
+    with pytest.raises(ValueError, match=f"has {2 * len(whole)} rows; it must have at most {len(whole)}"):
+        handle.recv_src_metadata = whole.repeat(2, 1)

@@ -198,3 +198,13 @@ def test_statistics_accumulate(rank):
     assert (waits >= 7).all()
     if rank.index < 2:  # 0.3 s is some 3e8, in nanoseconds or in cycles.
         assert (waits[:, 2] > 1e8).all() and (waits[:, 2] > 2 * waits[:, :2].amax(1)).all(), waits
+
+
+@pytest.mark.parametrize(("sent", "returned"), [(2560, 7168), (1024, 136)])
+@on_ranks(3)
+def test_the_combine_may_have_another_hidden_size_than_its_dispatch(rank, sent, returned):
+    buffer = make_buffer(rank, 8, max(sent, returned))
+    first, second = (Step(rank, Case((8, 3), hidden), 8) for hidden in (sent, returned))  # They have the same routing.
+    handle = first.dispatch(buffer)
+    second.combine(buffer, handle)
+    first.combine(buffer, handle)

@@ -1,6 +1,7 @@
 """A bad argument raises before anything is sent. Only rank 0 makes the mistakes, and it stays in step."""
 
 import functools
+import types
 
 import torch
 
@@ -47,8 +48,9 @@ def test_combine(rank):
     good = step.combine_arguments() | {"handle": step.dispatch(buffer)}
     mistakes = [
         ({"handle": dispatch(buffer, Inputs(rank, Case()))}, TypeError, "handle...low_latency_dispatch did not return"),
-        ({"handle": step.dispatch(make_buffer(rank))}, ValueError, "handle comes from another buffer"),
-        ({"x": good["x"][:, 1:]}, ValueError, "x has shape [4, 79, 512]...[4, 80, 512]"),
+        ({"x": good["x"][:, 1:]}, ValueError, "x has shape [4, 79, 512]...[4, 80, hidden]"),
+        ({"x": good["x"].repeat(1, 1, 2)}, ValueError, "num_rdma_bytes...needs at least...(40, 1024, 2, 8)"),
+        ({"x": good["x"][..., :4]}, ValueError, "hidden size 4...multiple of 16 bytes"),
         ({"x": good["x"].to(torch.float8_e4m3fn)}, TypeError, "x has dtype torch.float8_e4m3fn"),
         ({"topk_idx": step.own_indices[:, :3]}, ValueError, "topk_idx has shape [37, 3]...[37, 4]"),
         ({"topk_weights": step.own_weights.half()}, TypeError, "topk_weights has dtype torch.float16"),
@@ -78,3 +80,48 @@ def test_calls_that_the_buffer_was_not_made_for(rank):
         refuses(plain.clean_low_latency_buffer, sizes, [({}, ValueError, "num_rdma_bytes...needs at least")])
     step.run(plain)
     step.run(shrinking)
+
+
+@on_ranks(2, exactly=True)
+def test_checks_do_not_depend_on_earlier_calls(rank):
+    buffer, step = make_buffer(rank, num_nvl_bytes=MIB), Step(rank, Case(tokens=1, hidden=512), capacity=1)
+    inputs = Inputs(rank, Case())
+    normal, first, second = inputs.dispatch_arguments(), step.dispatch_arguments(), step.combine_arguments()
+
+    def lookalike(tensor):
+        return types.SimpleNamespace(shape=tensor.shape, dtype=tensor.dtype, device=tensor.device, layout=tensor.layout)
+
+    for _ in range(2):  # The second time, the good arguments have plans.
+        mistakes = [
+            ({"num_max_dispatch_tokens_per_rank": 1.0}, TypeError, "tokens_per_rank is 1.0...integer"),
+            ({"num_max_dispatch_tokens_per_rank": True}, TypeError, "tokens_per_rank is True...integer"),
+            ({"num_experts": 8.0}, TypeError, "num_experts is 8.0...integer"),
+            ({"x": step.x.to_sparse()}, TypeError, "x has layout torch.sparse_coo"),
+            ({"topk_idx": lookalike(step.own_indices)}, TypeError, "topk_idx is a SimpleNamespace"),
+        ]
+        refuses(buffer.low_latency_dispatch, first, mistakes)
+        second["handle"] = step.dispatch(buffer)
+        sparse = [({"topk_weights": step.own_weights.to_sparse()}, TypeError, "topk_weights has layout")]
+        refuses(buffer.low_latency_combine, second, sparse)
+        step.combine(buffer, second["handle"])
+        refuses(buffer.dispatch, normal, [({"x": lookalike(inputs.x)}, TypeError, "x is a SimpleNamespace")])
+        dispatch(buffer, inputs)
+
+    capacity = torch.tensor(1)  # As a key it stays the same, whatever its value.
+    step.check_dispatched(buffer.low_latency_dispatch(**first | {"num_max_dispatch_tokens_per_rank": capacity}))
+    too_many = [({"num_max_dispatch_tokens_per_rank": capacity.fill_(41)}, ValueError, "needs at least")]
+    refuses(buffer.low_latency_dispatch, first, too_many)
+
+
+@on_ranks(2)
+def test_keywords_of_sglangs_fork_are_accepted_when_off(rank):
+    buffer, step, scale = make_buffer(rank), Step(rank), torch.ones((), device=rank.device)
+    refuses(
+        buffer.low_latency_dispatch, step.dispatch_arguments(), [({"use_nvfp4": True}, ValueError, "not supported")]
+    )
+    handle = step.dispatch(buffer, use_nvfp4=False, x_global_scale=scale)
+    good = step.combine_arguments() | {"handle": handle}
+    refuses(buffer.low_latency_combine, good, [({"overlap": True}, ValueError, "overlap is True...not supported")])
+    step.combine(buffer, handle, overlap=False, src_signals=None, src_signal_expect_value=100)
+    by_block = {"packed_recv_count": scale, "comp_signal": scale, "block_m": 64, "threshold": 7, "num_sms": 3}
+    step.combine(buffer, handle, overlap=False, **by_block)

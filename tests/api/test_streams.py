@@ -2,11 +2,14 @@
 
 import concurrent.futures
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
-from deep_ep import Buffer, DeepEPError, EventHandle, EventOverlap
+from deep_ep import Buffer, DeepEPError, EventOverlap
+from deep_ep._common import torch_private
+from deep_ep._runtime.scheduler import Scheduler
 from tests.cases import Case, Combination, Inputs, combine, dispatch, round_trip
 from tests.oracle import assert_identical
 from tests.pool import on_ranks
@@ -46,27 +49,50 @@ def test_every_combination_of_stream_arguments(rank):
         combination.check(call(buffer.combine, "x", **combination.arguments, handle=result[4]))
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
-@on_ranks(2)
-def test_deterministic_mode_does_not_overwrite_the_results(rank, asynchronous):
+def round_trip_with_late_fills(rank, overlap):
+    """In deterministic mode `torch.empty` fills its result. Here each large fill is late, on the allocating stream."""
     buffer, inputs = rank.buffer(), Inputs(rank, Case(tokens=300))
     arguments, combination = inputs.dispatch_arguments(), Combination(inputs)
 
-    def options():
-        previous = EventOverlap(EventHandle()) if asynchronous else None
-        arriving_late(inputs.x)  # Would hold back a fill on the current stream until after the call.
-        return {"previous_event": previous, "async_finish": asynchronous}
+    def empty_with_a_late_fill(size, stride, dtype):  # Our usual way of allocating fills nothing, and so shows nothing.
+        torch.cuda._sleep(100_000_000 * (dtype == torch.bfloat16))
+        return torch.empty_strided(size, stride, dtype=dtype, device="cuda")
+
+    def call(method, **arguments):
+        previous = Buffer.capture() if overlap == "previous_event" else None
+        result = method(**arguments, previous_event=previous, async_finish=overlap != "none")
+        with result[-1]:
+            return result
 
     torch.use_deterministic_algorithms(True)
     try:
-        dispatched = buffer.dispatch(**arguments, **options())
-        combined = buffer.combine(**combination.arguments, handle=dispatched[4], **options())
+        with mock.patch.object(torch_private, "empty_on_current_gpu", empty_with_a_late_fill):
+            dispatched = call(buffer.dispatch, **arguments)
+            combined = call(buffer.combine, **combination.arguments, handle=dispatched[4])
     finally:
         torch.use_deterministic_algorithms(False)
-    with combined[-1]:
-        pass
     inputs.check_dispatched(dispatched)
     combination.check(combined)
+
+
+@pytest.mark.parametrize("overlap", ["none", "async_finish", "previous_event"])
+@on_ranks(2)
+def test_deterministic_mode_does_not_overwrite_the_results(rank, overlap):
+    round_trip_with_late_fills(rank, overlap)
+
+
+@pytest.mark.platforms("native")
+@pytest.mark.parametrize(
+    ("overlap", "method"), [("async_finish", "_allocate_for_caller"), ("previous_event", "_limit_run_ahead")]
+)
+@on_ranks(1)
+def test_that_test_finds_outputs_that_are_allocated_after_the_stream_wait(rank, overlap, method):
+    def allocate_without_ordering(scheduler, caller, comm, new_outputs):
+        with torch.cuda.stream(caller.stream):
+            return new_outputs()
+
+    with mock.patch.object(Scheduler, method, allocate_without_ordering), pytest.raises(AssertionError, match="recv_x"):
+        round_trip_with_late_fills(rank, overlap)
 
 
 @on_ranks(2)

@@ -105,3 +105,20 @@ def test_a_bad_expert_id_raises_on_its_own_rank(rank, expert):
     else:
         inputs.check_dispatched(buffer.dispatch(**arguments))  # It arrives as -1.
     round_trip(rank, buffer)
+
+
+@on_ranks(2)
+def test_a_rank_with_a_bad_expert_id_can_go_on_with_its_peers(rank):
+    buffer, inputs = rank.buffer(), Inputs(rank, Case())
+    inputs.indices[0][5, 1] = -1
+    arguments = inputs.dispatch_arguments()
+    if rank.index == 0:
+        bad = arguments["topk_idx"].clone()
+        bad[5, 1] = -2
+        with pytest.raises(ExpertIdError) as caught:
+            buffer.dispatch(**arguments | {"topk_idx": bad}, async_finish=True)
+        result = caught.value.result
+    else:
+        result = buffer.dispatch(**arguments)
+    inputs.check_dispatched(result)
+    combine(buffer, inputs, result[4])

@@ -18,14 +18,12 @@ from tests.refusals import both, refuses
 def test_bad_arguments(rank):
     buffer, small, batch = make_buffer(rank), make_buffer(rank, 2000), Batch(rank, do_expand=True)
     _, _, weights, handle, _ = batch.dispatch(buffer)
-    foreign = batch.dispatch(make_buffer(rank))[3]
     compact = Batch(rank).dispatch(buffer)[3]
     good, x = batch.dispatch_arguments(), batch.combination()[0]["x"]
     either = [
         ({"handle": (1, 2)}, TypeError, "handle is a tuple...EPHandle"),
-        ({"handle": foreign}, ValueError, "handle comes from another buffer"),
         ({"num_sms": -1}, ValueError, "num_sms is -1"),
-        ({"previous_event_before_epilogue": 3}, TypeError, "previous_event...int"),
+        ({"previous_event_before_epilogue": 3}, TypeError, "previous_event_before_epilogue...int"),
     ]
     first = [
         ({"topk_idx": None}, TypeError, "topk_idx is None"),

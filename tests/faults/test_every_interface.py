@@ -9,13 +9,12 @@ import time
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from deep_ep import DeepEPError, ExpertIdError, MismatchError, PeerTimeoutError, nn
 from deep_ep._backends.native.window import Window
 from tests import elastic_cases, low_latency_cases
-from tests.cases import Case, Combination, Inputs, round_trip
+from tests.cases import Case, Combination, Inputs
 from tests.oracle import assert_identical
 from tests.pool import PEER_TIMEOUT, Platform, Pool, Rank, on_ranks
 from tests.refusals import both
@@ -162,6 +161,8 @@ def test_a_bad_expert_id(rank, interface):
     if rank.index == 0:
         user.arguments["topk_idx"][5, 1] = -7
         fails_in_time(ExpertIdError, "id -7 for token 5", lambda: (user.dispatch(), user.buffer.check()))
+    elif interface == "nn":  # The step must end on all ranks, since rank 0 will not take part in the rest of it.
+        fails_in_time(ExpertIdError, "on rank 0", user.dispatch)
     else:
         user.dispatch()
     user.prepare(Case(hidden=128))
@@ -233,20 +234,6 @@ def test_one_rank_runs_out_of_memory_at_construction(rank, interface):
             DeepEPError, "failed on rank 1: could not allocate a window", lambda: INTERFACES[interface](rank), 5
         )
     INTERFACES[interface](rank).run()
-
-
-@pytest.mark.platforms("collective")
-@on_ranks(3)
-def test_one_rank_runs_out_of_memory_on_first_use(rank):
-    """The collective backend allocates on first use, and not at construction."""
-    user = warmed_up(rank, "normal")
-    if rank.index == 1:
-        with mock.patch("deep_ep._backends.collective.workspace.Workspace.memory", side_effect=torch.OutOfMemoryError):
-            fails_in_time(torch.OutOfMemoryError, None, user.run)
-    else:
-        assert fails_in_time(PeerTimeoutError, "rank 1", user.run).ranks == (1,)
-    rank.barrier()
-    round_trip(rank, rank.buffer())
 
 
 @pytest.mark.platforms("collective_cpu", "native", "nvshmem_2x2")

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tests.cases import Case, Combination, Inputs
+from tests import elastic_cases
+from tests.cases import Case, Combination, Inputs, dispatch
+from tests.oracle import assert_identical
 from tests.pool import on_kernels, on_ranks
 
 pytestmark = on_kernels
@@ -48,3 +50,52 @@ def test_asynchronous_rounds_keep_memory_flat(rank):
     inputs.check_dispatched(dispatched)
     combination.check(combined)
     assert reserved[-1] - reserved[20] <= 20 << 20  # One segment of the allocator; a round is 8 MiB.
+
+
+@pytest.mark.platforms("native", "nvshmem_2x2")
+@pytest.mark.parametrize("captured", [False, True], ids=["async_finish", "previous_event"])
+@pytest.mark.parametrize("interface", ["Buffer", "ElasticBuffer"])
+@on_ranks(2)
+def test_dropped_results_are_reused_while_the_gpu_is_busy(rank, interface, captured):
+    case = Case(tokens=1024, hidden=8192, routing="everywhere")
+    if interface == "Buffer":
+        buffer, inputs, asynchronous = rank.buffer(), Inputs(rank, case), {"async_finish": True}
+        handle = dispatch(buffer, inputs)
+    else:
+        buffer, inputs = elastic_cases.make_buffer(rank), elastic_cases.Batch(rank, case)
+        handle, asynchronous = inputs.dispatch(buffer)[3], {"async_with_compute_stream": True}
+
+    def call(method, x):
+        result = method(x, handle=handle, previous_event=buffer.capture() if captured else None, **asynchronous)
+        result[-1].current_stream_wait()
+        return result[0]
+
+    rows = call(buffer.dispatch, inputs.x)
+    result_bytes, expected = rows.nbytes, call(buffer.combine, rows)
+    del rows
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.cuda._sleep(1_000_000_000)
+    for _ in range(20):
+        combined = call(buffer.combine, call(buffer.dispatch, inputs.x))
+    assert captured or not torch.cuda.current_stream().query(), "the host has waited for the GPU"
+    assert torch.cuda.memory_reserved() - before < 5 * result_bytes
+    assert_identical(combined, expected)
+
+
+@pytest.mark.platforms("native", "nvshmem_2x2")
+@on_ranks(2)
+def test_tensors_of_a_call_that_nobody_waits_for_are_not_reused_early(rank):
+    buffer, inputs = rank.buffer(), Inputs(rank, Case(tokens=512, hidden=4096))
+    handle = dispatch(buffer, inputs)
+    for keeps_the_output in (True, False):
+        with torch.cuda.stream(buffer.get_comm_stream()):
+            torch.cuda._sleep(200_000_000)
+        rows = buffer.dispatch(inputs.x.clone(), handle, async_finish=True)[0]
+        shapes, rows = (inputs.x.shape, rows.shape), rows if keeps_the_output else None
+        others = [inputs.x.new_ones(shape) for shape in shapes * 4]  # They would take any memory that was free.
+        torch.cuda.synchronize()
+        assert all((other == 1).all() for other in others)
+        if keeps_the_output:
+            inputs.check_rows(rows)

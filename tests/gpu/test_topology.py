@@ -1,5 +1,6 @@
 """Groups and GPU set-ups other than the pool's."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -26,10 +27,9 @@ def on_nccl(rank):
         make_buffer(member, enable_shrink=True)
 
 
+@pytest.mark.needs_gloo  # It makes its own NCCL group.
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_nccl_group(platform, ranks):
-    if ranks > torch.cuda.device_count():
-        pytest.skip("NCCL needs a GPU for each rank")
     with Pool(ranks) as pool:
         pool.run(on_nccl, ranks, platform)
 
@@ -71,3 +71,23 @@ def test_a_window_that_does_not_fit_fails_on_all_ranks(rank):
     with pytest.raises(DeepEPError, match=r"failed on rank 0: could not allocate a window of \d+ bytes"):
         rank.buffer(1 << 40)
     round_trip(rank, rank.buffer())
+
+
+def sms_of_a_rank(rank):
+    buffer = rank.buffer()
+    round_trip(rank, buffer)
+    return buffer._endpoint.backend.window.limits.sms, torch.cuda.get_device_properties(
+        rank.device
+    ).multi_processor_count
+
+
+@pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" not in os.environ, reason="needs benchmarks/with_mps.sh")
+@pytest.mark.needs_gloo
+@pytest.mark.parametrize("percentage", [20, 60])
+def test_sms_that_mps_has_divided_are_not_divided_again(platform, percentage):
+    """Four ranks with a fifth of the GPU each keep what they have. With 60% each they would overlap."""
+    whole_gpu = torch.cuda.get_device_properties(0).multi_processor_count
+    environment = {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(percentage), "CUDA_VISIBLE_DEVICES": "0"}
+    with Pool(4, lambda rank: environment) as pool:
+        for sms, visible in pool.run(sms_of_a_rank, 4, platform):
+            assert visible < whole_gpu and sms == (visible if percentage == 20 else whole_gpu // 4)
