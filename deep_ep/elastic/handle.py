@@ -73,10 +73,10 @@ class EPHandle:
         """
         ranks, indices = self.psum_num_recv_tokens_per_scaleup_rank.size(0), self.topk_idx.long()
         is_expert = (indices >= 0) & (indices < self.num_experts)
-        owners = torch.where(is_expert, indices // (self.num_experts // ranks), ranks)  # An extra rank stands for none.
-        goes_to = owners.new_zeros(len(owners), ranks + 1).scatter_(1, owners, 1)
-        is_first = ~(owners[:, :, None] == owners[:, None]).tril(-1).any(2)
-        return torch.where(is_expert & is_first, goes_to.cumsum(0).gather(1, owners) - 1, -1).int()
+        targets = torch.where(is_expert, indices // (self.num_experts // ranks), ranks)  # An extra rank means none.
+        goes_to = targets.new_zeros(len(targets), ranks + 1).scatter_(1, targets, 1)
+        is_first = ~(targets[:, :, None] == targets[:, None]).tril(-1).any(2)
+        return torch.where(is_expert & is_first, goes_to.cumsum(0).gather(1, targets) - 1, -1).int()
 
 
 def route_in(handle: object) -> HeldRoute:

@@ -77,11 +77,11 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
 
 namespace detail {
 
-// One token's routing, held by a warp. Lane k has the weight of top-k column k, and the rank that owns its expert.
+// One token's routing, held by a warp. Lane k has the weight of top-k column k, and the rank that holds its expert.
 struct TokenRouting {
   static constexpr unsigned kNoRank = ~0u;
 
-  unsigned owner = kNoRank;
+  unsigned expert_rank = kNoRank;
   float weight = 0;
 
   __device__ TokenRouting(const LowLatencyCombineParams& p, unsigned token) {
@@ -89,14 +89,14 @@ struct TokenRouting {
     if (lane() < p.topk) weight = p.weights[token * p.topk + lane()];
     const int64_t id = column_id(p, token);
     check_expert(p, id, token);
-    if (is_expert(p, id)) owner = unsigned(id) / p.local_experts;
+    if (is_expert(p, id)) expert_rank = unsigned(id) / p.local_experts;
   }
 
   // A bit for each column that names an expert.
-  __device__ unsigned with_expert() const { return lanes_where(owner != kNoRank); }
+  __device__ unsigned with_expert() const { return lanes_where(expert_rank != kNoRank); }
   // A bit for each column whose expert is on one of `ranks`.
   __device__ unsigned served_by(const GroupSet& ranks) const {
-    return lanes_where(owner != kNoRank && ranks.has(owner));
+    return lanes_where(expert_rank != kNoRank && ranks.has(expert_rank));
   }
 };
 

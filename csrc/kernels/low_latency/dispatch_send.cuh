@@ -147,10 +147,10 @@ class TokenVector {
     } else {
       value_ = quantize<T>(read[0], read[1], p.shape.cast != Cast::kFp8);
     }
-    const int owner = unsigned(id) / p.local_experts;
+    const int expert_rank = unsigned(id) / p.local_experts;
     for (int rank_block = 0; rank_block < p.context.group.rank_blocks(); ++rank_block) {
-      const bool in_rank_block = is_expert(p, id) && rank_block_of(owner) == rank_block;
-      ranks_.rank_blocks[rank_block] = {__reduce_or_sync(kAllLanes, in_rank_block ? 1u << lane_of(owner) : 0)};
+      const bool in_rank_block = is_expert(p, id) && rank_block_of(expert_rank) == rank_block;
+      ranks_.rank_blocks[rank_block] = {__reduce_or_sync(kAllLanes, in_rank_block ? 1u << lane_of(expert_rank) : 0)};
     }
     check_expert(p, id, token_);
   }

@@ -58,7 +58,8 @@ __device__ inline LowLatencyCall await_free_phase(const Exchange& p, Stopwatch& 
       masked = masked_in(group, rank_block);
       const uint64_t evicted = load_relaxed(group.control().masks.evicted.from(lane_rank(rank_block)));
       // The flag must show the previous call or this one, since a peer cannot get further without this rank. A peer
-      // that is further, or that has set the eviction word, has masked this rank and must not be written to.
+      // that is further, or that has set the eviction word, has masked this rank and must not be written to. For a
+      // peer that is behind, the unsigned difference wraps around to a large number.
       const bool is_free = latest_send(state, previous, lane_rank(rank_block)) - previous <= 1 && !evicted;
       return is_free | masked.has(lane()) | (failed != 0);
     });
