@@ -1,4 +1,4 @@
-// Tells a rank that is slow apart from one that is itself held up.
+// Heartbeats, by which a rank can distinguish a frozen peer from one that is only waiting for the frozen one.
 //
 // Suppose that rank F freezes after its call n has reached rank A, but not rank B. B then waits for F in call n, while
 // A goes on and waits for B and F in call n + 1. If A gave B no longer than B gives F, it would blame or mask a healthy

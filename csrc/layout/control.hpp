@@ -113,7 +113,8 @@ struct Control {
   Flags bitmap_sent;  // Set to a round's sequence number once the writer's bitmaps are in place.
   uint32_t bitmap[2][kMaxRanks][kBitmapWords];  // By source: which of its tokens in the round come to this rank.
 
-  // Flow control for the rings, by slot and by the writer's local rank. A value is a chunk's sequence number.
+  // Flow control for the rings, by slot and by the local rank of the writer, which is the rank that sets the flag. A
+  // value is a chunk's sequence number.
   //
   //              in a dispatch                                   in a combine
   //   filled     the chunk is in the writer's ring               the writer has stored the chunk in this rank's ring

@@ -34,10 +34,10 @@ class Hook:
                 return
             if scheduler.closed:
                 raise destroyed()
-            (launch, call, number, stream, _keep), self.pending = self.pending, None
+            (launch, call, request_id, stream, _keep), self.pending = self.pending, None
             if stream is not scheduler.last:
                 scheduler.continue_on(stream)
-            launch(call, number, stream, False, True)
+            launch(call, request_id, stream, False, True)
 
 
 class OpenCalls:
@@ -49,7 +49,7 @@ class OpenCalls:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._calls = 0
+        self._requests = 0  # The last request id. Unlike the call number, it does not count the replays of a graph.
         self._older: Hook | None = None  # The hook of the call before the last, if it had one.
         self._newer: Hook | None = None  # The hook of the last call, if it had one.
 
@@ -78,11 +78,11 @@ class OpenCalls:
         elif stream is not scheduler.last:
             scheduler.continue_on(stream)
 
-        self._calls += 1
+        self._requests += 1
         self._older, self._newer = self._newer, None
-        launch(call, self._calls, stream, True, not return_hook)
+        launch(call, self._requests, stream, True, not return_hook)
         if return_hook:
-            self._newer = Hook(scheduler, (launch, call, self._calls, stream, keep))
+            self._newer = Hook(scheduler, (launch, call, self._requests, stream, keep))
             return EventOverlap(), self._newer
         if not async_finish:
             return EventOverlap(), None
