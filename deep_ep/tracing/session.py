@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import weakref
 from collections.abc import Iterator
@@ -30,24 +31,49 @@ class Traceable(Protocol):
 
 buffers: weakref.WeakSet[Traceable] = weakref.WeakSet()
 _blocks: list[Destination] = []  # The destinations of the open `trace` blocks, outermost first.
+_accepted: set[str] = set()  # The folders that have passed `_checked`.
+
+# These errors say that a path is wrong. Others, such as a full disk, say only that it cannot be used at the moment.
+_WRONG_PATH = {
+    errno.EACCES,
+    errno.EEXIST,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EPERM,
+    errno.EROFS,
+}
 
 
-def _writable(source: str, folder: Path) -> Path:
+def _checked(source: str, folder: Path) -> Path:
+    """Makes the folder and returns its full path. Raises if the setting that `source` names makes no sense.
+
+    Any other failure is left to the writer, which warns. So is whatever happens to a folder after it was accepted.
+    """
+    full = str(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        full = os.path.realpath(folder)
+        if full not in _accepted:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not os.access(folder, os.W_OK | os.X_OK):
+                raise ValueError(f"{source} is {str(folder)!r}, a folder that this process may not write to")
     except OSError as error:
-        raise ValueError(f"{source} is {str(folder)!r}, where no folder can be made ({error.strerror})") from None
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise ValueError(f"{source} is {str(folder)!r}, a folder that this process may not write to")
-    return folder.resolve()
+        if error.errno in _WRONG_PATH:
+            raise ValueError(f"{source} is {str(folder)!r}, where no folder can be made ({error.strerror})") from None
+    _accepted.add(full)
+    return Path(full)
 
 
 def destination() -> Destination | None:
     """Returns where calls are traced to: the innermost `trace` block's folder, or else DEEP_EP_TRACE, or else None."""
     if _blocks:
         return _blocks[-1]
-    folder = settings.trace_folder()
-    return None if folder is None else Destination(_writable("DEEP_EP_TRACE", folder))
+    try:
+        folder = settings.trace_folder()
+    except RuntimeError:
+        raise ValueError("DEEP_EP_TRACE begins with a ~ that stands for no known home folder") from None
+    return None if folder is None else Destination(_checked("DEEP_EP_TRACE", folder))
 
 
 def _redirect(wait: bool) -> None:
@@ -68,7 +94,7 @@ def trace(folder: str | os.PathLike[str], label: str = "") -> Iterator[None]:
     if this_thread_captures():
         raise DeepEPError("deep_ep.trace cannot begin inside a graph capture; put it around the capture")
 
-    _blocks.append(Destination(_writable("folder", Path(folder).expanduser()), label))
+    _blocks.append(Destination(_checked("folder", Path(folder).expanduser()), label))
     ended_well = False
     try:
         _redirect(wait=True)

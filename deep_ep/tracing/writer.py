@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import multiprocessing
+import os
 import threading
 import time
 import uuid
@@ -19,6 +22,36 @@ INTERVAL = 0.1  # Seconds between flushes.
 
 _OPEN_CALLS = 2  # This many of a ring's latest records can still change, so the next flush writes them again.
 _LAST_WAIT = 1.0  # Seconds to wait, before closing, for kernels that the program has left running.
+_THREAD_NAME = "deep_ep trace"
+
+_writers: set[Writer] = set()  # The writers whose threads are running.
+os.register_at_fork(after_in_child=_writers.clear)
+
+
+def warn_of_tracing(what: str, error: Exception) -> None:
+    """Reports a failure of tracing. It must not end the job, even in a program that turns warnings into errors."""
+    try:
+        warnings.warn(f"deep_ep {what}: {str(error) or type(error).__name__}", stacklevel=1)
+    except UserWarning as warning:
+        warnings.showwarning(warning, UserWarning, __file__, 0)
+
+
+@atexit.register
+def close_all() -> None:
+    """Closes this process's trace files, and waits for their threads to end."""
+    writers = list(_writers)
+    for writer in writers:
+        writer.stop.set()
+    for writer in writers:
+        writer.thread.join()
+
+
+def _program_is_running() -> bool:
+    """Whether Python still has a thread to wait for before it exits, other than those of writers."""
+    main = threading.main_thread()
+    return main.is_alive() or any(
+        thread is not main and not thread.daemon and thread.name != _THREAD_NAME for thread in threading.enumerate()
+    )
 
 
 class Writer:
@@ -29,20 +62,30 @@ class Writer:
         # For each ring, the number of the first record that may still change.
         self._unsettled = {ring: ring.calls() for ring in rings}
         self._lock = threading.Lock()
-        self._file = self.path.open("xb")
-        self._file.write(header.encode())
-        self._file.flush()
-        # The file's first `_settled_bytes` are final. The tail follows them, and is rewritten when it changes.
-        self._settled_bytes, self._tail = self._file.tell(), b""
         self._times: object = None  # The start and end times in the latest records.
         self._changed_at = 0.0  # When those times last changed, which tells how long a call has stalled.
 
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        # The thread is not a daemon, so that Python waits for it at exit. Unlike atexit, that also works in the
-        # children of multiprocessing.
-        threading.Thread(
-            target=self._flush_periodically, args=(in_use, gpu), name="deep_ep trace", daemon=False
-        ).start()
+        self.stop = threading.Event()
+        # `close_all` ends a daemon thread at exit. But a child of multiprocessing may skip its atexit handlers, so
+        # there the thread is one that Python waits for, and it ends once the program's own threads have.
+        is_daemon = multiprocessing.parent_process() is None
+        self.thread = threading.Thread(target=self._run, args=(in_use, gpu), name=_THREAD_NAME, daemon=is_daemon)
+
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = self.path.open("xb")
+        try:
+            self._file.write(header.encode())
+            self._file.flush()
+            # The file's first `_settled_bytes` are final. The tail follows them, and is rewritten when it changes.
+            self._settled_bytes, self._tail = self._file.tell(), b""
+            _writers.add(self)
+            self.thread.start()
+        except Exception:
+            _writers.discard(self)
+            self._close()
+            self.path.unlink()  # A file without calls would make the report say that this rank made none.
+            raise
 
     def flush(self, close: bool = False) -> bool:
         """Brings the file up to date, and returns whether all calls have ended."""
@@ -51,14 +94,18 @@ class Writer:
                 return True
             try:
                 ended = self._write(close)
-            except (OSError, RuntimeError) as error:  # A full disk or a crashed GPU ends the trace, but not the job.
-                warnings.warn(f"deep_ep has stopped writing {self.path}: {error}", stacklevel=1)
+            except Exception as error:  # A full disk or a crashed GPU ends the trace, but not the job.
+                warn_of_tracing(f"has stopped writing {self.path}", error)
                 ended = close = True
             if close:
-                self._unsettled = {}
-                with contextlib.suppress(OSError):  # Closing retries the write that failed.
-                    self._file.close()
+                self._close()
             return ended
+
+    def _close(self) -> None:
+        self._unsettled = {}
+        self.stop.set()
+        with contextlib.suppress(OSError):  # Closing retries a write that failed.
+            self._file.close()
 
     def _write(self, close: bool) -> bool:
         settled, latest = [], []
@@ -85,14 +132,14 @@ class Writer:
             self._settled_bytes, self._tail = self._settled_bytes + len(new), tail
         return ended
 
-    def _flush_periodically(self, in_use: Callable[[], object], gpu: int | None) -> None:
+    def _run(self, in_use: Callable[[], object], gpu: int | None) -> None:
         if gpu is not None:
-            torch.cuda.set_device(gpu)  # Otherwise this thread would create a CUDA context on GPU 0.
-        program = threading.main_thread()
-        while program.is_alive() and in_use() is not None and not self._file.closed:
-            program.join(INTERVAL)
+            with contextlib.suppress(RuntimeError):  # If the GPU has crashed, `flush` says so.
+                torch.cuda.set_device(gpu)  # Otherwise this thread would create a CUDA context on GPU 0.
+        while not self.stop.wait(INTERVAL) and in_use() is not None and (self.thread.daemon or _program_is_running()):
             self.flush()
         deadline = time.monotonic() + _LAST_WAIT
         while not self.flush() and time.monotonic() < deadline:
             time.sleep(INTERVAL / 10)
         self.flush(close=True)
+        _writers.discard(self)
