@@ -78,4 +78,7 @@ def draw(results: Results, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     if results.notes:  # The notes are repeated here, because a picture is often passed on without the text.
         picture.supxlabel("\n".join(textwrap.fill(note, 140) for note in results.notes), fontsize=8)
-    picture.savefig(path, metadata={"Description": _MARK})
+    try:
+        picture.savefig(path, metadata={"Description": _MARK})
+    except OSError as error:
+        raise OSError(f"cannot write {printable(path)}: {error.strerror}") from None

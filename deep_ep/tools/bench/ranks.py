@@ -29,7 +29,10 @@ def from_every_rank(value: T) -> list[T]:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Wraps local work. If it raises `BenchError` on any rank, all ranks raise the lowest such rank's error."""
+    """Wraps local work. If it raises `BenchError` on any rank, all ranks raise the lowest such rank's error.
+
+    The ranks also leave the block together, so that one rank's long work does not count against a buffer's time-out.
+    """
     ours = None
     try:
         yield

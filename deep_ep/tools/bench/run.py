@@ -14,10 +14,11 @@ from deep_ep.tools.bench.baseline import Baseline
 from deep_ep.tools.bench.batch import Batch, BatchShape
 from deep_ep.tools.bench.callers import BufferCaller, CallKind, Suite, open_caller
 from deep_ep.tools.bench.machine import Machine
-from deep_ep.tools.bench.ranks import from_every_rank
+from deep_ep.tools.bench.ranks import from_every_rank, together
 from deep_ep.tools.bench.results import Figure, Results, Table, recommend
 from deep_ep.tools.bench.stopwatch import Stopwatch
 from deep_ep.tools.bench.trial import Trial
+from deep_ep.tools.launcher import limits
 from deep_ep.version import __version__
 
 
@@ -38,7 +39,9 @@ class Bench:
         show("measuring the copy limit")
         self._copy_bytes_per_us = machine.copy_bytes_per_us(self._stopwatch)
         use_nccl = machine.on_gpu and machine.ranks_per_device == 1  # NCCL refuses two ranks on one GPU.
-        self._baseline_group: Any = dist.new_group(backend="nccl") if use_nccl else dist.group.WORLD
+        self._baseline_group: Any = (
+            dist.new_group(backend="nccl", timeout=limits.limit(limits.BUSY)) if use_nccl else dist.group.WORLD
+        )
         self._steps = self._done = 0
 
     def run(self, shapes: Mapping[Suite, BatchShape]) -> Results:
@@ -58,7 +61,9 @@ class Bench:
         )
 
     def _table(self, suite: Suite, shape: BatchShape) -> Table:
-        caller = open_caller(suite, Batch(shape, self._machine.device))
+        with together():
+            batch = Batch(shape, self._machine.device)
+        caller = open_caller(suite, batch)
         figures = [figure for each in operations_of(suite, shape) for figure in self._figures(caller, each)]
         caller.buffer.destroy()
         return Table(title_of(suite), *suite, shape, figures, recommend(figures))

@@ -17,7 +17,8 @@ _SLICE_ELEMENTS = 1 << 24
 class Trial:
     def __init__(self, caller: Caller, name: str) -> None:
         self._caller, self._name, self._batch = caller, name, caller.batch
-        self._expected = self._batch.dispatched(caller.suite.expanded)
+        with together():
+            self._expected = self._batch.dispatched(caller.suite.expanded)
         self.received_rows = len(self._expected.tokens)
 
     def checked_call(self, operation: CallKind) -> Callable[[], object]:
@@ -31,7 +32,8 @@ class Trial:
             self._check_dispatch(operation, caller.dispatch_again(handle))
             return lambda: caller.dispatch_again(handle)
         if operation is CallKind.COMBINE:
-            y = self._expert_outputs(first)
+            with together():
+                y = self._expert_outputs(first)
             out, expected = caller.combine(y, handle), self._batch.combined(caller.suite.expanded, caller.suite.fused)
             with together():
                 self._compare(operation, "x", out, expected)

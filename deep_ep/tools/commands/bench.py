@@ -6,7 +6,6 @@ import argparse
 import dataclasses
 import functools
 import json
-import sys
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +17,7 @@ from deep_ep.tools.bench.ranks import BenchError, together
 from deep_ep.tools.bench.run import Bench
 from deep_ep.tools.commands import values
 from deep_ep.tools.commands.launch import add_ranks_option, launch
+from deep_ep.tools.console import say, show
 from deep_ep.tools.formatting import printable
 
 JSON_VERSION = 1
@@ -25,7 +25,7 @@ JSON_VERSION = 1
 
 def _say(message: object) -> None:
     if dist.get_rank() == 0:
-        print(f"deep-ep: {message}", file=sys.stderr, flush=True)
+        say(message)
 
 
 def _bench(options: argparse.Namespace) -> None:
@@ -39,7 +39,7 @@ def _bench(options: argparse.Namespace) -> None:
     if not is_rank_0:
         return
     as_json = json.dumps({"version": JSON_VERSION, **dataclasses.asdict(results)})
-    print(as_json if options.json else text.as_text(results), flush=True)
+    show(as_json if options.json else text.as_text(results))
     if options.plot:
         plot.draw(results, options.plot)
         _say(f"wrote {printable(options.plot)}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
-import sys
 import time
 from typing import Any
 
@@ -16,6 +15,7 @@ from deep_ep import Buffer, Config, NvshmemUnavailableError
 from deep_ep._common import settings
 from deep_ep.tools.commands import values
 from deep_ep.tools.commands.launch import add_ranks_option, launch
+from deep_ep.tools.console import say, show
 
 TOKENS, HIDDEN, INNER, LOCAL_EXPERTS, TOPK = 128, 512, 128, 4, 4
 REPEATS = 5
@@ -107,7 +107,7 @@ def _open_buffer(mode: str, experts: int) -> Buffer:
         if settings.backend(None) != "auto":
             raise
         if group.rank() == 0:
-            print(f"deep-ep: going on with the collective backend, since {error}", file=sys.stderr)
+            say(f"going on with the collective backend, since {error}")
         return Buffer(group, *sizes, low_latency_mode=mode != "normal", backend="collective")
 
 
@@ -121,6 +121,7 @@ def run_rank(options: argparse.Namespace) -> int:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     layer = Layer(ranks * LOCAL_EXPERTS, device)
+    dist.barrier()  # Local work ends at a barrier, so that it does not count against the buffer's time-out.
     buffer = _open_buffer(options.mode, layer.experts)
     x = torch.randn(TOKENS, HIDDEN, generator=torch.Generator().manual_seed(2**32 - 1 - rank)).bfloat16().to(device)
     expected = in_one_process(layer, x)
@@ -137,7 +138,7 @@ def run_rank(options: argparse.Namespace) -> int:
 
     matches = max(errors) <= TOLERANCE
     if rank == 0:
-        print(
+        lines = (
             f"layer    {layer.experts} experts, top-{TOPK}, hidden {HIDDEN}, {TOKENS} bf16 tokens per rank",
             f"mode     {options.mode}",
             f"ranks    {ranks}, on {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}",
@@ -145,9 +146,8 @@ def run_rank(options: argparse.Namespace) -> int:
             f"error    {max(errors):.2e} relative to one process (limit {TOLERANCE:.2e})",
             f"time     {statistics.median(seconds[1:]) * 1e3:.2f} ms per pass through the layer",
             "OK" if matches else "MISMATCH",
-            sep="\n",
-            flush=True,
         )
+        show("\n".join(lines))
     return 0 if matches else 1
 
 

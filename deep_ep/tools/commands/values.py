@@ -13,7 +13,10 @@ def word(text: str) -> str:
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"{text!r} begins with a ~ that stands for no known home folder") from None
 
 
 def count(text: str) -> int:
