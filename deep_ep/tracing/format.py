@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import gzip
+import io
 import json
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +26,8 @@ CLOSED = 0xFFFF_FFFF
 _MAGIC = b'{"format": "deep-ep trace", '
 _MAX_HEADER_BYTES = 1 << 16
 _MAX_RANKS = 1 << 15
+_PIECE_BYTES = 1 << 20
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 
 class TraceError(ValueError):
@@ -74,9 +79,20 @@ def marker(ranks: int, kind: int, count: int = 0) -> Array:
     return record
 
 
-def read_header(path: Path) -> Header:
-    with path.open("rb") as file:
+def _open(path: Path) -> io.BufferedIOBase:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def _read_header(file: io.BufferedIOBase) -> Header:
+    try:
         return Header.decode(file.readline(_MAX_HEADER_BYTES))
+    except _GZIP_ERRORS as error:
+        raise TraceError(f"gzip cannot unpack it ({error})") from None
+
+
+def read_header(path: Path) -> Header:
+    with _open(path) as file:
+        return _read_header(file)
 
 
 class Contents(NamedTuple):
@@ -87,13 +103,18 @@ class Contents(NamedTuple):
 
 
 def read_contents(path: Path) -> Contents:
-    with path.open("rb") as file:
-        dtype = record_type(Header.decode(file.readline(_MAX_HEADER_BYTES)).ranks)
-        body = file.read()
+    body, flaws = bytearray(), []
+    with _open(path) as file:
+        dtype = record_type(_read_header(file).ranks)
+        try:
+            while piece := file.read1(_PIECE_BYTES):  # In pieces, so that an error loses only what follows it.
+                body += piece
+        except _GZIP_ERRORS as error:
+            flaws.append(f"gzip cannot unpack all of it ({error})")
     whole, surplus = divmod(len(body), dtype.itemsize)
     records = np.frombuffer(body, dtype, whole)
 
-    flaws, closed = [], CLOSED in records["operation"][-1:]
+    closed = CLOSED in records["operation"][-1:]
     if len(unknown := np.flatnonzero(~np.isin(records["operation"], [*Operation, LOST, STALLED, CLOSED]))):
         records = records[: unknown[0]]
         flaws.append(f"it is damaged after {len(records)} records, and the rest is left out")

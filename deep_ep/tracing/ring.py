@@ -31,7 +31,7 @@ def record_type(ranks: int) -> np.dtype[Any]:
 
 def has_ended(records: Array) -> Array:
     """Whether the last span that each call has begun is over."""
-    return np.maximum(*records["end_ns"].T) >= np.maximum(*records["start_ns"].T)
+    return np.maximum(*records["end_ns"].T).T >= np.maximum(*records["start_ns"].T).T
 
 
 class TraceRing:

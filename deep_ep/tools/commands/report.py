@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from deep_ep.tools.commands import values
+from deep_ep.tools.console import say, show
 from deep_ep.tools.formatting import printable
 from deep_ep.tools.report import page, perfetto, text
 from deep_ep.tools.report.findings import examine
@@ -35,6 +36,13 @@ def _check_target(path: Path | None, opening: str) -> None:
                 raise TraceError(f"{printable(path)} exists, and is not such a report; choose another name")
 
 
+def _write(path: Path, report: str) -> None:
+    try:
+        path.write_text(report, encoding="utf-8")
+    except OSError as error:
+        raise TraceError(f"cannot write {printable(path)}: {error.strerror}") from None
+
+
 def _report(options: argparse.Namespace) -> None:
     if options.html and options.perfetto and options.html.resolve() == options.perfetto.resolve():
         raise TraceError(f"--html and --perfetto both name {printable(options.html)}")
@@ -42,31 +50,34 @@ def _report(options: argparse.Namespace) -> None:
     _check_target(options.perfetto, perfetto.OPENING)
     runs, warnings = read_runs(options.folder, _show_progress)
     findings = list(map(examine, runs))
+    # For people, the runs with a hang come first, the latest at the top. In the JSON all runs are oldest first.
+    shown = sorted(range(len(runs)), key=lambda index: -index - 1 if findings[index].hang else index)
+    shown_runs, shown_findings = [runs[index] for index in shown], [findings[index] for index in shown]
 
     notes = [f"warning: {warning}" for warning in warnings[:_MOST_WARNINGS]]
     if len(warnings) > _MOST_WARNINGS:
         notes.append(f"warning: and {len(warnings) - _MOST_WARNINGS} more, which --json lists")
     if options.html:
-        options.html.write_text(page.as_page(runs, findings, notes), encoding="utf-8")
+        _write(options.html, page.as_page(shown_runs, shown_findings, notes))
         notes.append(f"wrote {printable(options.html)}")
     if options.perfetto:
-        options.perfetto.write_text(perfetto.as_perfetto(runs, findings), encoding="utf-8")
+        _write(options.perfetto, perfetto.as_perfetto(runs, findings))
         cut = [perfetto.calls_shown(run) for run in runs if perfetto.calls_shown(run) < run.calls.shape[1]]
         notes.append(f"wrote {printable(options.perfetto)}" + "".join(f", with the last {n} calls" for n in cut[:1]))
     for note in notes:
-        print(f"deep-ep: {note}", file=sys.stderr)
+        say(note)
 
     if options.json:
-        print(json.dumps({"version": JSON_VERSION, "warnings": warnings, "runs": [*map(dataclasses.asdict, findings)]}))
+        show(json.dumps({"version": JSON_VERSION, "warnings": warnings, "runs": [*map(dataclasses.asdict, findings)]}))
     else:
-        print(*map(text.as_text, findings), sep="\n\n\n")
+        show("\n\n\n".join(map(text.as_text, shown_findings)))
 
 
 def run(options: argparse.Namespace) -> int:
     try:
         _report(options)
     except (TraceError, OSError) as error:
-        print(f"deep-ep: {error}", file=sys.stderr)
+        say(error)
         return 2
     return 0
 

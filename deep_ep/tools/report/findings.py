@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deep_ep.errors import name_ranks
 from deep_ep.tools.formatting import duration, printable
-from deep_ep.tools.report.hangs import Hang, find_hang
+from deep_ep.tools.report.hangs import Hang, find_hangs
 from deep_ep.tools.report.operations import Figures, measure
 from deep_ep.tools.report.patterns import MIN_CALLS, Period
 from deep_ep.tools.report.runs import Run, TracedRank
@@ -20,8 +21,9 @@ class Findings:
     ranks: int
     members: list[TracedRank]
     operations: dict[str, Figures]
-    hang: Hang | None
+    hang: Hang | None  # The latest one.
     conclusion: str
+    earlier_hangs: list[Hang]  # The latest first.
 
 
 def describe_period(period: Period) -> str:
@@ -31,7 +33,8 @@ def describe_period(period: Period) -> str:
     return f"{period.calls} calls ({', '.join(map(duration, medians))})"
 
 
-def _explain_hang(hang: Hang, members: list[TracedRank]) -> str:
+def explain_hang(hang: Hang, members: Sequence[TracedRank] = ()) -> str:
+    """Says what went wrong. Given the members, it also says which of the absent ones have not closed their files."""
     call = f"{hang.operation} #{hang.sequence}"
     what = f"{call} {'failed' if hang.failed else 'hangs'} on {name_ranks(hang.stuck)}"
     if hang.other_calls:
@@ -92,7 +95,13 @@ def _conclude(operations: dict[str, Figures]) -> str:
 
 
 def examine(run: Run) -> Findings:
-    header, operations, hang = run.header, measure(run), find_hang(run)
-    conclusion = _explain_hang(hang, run.members) if hang else _conclude(operations)
+    header, operations, hangs = run.header, measure(run), find_hangs(run)
+    hang = hangs[0] if hangs else None
+    if hang is None:
+        conclusion = _conclude(operations)
+    elif hang.recovered:
+        conclusion = f"{_conclude(operations)} The job went on after an earlier failure: {explain_hang(hang)}"
+    else:
+        conclusion = explain_hang(hang, run.members)
     label, created, backend = map(printable, (header.label, header.created, header.backend))
-    return Findings(label, created, backend, header.ranks, run.members, operations, hang, conclusion)
+    return Findings(label, created, backend, header.ranks, run.members, operations, hang, conclusion, hangs[1:])

@@ -1,15 +1,19 @@
-"""Finds the call at which a run got stuck or failed, and which ranks caused that."""
+"""Finds the calls at which a run got stuck or failed, and which ranks caused that."""
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from deep_ep._common.signature import Operation
-from deep_ep.tools.report.runs import Run, TracedRank, first_start, is_complete
+from deep_ep.tools.report.runs import Run, Series, first_start, is_complete
+from deep_ep.tools.report.timeline import Timeline
 from deep_ep.tracing.ring import Array, has_ended
+
+_MOST_HANGS = 10  # Only this many of a run's latest hangs are described.
 
 
 @dataclass
@@ -33,14 +37,16 @@ class Hang:
     absent: list[int]  # The ranks that never made the call.
     other_calls: dict[int, str]  # For each rank that made a different call in its place, that call's operation.
     waited_for: int | None
-    last_calls: list[LastCall]
+    recovered: bool  # Whether all the stuck ranks have completed a call since.
+    last_calls: list[LastCall]  # The last calls of the whole run.
 
 
-def _last_call(member: TracedRank, calls: Array) -> LastCall:
+def _last_call(run: Run, rank: int, calls: Array) -> LastCall:
     """Describes a rank's last call. If two are open, that is the one with the latest span, which holds the rank up."""
     if not calls["operation"].any():
-        return LastCall(member.rank, None)
-    call = calls[calls["start_ns"].max(-1).argmax()]
+        return LastCall(rank, None)
+    place = calls["start_ns"].max(-1).argmax()
+    call, series = calls[place], next(each for each in run.series if place < each.columns.stop)
     state = (
         "failed"
         if call["failed"]
@@ -52,28 +58,38 @@ def _last_call(member: TracedRank, calls: Array) -> LastCall:
     )
     waited_for = None if state == "completed" or call["waited_for"] < 0 else int(call["waited_for"])
     name = str(Operation(call["operation"]))
-    return LastCall(member.rank, name, int(call["sequence"]), state, waited_for, member.stalled_seconds)
+    return LastCall(rank, name, int(call["sequence"]), state, waited_for, series.files[rank].stalled_seconds)
 
 
-def _first_trouble(member: TracedRank, calls: Array) -> int | None:
-    """Returns the index of a rank's earliest call that failed or got stuck, or None.
+def _hang_places(run: Run, series: Series) -> Iterator[int]:
+    """Yields the index in `run.calls` of the call at which each of the series' hangs began.
 
-    A healthy job also has calls under way, so an unfinished call counts only if the rank has stalled or closed its
-    file.
+    A healthy job also has calls under way, so an unfinished call counts only if its file has stalled or is closed.
+    One hang can fail several calls. It is over once a call has succeeded, and one of its ranks took part in that call.
     """
-    troubled = calls["failed"] != 0
-    if member.stalled_seconds or member.closed:
-        troubled |= ~has_ended(calls)
-    (places,) = np.nonzero(troubled)
-    return int(places[first_start(calls[places]).argmin()]) if len(places) else None
+    calls, files = run.calls[:, series.columns], series.files
+    at_rest = np.array(
+        [rank in files and (files[rank].closed or files[rank].stalled_seconds > 0) for rank in run.ranks]
+    )
+    troubled = (calls["failed"] != 0) | at_rest[:, None] & ~has_ended(calls)
+    first_troubles: dict[int, int] = {}  # For each member in the current hang, the first of its calls to suffer.
+    places = np.flatnonzero(troubled.any(0)).tolist()
+    for place, following in zip(places, [*places[1:], None], strict=False):
+        for member in np.flatnonzero(troubled[:, place]).tolist():
+            first_troubles.setdefault(member, place)
+        if following is None or is_complete(calls[list(first_troubles), place + 1 : following]).any():
+            ((most_common, _),) = collections.Counter(first_troubles.values()).most_common(1)
+            yield series.columns.start + most_common
+            first_troubles = {}
 
 
-def find_hang(run: Run) -> Hang | None:
-    troubles = [_first_trouble(member, calls) for member, calls in zip(run.members, run.calls, strict=True)]
-    counts = collections.Counter(sorted(place for place in troubles if place is not None))
-    if not counts:
-        return None
-    ((place, _),) = counts.most_common(1)
+def _has_gone_on(calls: Array, place: int) -> bool:
+    """Whether a rank has completed a call that it began after the failure of the call at `place`."""
+    later = first_start(calls) > calls["end_ns"][place].max()
+    return bool(calls["failed"][place] and (later & is_complete(calls)).any())
+
+
+def _describe(run: Run, series: Series, place: int, last_calls: list[LastCall]) -> Hang:
     calls, ranks = run.calls[:, place], np.array(run.ranks)
     made = calls["operation"] != 0
     operation = int(np.bincount(calls["operation"][made]).argmax())
@@ -85,8 +101,22 @@ def find_hang(run: Run) -> Hang | None:
         sequence=int(calls["sequence"][same][0]),
         failed=bool(calls["failed"].any()),
         stuck=ranks[stuck].tolist(),
-        absent=ranks[~made].tolist(),
+        absent=[rank for rank in ranks[~made].tolist() if rank in series.files],
         other_calls={int(ranks[i]): str(Operation(calls["operation"][i])) for i in np.flatnonzero(made & ~same)},
         waited_for=int(np.bincount(named).argmax()) if len(named) else None,
-        last_calls=[_last_call(member, own) for member, own in zip(run.members, run.calls, strict=True)],
+        recovered=all(_has_gone_on(run.calls[member], place) for member in np.flatnonzero(made & ~is_complete(calls))),
+        last_calls=last_calls,
     )
+
+
+def find_hangs(run: Run) -> list[Hang]:
+    """Returns the run's hangs, the latest first."""
+    found = {place: series for series in run.series for place in _hang_places(run, series)}
+    if not found:
+        return []
+    places, timeline = np.array(list(found)), Timeline(run)
+    starts = np.array([timeline.start_us(member, places) for member in range(len(run.members))])
+    began = np.where(run.calls["operation"][:, places] != 0, starts, np.inf).min(0)
+    latest = places[np.lexsort((places, began))][::-1][:_MOST_HANGS].tolist()
+    last_calls = [_last_call(run, rank, own) for rank, own in zip(run.ranks, run.calls, strict=True)]
+    return [_describe(run, found[place], place, last_calls) for place in latest]

@@ -6,13 +6,15 @@ import collections
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from deep_ep._common.signature import Operation
 from deep_ep.errors import name_ranks
 from deep_ep.tools.formatting import printable
-from deep_ep.tracing.format import Header, TraceError, read_contents, read_header
+from deep_ep.tools.report.files import find_traces
+from deep_ep.tracing.format import Header, read_contents
 from deep_ep.tracing.ring import FIRST_SPAN, SECOND_SPAN, Array, record_type
 
 LOW_LATENCY = (Operation.LOW_LATENCY_DISPATCH, Operation.LOW_LATENCY_COMBINE)
@@ -38,6 +40,18 @@ class TracedRank:
     stalled_seconds: int = 0
 
 
+class FileState(NamedTuple):
+    closed: bool
+    stalled_seconds: int
+
+
+class Series(NamedTuple):
+    """The calls that one buffer made in one mode, within one file of each rank and with no reset between them."""
+
+    columns: slice  # Where they are in `Run.calls`.
+    files: dict[int, FileState]  # By rank. A rank whose file is missing has no entry.
+
+
 @dataclass
 class Run:
     """All that one group has traced under one label."""
@@ -45,6 +59,7 @@ class Run:
     header: Header  # The header of the run's first file.
     members: list[TracedRank]
     calls: Array  # Has dtype CALL and shape [members, calls]. The calls of one operation are in order.
+    series: list[Series]  # In the order of their columns.
     # Both map an operation to its mean for one call, as an array of shape [members, ranks].
     waits_ns: dict[int, Array]
     sent_bytes: dict[int, Array]
@@ -100,8 +115,8 @@ class _Builder:
         self._members: dict[int, TracedRank] = {}
         # For each rank, the keys and the calls of each of its files.
         self._parts: dict[int, list[tuple[Array, Array]]] = collections.defaultdict(list)
-        # For each (buffer, part), the ranks that have a file.
-        self._files: dict[tuple[int, int], set[int]] = collections.defaultdict(set)
+        # For each (buffer, part), the state of each rank's file.
+        self._files: dict[tuple[int, int], dict[int, FileState]] = collections.defaultdict(dict)
         self._used: set[tuple[int, int]] = set()  # The (buffer, part) pairs that have any calls.
         self._series: dict[tuple[int, ...], int] = {}  # An id for each series of call numbers; see `_keys`.
         # For each (operation, rank), the wait for each peer and the bytes sent to it, summed over calls.
@@ -114,7 +129,7 @@ class _Builder:
         member.closed &= closed
         member.stalled_seconds = max(member.stalled_seconds, stalled_seconds)
 
-        self._files[header.buffer, header.part].add(header.rank)
+        self._files[header.buffer, header.part][header.rank] = FileState(closed, stalled_seconds)
         if len(records):
             self._used.add((header.buffer, header.part))
 
@@ -162,41 +177,28 @@ class _Builder:
             counts = (complete & (calls["operation"] == operation)).sum(1, keepdims=True).clip(1)
             waits[operation] = np.array([self._waits[operation, rank] for rank in ranks]) / counts
             sent[operation] = np.array([self._bytes[operation, rank] for rank in ranks]) / counts
-        return Run(self._header, [self._members[rank] for rank in ranks], calls, waits, sent)
-
-
-def _find_traces(folder: Path, warnings: list[str]) -> list[tuple[Path, Header]]:
-    if not folder.is_dir():
-        what = "is not a folder" if folder.exists() else "does not exist"
-        raise TraceError(f"{printable(folder)} {what}; give the folder that DEEP_EP_TRACE named")
-    traces: dict[Header, Path] = {}
-    for path in sorted(filter(Path.is_file, folder.iterdir())):
-        try:
-            if (header := read_header(path)) in traces:
-                raise TraceError(f"it is a copy of {printable(traces[header].name)}")
-            traces[header] = path
-        except (TraceError, OSError) as error:
-            warnings.append(f"left out {printable(path.name)}: {error}")
-    if not traces:
-        advice = warnings[:3] or ["run the job with DEEP_EP_TRACE set to it"]
-        raise TraceError("; ".join([f"{printable(folder)} has no traces", *advice]))
-    return sorted(((path, header) for header, path in traces.items()), key=lambda each: (each[1].buffer, each[1].part))
+        bounds = np.searchsorted(keys >> _CALL_NUMBER_BITS, np.arange(len(self._series) + 1)).tolist()
+        series = [
+            Series(slice(bounds[number], bounds[number + 1]), self._files[buffer, part])
+            for (buffer, part, *_), number in self._series.items()
+        ]
+        return Run(self._header, [self._members[rank] for rank in ranks], calls, series, waits, sent)
 
 
 def read_runs(folder: Path, progress: Progress) -> tuple[list[Run], list[str]]:
     """Returns the runs, oldest first, and the warnings. Groups that made no call are left out, unless none made any."""
     warnings: list[str] = []
     by_run = collections.defaultdict(list)
-    for path, header in _find_traces(folder, warnings):
-        by_run[header.group, header.ranks, header.label].append((path, header))
+    for file in find_traces(folder, warnings):
+        by_run[file.header.group, file.header.ranks, file.header.label].append(file)
 
-    runs, done, total = [], 0, sum(path.stat().st_size for files in by_run.values() for path, _ in files)
-    for files in sorted(by_run.values(), key=lambda files: files[0][1].created):
-        builder = _Builder(files[0][1])
-        for path, header in files:
-            warnings += [f"{printable(path.name)}: {flaw}" for flaw in builder.add(path, header)]
+    runs, done, total = [], 0, sum(file.path.stat().st_size for files in by_run.values() for file in files)
+    for files in sorted(by_run.values(), key=lambda files: files[0].header.created):
+        builder = _Builder(files[0].header)
+        for path, name, header in files:
+            warnings += [f"{name}: {flaw}" for flaw in builder.add(path, header)]
             progress(done := done + path.stat().st_size, total)
         if absent := builder.missing_ranks():
-            warnings.append(f"a file is missing from {name_ranks(absent)} of {files[0][1].ranks}")
+            warnings.append(f"a file is missing from {name_ranks(absent)} of {files[0].header.ranks}")
         runs.append(builder.finish())
     return [run for run in runs if run.calls.size] or runs, warnings

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from deep_ep.errors import name_ranks
 from deep_ep.tools.formatting import duration
-from deep_ep.tools.report.findings import Findings, describe_period
+from deep_ep.tools.report.findings import Findings, describe_period, explain_hang
 from deep_ep.tools.report.hangs import LastCall
 from deep_ep.tools.report.operations import Figures
 from deep_ep.tools.report.runs import TracedRank
@@ -68,6 +68,8 @@ def sections(findings: Findings) -> Iterator[tuple[str, Lines]]:
         yield f"{name}, {_count(figures.calls, 'call')}", list(_lines(figures))
     if findings.hang:
         yield "each rank's last call", list(map(_last_call, findings.members, findings.hang.last_calls))
+    if earlier := findings.earlier_hangs:
+        yield "earlier trouble, the latest first", [("over" if h.recovered else "", explain_hang(h)) for h in earlier]
 
 
 def as_text(findings: Findings) -> str:

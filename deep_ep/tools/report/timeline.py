@@ -61,6 +61,10 @@ class Timeline:
         moments, offsets = np.median(pairs[:, len(shared) % size :].reshape(2, -1, size), 2)
         return (own - np.interp(own, moments, offsets)) / 1e3
 
+    def start_us(self, member: int, places: Array) -> Array:
+        """Returns when a rank began the calls at these indices, on the reference rank's clock."""
+        return self._aligned(member, first_start(self._run.calls[member].take(places)))
+
     def intervals(self, places: Array) -> Iterator[Interval]:
         """Yields the intervals of the calls at these indices. A call that has not ended is shown waiting to the end."""
         members = []
