@@ -87,6 +87,15 @@ def test_a_rank_is_not_blamed_for_a_file_that_is_missing(tmp_path):
     assert findings(tmp_path)["hang"]["absent"] == [2] and "missing from rank 1" in report(tmp_path)[2]
 
 
+@pytest.mark.parametrize(("calls", "closed", "absent"), [(3, True, [2]), (1500, False, [2]), (3, False, [1, 2])])
+def test_a_rank_that_the_others_went_on_without_is_not_blamed(tmp_path, calls, closed, absent):
+    """Rank 1 is masked, or its disk is full. But if only the last 3 ms are missing, it may have been killed."""
+    write_story(tmp_path, (1, 1, "ccc"), *[(1, 2 + call, "cac") for call in range(calls)], (1, 2 + calls, "waa"))
+    if not closed:
+        (path := tmp_path / "1-1.trace").write_bytes(path.read_bytes()[: -ring.record_type(3).itemsize])
+    assert findings(tmp_path)["hang"]["absent"] == absent
+
+
 def test_runs_in_trouble_are_printed_first_and_the_latest_at_the_top(tmp_path):
     for day, (label, fates) in enumerate({"well": "ccc", "old": "faf", "new": "wwa", "newest": "ccc"}.items(), 1):
         write_story(tmp_path, (day, 1, fates), label=label, day=day)

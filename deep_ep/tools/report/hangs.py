@@ -14,6 +14,7 @@ from deep_ep.tools.report.timeline import Timeline
 from deep_ep.tracing.ring import Array, has_ended
 
 _MOST_HANGS = 10  # Only this many of a run's latest hangs are described.
+_UNWRITTEN_NS = 1e9  # The file of a rank that was killed may lack the calls of this much time.
 
 
 @dataclass
@@ -89,6 +90,21 @@ def _has_gone_on(calls: Array, place: int) -> bool:
     return bool(calls["failed"][place] and (later & is_complete(calls)).any())
 
 
+def _is_absent(run: Run, series: Series, member: int, place: int) -> bool:
+    """Whether a rank that has no record of the call at `place` held that call up.
+
+    Nothing shows that if its file is missing, or if the others had been completing calls of which it has no record.
+    In that case it is masked, or its trace ends early.
+    """
+    if (file := series.files.get(run.ranks[member])) is None:
+        return False
+    witness = np.flatnonzero(run.calls["operation"][:, place])[0]
+    own, theirs = (run.calls[each, series.columns.start : place] for each in (member, witness))
+    since = theirs[np.flatnonzero(own["operation"]).max(initial=-1) + 1 :]
+    ages = first_start(run.calls[witness, place]) - first_start(since[is_complete(since)])
+    return not (ages > (0 if file.closed else _UNWRITTEN_NS)).any()
+
+
 def _describe(run: Run, series: Series, place: int, last_calls: list[LastCall]) -> Hang:
     calls, ranks = run.calls[:, place], np.array(run.ranks)
     made = calls["operation"] != 0
@@ -101,7 +117,7 @@ def _describe(run: Run, series: Series, place: int, last_calls: list[LastCall]) 
         sequence=int(calls["sequence"][same][0]),
         failed=bool(calls["failed"].any()),
         stuck=ranks[stuck].tolist(),
-        absent=[rank for rank in ranks[~made].tolist() if rank in series.files],
+        absent=[run.ranks[member] for member in np.flatnonzero(~made) if _is_absent(run, series, member, place)],
         other_calls={int(ranks[i]): str(Operation(calls["operation"][i])) for i in np.flatnonzero(made & ~same)},
         waited_for=int(np.bincount(named).argmax()) if len(named) else None,
         recovered=all(_has_gone_on(run.calls[member], place) for member in np.flatnonzero(made & ~is_complete(calls))),
