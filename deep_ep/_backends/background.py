@@ -7,9 +7,6 @@ joins its threads at exit, and a thread that waits for an absent peer never ends
 
 from __future__ import annotations
 
-import atexit
-import concurrent.futures
-import os
 import queue
 import threading
 import time
@@ -19,57 +16,64 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_EXIT_GRACE_SECONDS = 0.02
+_IDLE_SECONDS = 1.0  # A thread that has had no job for this long ends.
+_JOIN_SECONDS = 1.0
 
 
-class _Helpers:
+class Helpers:
     """A pool of daemon threads. It adds a thread whenever none is idle, so no job waits behind another."""
 
     def __init__(self) -> None:
-        # The future of each unfinished job, and the function that interrupts that job.
-        self.unfinished: dict[Future[Any], Callable[[], None]] = {}
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
+        self.unfinished: set[Future[Any]] = set()
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        # One item for each idle thread. Ctrl-C could leave a `Semaphore` locked, but not a list.
+        self._idle: list[None] = []
 
-    def submit(self, job: Callable[[], T], interrupt: Callable[[], None]) -> Future[T]:
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        # The thread is found first, so that Ctrl-C cannot leave a job in the queue without one.
+        if not self._claim_idle_thread():
+            thread = threading.Thread(target=self._serve, name="deep_ep helper", daemon=True)
+            thread.start()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         future: Future[T] = Future()
-        self.unfinished[future] = interrupt
+        self.unfinished.add(future)
         self._jobs.put((future, job))
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="deep_ep helper", daemon=True).start()
         return future
 
-    def _serve(self) -> None:
+    def stop(self) -> None:
+        """Ends each thread after its job, and waits a short time for that."""
+        threads, deadline = self._threads, time.monotonic() + _JOIN_SECONDS
+        for _ in threads:
+            self._jobs.put(None)
+        for thread in threads:
+            if thread is not threading.current_thread():  # The garbage collector may call this in any thread.
+                thread.join(deadline - time.monotonic())
+
+    def _claim_idle_thread(self) -> bool:
+        try:
+            self._idle.pop()
+        except IndexError:
+            return False
+        return True
+
+    def _next_job(self) -> tuple[Future[Any], Callable[[], Any]] | None:
         while True:
-            future, job = self._jobs.get()
+            try:
+                return self._jobs.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                if self._claim_idle_thread():  # Otherwise `submit` is counting on this thread.
+                    return None
+
+    def _serve(self) -> None:
+        while item := self._next_job():
+            future, job = item
             try:
                 result, error = job(), None
             except Exception as caught:
                 result, error = None, caught.with_traceback(None)
-            del job  # Free the job's tensors before the future wakes the caller, which may then exit.
-            self._idle.release()
-            del self.unfinished[future]
+            del item, job  # Free the job's tensors before the future wakes the caller, which may then exit.
+            self._idle.append(None)
+            self.unfinished.discard(future)
             future.set_exception(error) if error else future.set_result(result)
             del future, result, error
-
-
-_helpers = _Helpers()
-os.register_at_fork(after_in_child=lambda: _Helpers.__init__(_helpers))
-
-
-def submit(job: Callable[[], T], interrupt: Callable[[], None]) -> Future[T]:
-    """Starts `job` in a helper thread. If the job is still running at exit, calling `interrupt` must end it."""
-    return _helpers.submit(job, interrupt)
-
-
-@atexit.register
-def _interrupt_all() -> None:
-    """Ends all jobs at exit. A thread that woke up inside torch while Python shuts down would abort the process."""
-    unfinished = dict(_helpers.unfinished)
-    for future, interrupt in unfinished.items():
-        if not future.done():
-            interrupt()
-    concurrent.futures.wait(unfinished, timeout=1)
-    # One of gloo's own threads would also abort the process if it still needed the GIL to drop its last tensors, so
-    # give those threads a moment. `destroy_process_group` does not join them while a buffer holds the group.
-    time.sleep(_EXIT_GRACE_SECONDS)

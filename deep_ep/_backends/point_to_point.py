@@ -6,41 +6,34 @@ skip a rank or say which one is absent, and they could pair up with the caller's
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import copy
-import datetime
+import functools
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from deep_ep import errors
-from deep_ep._backends import background
+from deep_ep._backends import waiting
+from deep_ep._backends.connections import Connections, connections_of
+from deep_ep._backends.status import Cause, Notice
+from deep_ep._backends.transfers import FOREVER, finish, post
+from deep_ep._backends.waiting import Step, Transfers
 from deep_ep._common import torch_private
 
-T = TypeVar("T")
 TensorsByPeer = Mapping[int, Sequence[torch.Tensor]]  # For each peer, its tensors in the order in which they travel.
-Transfers = Mapping[int, Sequence[Future[Any]]]  # For each peer, the futures of its transfers.
 Watch = Callable[[Transfers], contextlib.AbstractContextManager[object]]  # Wraps a wait, so that tracing can time it.
 
-_FOREVER = datetime.timedelta(days=365)
-_GATHER_BYTES = 4096
+# A value travels as JSON, padded with spaces to this size. Its last byte is changed if the sender withdraws it.
+_VALUE_BYTES, _WITHDRAWN = 4096, 0
 # Sizes in int64 words. A frame gets an equal part of the first for each rank, but no less than the second.
 _ALL_FRAMES_WORDS, _MIN_FRAME_WORDS = 8192, 128
 NO_BODY = torch.empty(0, dtype=torch.int32, device="cpu")
-
-# A tag has 31 bits: | 1 | channel | number |. Each buffer has its own channels, and the number tells a channel's calls
-# apart. The top bit keeps these tags clear of the small ones that the caller may use on the same group.
-_CHANNELS, _NUMBER_BITS = 1 << 16, 14
-
-
-def make_tag(channel: int, number: int) -> int:
-    return (_CHANNELS | channel % _CHANNELS) << _NUMBER_BITS | number % (1 << _NUMBER_BITS)
 
 
 class Message(NamedTuple):
@@ -65,23 +58,61 @@ def _unpack(frame: torch.Tensor, header_words: int) -> tuple[Message, torch.Tens
     return Message(header, room[:length]), room[:0]
 
 
+def _encode(value: Any) -> bytearray:
+    text = json.dumps(value)
+    if len(text) >= _VALUE_BYTES:
+        raise ValueError(f"a value for the other ranks takes {len(text)} bytes; it must take under {_VALUE_BYTES}")
+    return bytearray(text.ljust(_VALUE_BYTES).encode())
+
+
+def _swap_values(connections: Connections, peer: int, tag: int, ours: bytearray) -> bytearray:
+    """Swaps values with one peer, again and again for as long as the peer's has been withdrawn and ours has not."""
+    while True:
+        theirs = bytearray(_VALUE_BYTES)
+        sends, receives = ([torch.frombuffer(text, dtype=torch.uint8)] for text in (ours, theirs))
+        works: list[dist.Work] = []
+        with connections.posting:
+            post(works, connections.group, peer, tag, sends, receives)
+        finish(works)
+        if theirs[-1] != _WITHDRAWN or ours[-1] == _WITHDRAWN:
+            return theirs
+
+
+def _real_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Returns the group that a stand-in written in Python holds and forwards to. Any other group is returned as it is.
+
+    A stand-in need not forward every method, and `torch.distributed`'s functions accept only groups that they made.
+    """
+    for held in getattr(group, "__dict__", {}).values():
+        is_other_group = isinstance(held, dist.ProcessGroup) and held is not group
+        if is_other_group and (held.rank(), held.size()) == (group.rank(), group.size()):
+            return _real_group(held)
+    return group
+
+
 class PointToPoint:
-    """Sends tensors and messages between the ranks of one group. `operation` arguments name the call in errors."""
+    """Sends tensors and messages between the ranks of one group."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
-        self.group = group
+        real = _real_group(group)
         self.timeout = timeout
-        self.rank: int = group.rank()
-        self.size: int = group.size()
+        self.rank: int = real.rank()
+        self.size: int = real.size()
         self.peers = [peer for peer in range(self.size) if peer != self.rank]
         # gloo carries host memory and matches transfers by tag. NCCL carries GPU memory, and matches them only by their
         # order.
-        self.has_tags = torch_private.carries_cpu_tensors(group)
+        self.has_tags = torch_private.carries_cpu_tensors(real)
         self.device = torch.device("cpu") if self.has_tags else torch.device("cuda", torch.cuda.current_device())
+        # A stand-in may replace its NCCL group between calls to free GPU memory, so that group is looked up each time.
+        self.group = real if self.has_tags else group
+
+    @functools.cached_property
+    def _connections(self) -> Connections:
+        return connections_of(self.group)
 
     def exchange(
         self,
-        operation: str,
+        step: Step,
         tag: int,
         sends: TensorsByPeer,
         receives: TensorsByPeer,
@@ -101,37 +132,55 @@ class PointToPoint:
         if not peers:
             return
         if self.has_tags:
-            transfers = {
-                peer: [self._start(peer, tag, outgoing.get(peer, ()), incoming.get(peer, ()))] for peer in peers
-            }
+            start = self._connections.start
+            transfers = {peer: [start(peer, tag, outgoing.get(peer, ()), incoming.get(peer, ()))] for peer in peers}
             with watch(transfers):
-                if error := self.wait(operation, transfers, stop_at_loss=True):
+                if error := self.wait(step, transfers):
                     # Raising `error` itself would form a cycle with this stack frame, and keep the buffer alive.
                     raise copy.copy(error)
         else:
-            self._exchange_in_order(operation, peers, outgoing, incoming)
+            self._exchange_in_order(step.operation, peers, outgoing, incoming)
         for peer, tensors in targets.items():
             for target, received in zip(tensors, incoming[peer], strict=True):
                 if received is not target:
                     target.copy_(received)
 
-    def gather(self, operation: str, tag: int, value: Any) -> list[Any]:
-        """Returns every rank's `value`, in rank order. As JSON, a value must fit in `_GATHER_BYTES`."""
-        texts = torch.empty(self.size, _GATHER_BYTES, dtype=torch.uint8, device=self.device)
-        ours = torch.frombuffer(bytearray(json.dumps(value).ljust(_GATHER_BYTES).encode()), dtype=torch.uint8)
-        texts[self.rank] = ours
+    def gather(self, step: Step, tag: int, value: Any) -> list[Any]:
+        """Returns every rank's `value`, a small JSON value, in rank order. All peers must be in `step`."""
         if self.has_tags:
-            self.exchange(
-                operation, tag, {peer: [ours] for peer in self.peers}, {peer: [texts[peer]] for peer in self.peers}
-            )
-        else:
-            # Transfers between all pairs of ranks would make NCCL set aside GPU memory for each pair.
-            dist.all_gather(list(texts), ours.to(self.device), group=self.group)
+            values, error = self.swap_values(step, tag, value)
+            if error:
+                raise copy.copy(error)
+            return [values[rank] for rank in range(self.size)]
+        # Transfers between all pairs of ranks would make NCCL set aside GPU memory for each pair.
+        texts = torch.empty(self.size, _VALUE_BYTES, dtype=torch.uint8, device=self.device)
+        ours = torch.frombuffer(_encode(value), dtype=torch.uint8)
+        dist.all_gather(list(texts), ours.to(self.device), group=_real_group(self.group))
         return [json.loads(text.tobytes()) for text in texts.cpu().numpy()]
+
+    def swap_values(self, step: Step, tag: int, value: Any) -> tuple[dict[int, Any], errors.PeerTimeoutError | None]:
+        """Swaps a small JSON value with each peer of `step`. The group must have tags.
+
+        Returns the values that came, with this rank's own, and the error of `wait`. Whichever ranks gave up earlier
+        attempts with this tag, the next attempt succeeds. That is because gloo reads a send's memory only when the peer
+        asks for it. A rank that gives up marks its value as withdrawn, and a peer that gets such a value swaps again.
+        """
+        ours, connections = _encode(value), self._connections
+        values = {self.rank: json.loads(ours)}
+        try:
+            swaps = {
+                peer: connections.helpers.submit(functools.partial(_swap_values, connections, peer, tag, ours))
+                for peer in step.scopes
+            }
+            error = self.wait(step, {peer: [swap] for peer, swap in swaps.items()})
+            arrived = [peer for peer, swap in swaps.items() if swap.done() and not swap.exception()]
+        finally:
+            ours[-1] = _WITHDRAWN
+        return values | {peer: json.loads(swaps[peer].result()) for peer in arrived}, error
 
     def send_message(self, peer: int, tag: int, message: Message) -> Future[None]:
         """Starts to send a message. The future is done once the peer has taken it. The group must have tags."""
-        return self._start(peer, tag, [part for part in self._pack(message) if part.numel()], ())
+        return self._connections.start(peer, tag, [part for part in self._pack(message) if part.numel()], ())
 
     def receive_message(self, peer: int, tag: int, header_words: int) -> Future[Message]:
         """Starts to receive a message. The group must have tags.
@@ -139,19 +188,19 @@ class PointToPoint:
         A helper thread receives both the frame and the body, so the sender is never held up by what this rank does
         next.
         """
+        group, frame = self._connections.group, self._new_frame()  # The thread must not keep the group alive.
 
         def receive() -> Message:
-            frame = self._new_frame()
-            self.group.recv([frame], peer, tag).wait(_FOREVER)
+            group.recv([frame], peer, tag).wait(FOREVER)
             message, rest = _unpack(frame, header_words)
             if rest.numel():
-                self.group.recv([rest], peer, tag).wait(_FOREVER)
+                group.recv([rest], peer, tag).wait(FOREVER)
             return message
 
-        return self._in_background(peer, receive)
+        return self._connections.helpers.submit(receive)
 
     def swap_messages(
-        self, operation: str, tag: int, messages: Mapping[int, Message], watch: Watch = contextlib.nullcontext
+        self, step: Step, tag: int, messages: Mapping[int, Message], watch: Watch = contextlib.nullcontext
     ) -> dict[int, Message]:
         """Sends each peer in `messages` its message, and waits for one from each of them.
 
@@ -159,26 +208,23 @@ class PointToPoint:
         """
         ours = {peer: self._pack(message) for peer, message in messages.items()}
         theirs = {peer: [self._new_frame()] for peer in messages}
-        self.exchange(operation, tag, {peer: [frame] for peer, (frame, _) in ours.items()}, theirs, watch)
+        self.exchange(step, tag, {peer: [frame] for peer, (frame, _) in ours.items()}, theirs, watch)
         opened = {peer: _unpack(frame, len(messages[peer].header)) for peer, (frame,) in theirs.items()}
         sends, receives = ({peer: [rest] for peer, (_, rest) in each.items()} for each in (ours, opened))
-        self.exchange(operation, tag, sends, receives)
+        self.exchange(step._replace(is_opening=False), tag, sends, receives)
         return {peer: message for peer, (message, _) in opened.items()}
 
-    def wait(self, operation: str, transfers: Transfers, stop_at_loss: bool) -> errors.PeerTimeoutError | None:
-        """Waits up to the time-out. Returns an error that names the peers whose transfers failed or did not end.
+    def wait(self, step: Step, transfers: Transfers) -> errors.PeerTimeoutError | None:
+        """Waits for the transfers. If some fail or take too long, returns an error that names the ranks at fault."""
+        # Without tags, transfers have already ended when they are handed out.
+        return waiting.wait(self._connections, step, transfers, self.timeout) if self.has_tags else None
 
-        With `stop_at_loss` it returns as soon as a connection is lost, and names only the lost peers.
-        """
-        until = concurrent.futures.FIRST_EXCEPTION if stop_at_loss else concurrent.futures.ALL_COMPLETED
-        done, pending = concurrent.futures.wait(
-            [f for futures in transfers.values() for f in futures], self.timeout, until
-        )
-        lost = [peer for peer, futures in transfers.items() if any(f in done and f.exception() for f in futures)]
-        absent = [peer for peer, futures in transfers.items() if peer in lost or not pending.isdisjoint(futures)]
-        if lost and stop_at_loss:
-            return errors.PeerTimeoutError(f"{operation} lost the connection to {errors.name_ranks(lost)}", lost)
-        return errors.timed_out(operation, absent, self.timeout) if absent else None
+    @torch_private.outside_torch_modes()
+    def break_off(self, scopes: Mapping[int, int], out_of_memory: bool) -> None:
+        """Tells these peers that this rank makes no more calls in their scopes. Without tags, it cannot."""
+        if self.has_tags:
+            notice = Notice(Cause.OUT_OF_MEMORY if out_of_memory else Cause.BROKEN_OFF, self.rank, [self.rank])
+            waiting.announce(self._connections, scopes, notice)
 
     def _new_frame(self) -> torch.Tensor:
         words = max(_ALL_FRAMES_WORDS // self.size, _MIN_FRAME_WORDS)
@@ -194,47 +240,15 @@ class PointToPoint:
         room[: len(body)].copy_(body)
         return frame, room[:0]
 
-    def _start(
-        self, peer: int, tag: int, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
-    ) -> Future[None]:
-        """Starts transfers with one peer, and leaves only the wait for them to a helper thread.
-
-        Starting them in this thread keeps transfers with the same tag in order. Sends go first, because gloo is faster
-        that way.
-        """
-        try:
-            works = [self.group.send([t], peer, tag) for t in sends]
-            works += [self.group.recv([t], peer, tag) for t in receives]
-        except RuntimeError as error:
-            lost: Future[None] = Future()
-            lost.set_exception(error.with_traceback(None))
-            return lost
-
-        def wait() -> None:
-            for work in works:
-                work.wait(_FOREVER)
-
-        return self._in_background(peer, wait)
-
-    def _in_background(self, peer: int, job: Callable[[], T]) -> Future[T]:
-        """Runs `job` in a helper thread. If it is still waiting at exit, closing gloo's connections ends it."""
-
-        def close_connections() -> None:
-            # The only way to make gloo close its connections is a wait that times out.
-            with contextlib.suppress(RuntimeError):
-                unsent = self.group.recv([torch.empty(1, device=self.device)], peer, make_tag(0, -1))
-                unsent.wait(datetime.timedelta(milliseconds=1))
-
-        return background.submit(job, close_connections)
-
     def _exchange_in_order(
         self, operation: str, peers: list[int], sends: TensorsByPeer, receives: TensorsByPeer
     ) -> None:
         """Does the transfers of `exchange` on a group without tags, as one batch."""
+        group = _real_group(self.group)
         batch = [
-            dist.P2POp(post, tensor, dist.get_global_rank(self.group, peer), self.group)
+            dist.P2POp(start, tensor, dist.get_global_rank(group, peer), group)
             for peer in peers
-            for post, tensors_by_peer in ((dist.irecv, receives), (dist.isend, sends))
+            for start, tensors_by_peer in ((dist.irecv, receives), (dist.isend, sends))
             for tensor in tensors_by_peer.get(peer, ())
         ]
         deadline = time.monotonic() + self.timeout

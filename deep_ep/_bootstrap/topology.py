@@ -12,7 +12,7 @@ from deep_ep._backends.collective import CollectiveBackend
 from deep_ep._backends.native import loader
 from deep_ep._backends.point_to_point import PointToPoint
 from deep_ep._bootstrap import ipc, nvshmem
-from deep_ep._bootstrap.group import Bootstrap
+from deep_ep._bootstrap.group import VERSION, Bootstrap, first_contact
 from deep_ep._common import settings
 from deep_ep.errors import DeepEPError, NvshmemUnavailableError
 from deep_ep.version import __version__
@@ -31,11 +31,15 @@ def find_nodes(hosts: Sequence[str], ranks_per_node: int | None) -> list[int]:
     return nvshmem.number_in_order(nodes)
 
 
+def _doing(purpose: str) -> dict[str, Any]:
+    """The settings that ranks compare in every first contact."""
+    return {VERSION: __version__, "what they are doing": purpose}
+
+
 def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootstrap:
     """Makes first contact with the other ranks, and raises if their settings differ from this rank's."""
     agreed = {
-        "the deep_ep version": __version__,
-        "what they are doing": "making a buffer",
+        **_doing("making a buffer"),
         "backend": requested,
         "num_nvl_bytes": options.num_nvl_bytes,
         "num_rdma_bytes": options.num_rdma_bytes,
@@ -47,15 +51,15 @@ def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootst
 
 def gather(p2p: PointToPoint, purpose: str, value: Any) -> list[Any]:
     """Returns every rank's `value`, a small JSON value. It needs no buffer, but the ranks must agree on `purpose`."""
-    agreed = {"the deep_ep version": __version__, "what they are doing": purpose}
-    return Bootstrap(p2p, agreed, use_gpu=False).run_on_all(lambda: value)
+    members = first_contact(p2p, purpose, _doing(purpose), use_gpu=False, value=value)
+    return [member.value for member in members]
 
 
 def survey_nodes(p2p: PointToPoint) -> list[int]:
     """Returns each rank's node, as a buffer on this group would find them."""
-    ranks_per_node = settings.ranks_per_node()
-    agreed = {"what they are doing": "asking for the domain size", "DEEP_EP_RANKS_PER_NODE": ranks_per_node}
-    return find_nodes([member.host for member in Bootstrap(p2p, agreed, use_gpu=True).members], ranks_per_node)
+    purpose, ranks_per_node = "asking for the domain size", settings.ranks_per_node()
+    agreed = {**_doing(purpose), "DEEP_EP_RANKS_PER_NODE": ranks_per_node}
+    return find_nodes([member.host for member in first_contact(p2p, purpose, agreed, use_gpu=True)], ranks_per_node)
 
 
 def open_backend(bootstrap: Bootstrap, requested: str, options: Options) -> Backend:

@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-from deep_ep._backends.point_to_point import Message, PointToPoint, make_tag
+from deep_ep._backends.point_to_point import Message, PointToPoint
+from deep_ep._backends.status import NO_SCOPE
+from deep_ep._backends.transfers import make_tag
+from deep_ep._backends.waiting import Step
 from tests.pool import PEER_TIMEOUT, on_ranks
 
 
@@ -11,6 +14,7 @@ from tests.pool import PEER_TIMEOUT, on_ranks
 @on_ranks(3)
 def test_bodies_around_the_size_of_the_frame(rank):
     p2p, tag = PointToPoint(rank.group, PEER_TIMEOUT), make_tag(-1, 0)
+    step = Step("test", dict.fromkeys(p2p.peers, NO_SCOPE))
     room = 2 * (len(p2p._new_frame()) - 3)
 
     def message(source, target, length):
@@ -20,10 +24,10 @@ def test_bodies_around_the_size_of_the_frame(rank):
     # At the second length, the bodies of ranks 0 and 1 fit in the frame and that of rank 2 does not.
     for length in (0, room - 1, 10 * room):
         ours = {peer: message(rank.index, peer, length) for peer in p2p.peers}
-        swapped = p2p.swap_messages("test", tag, ours)
+        swapped = p2p.swap_messages(step, tag, ours)
         incoming = {peer: p2p.receive_message(peer, tag, header_words=2) for peer in ours}
         outgoing = {peer: [p2p.send_message(peer, tag, each), incoming[peer]] for peer, each in ours.items()}
-        assert p2p.wait("test", outgoing, stop_at_loss=True) is None
+        assert p2p.wait(step, outgoing) is None
         for peer in ours:
             header, body = message(peer, rank.index, length)
             for got in (swapped[peer], incoming[peer].result()):

@@ -140,3 +140,27 @@ while time.monotonic() < end:
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, timeout=90)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_program_ends_cleanly_after_long_waits(tmp_path):
+    """Status messages are still posted at exit. They must not disturb an exit handler that uses the group."""
+    program = """
+import atexit, sys, time, torch.distributed as dist
+atexit.register(lambda: (dist.barrier(), print("met")))  # It runs after the handlers of deep_ep.
+import deep_ep
+rank = int(sys.argv[2])
+dist.init_process_group("gloo", store=dist.FileStore(sys.argv[1], 2), rank=rank, world_size=2)
+buffer = deep_ep.ElasticBuffer(dist.group.WORLD, backend="collective")
+for late in (0, 1):
+    time.sleep(0.6 * (rank == late))
+    buffer.barrier()
+"""
+    command = [sys.executable, "-c", program, tmp_path / "store"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    ranks = [subprocess.Popen([*command, str(r)], stdout=subprocess.PIPE, text=True, env=environment) for r in range(2)]
+    try:
+        outputs = [process.communicate(timeout=90)[0] for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert [process.returncode for process in ranks] == [0, 0] and all("met" in output for output in outputs)

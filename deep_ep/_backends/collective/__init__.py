@@ -1,6 +1,7 @@
 """The `collective` backend, which gives the same results as the kernels through `torch.distributed`.
 
-It works for CPU or CUDA tensors, on any hosts.
+It works for CPU or CUDA tensors, on any hosts. Its tensor operations stand for kernels, and differ from one run of a
+call to the next, so they are hidden from the caller's torch modes. Selective checkpointing would otherwise replay them.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from deep_ep._backends.collective.normal import CollectiveNormalMode
 from deep_ep._backends.collective.transport import LowLatencyTransport
 from deep_ep._backends.collective.workspace import Region, Workspace
 from deep_ep._backends.point_to_point import PointToPoint
+from deep_ep._common.torch_private import outside_torch_modes
 from deep_ep.tracing.ring import TraceRing
 
 
@@ -49,6 +51,7 @@ class CollectiveBackend(Backend):
             raise ValueError(f"{name} is on {device}; it must be on the CPU or a CUDA device")
         refuse_capture(device)
 
+    @outside_torch_modes()
     def memory(self, rdma: bool) -> torch.Tensor:
         return (self._region if rdma else self._workspace).memory(self.device)
 
@@ -62,8 +65,8 @@ class CollectiveBackend(Backend):
 
     @contextlib.contextmanager
     def communicating(self, operation: str) -> Iterator[None]:
-        with super().communicating(operation), self._channel.one_call():
+        with outside_torch_modes(), super().communicating(operation), self._channel.one_call():
             yield
 
     def break_off(self, out_of_memory: bool) -> None:
-        pass
+        self._channel.break_off(out_of_memory)

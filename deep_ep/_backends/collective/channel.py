@@ -11,7 +11,9 @@ import torch
 
 from deep_ep import errors
 from deep_ep._backends.collective.trace import UNTRACED, start_trace
-from deep_ep._backends.point_to_point import NO_BODY, Message, PointToPoint, TensorsByPeer, make_tag
+from deep_ep._backends.point_to_point import NO_BODY, Message, PointToPoint, TensorsByPeer
+from deep_ep._backends.transfers import make_tag
+from deep_ep._backends.waiting import Step
 from deep_ep._common.signature import Signature, mismatch
 from deep_ep._common.streams import is_capturing
 from deep_ep.tracing.ring import SECOND_SPAN, TraceRing
@@ -55,6 +57,7 @@ class Channel:
         self._p2p = p2p
         self._number = number
         self._operation = ""
+        self._scopes = dict.fromkeys(self.peers, number)  # A failure is permanent, so one scope serves all calls.
         self.bad_input: Exception | None = None
 
     @contextlib.contextmanager
@@ -80,7 +83,7 @@ class Channel:
         self.trace = start_trace(self.ring, self.calls, signature, header.tokens, self._start_ns, SECOND_SPAN)
         own_words, bodies = (*signature, *header), bodies or [NO_BODY] * self.size
         messages = {peer: Message(own_words, bodies[peer]) for peer in self.peers}
-        answers = self._p2p.swap_messages(self._operation, self._tag, messages, self.trace.waiting)
+        answers = self._p2p.swap_messages(Step(self._operation, self._scopes), self._tag, messages, self.trace.waiting)
 
         headers, received = [header] * self.size, list(bodies)
         for peer, (words, body) in answers.items():
@@ -92,7 +95,10 @@ class Channel:
 
     def exchange(self, sends: TensorsByPeer, receives: TensorsByPeer) -> None:
         """Sends and receives tensors as one step of the open call."""
-        self._p2p.exchange(self._operation, self._tag, sends, receives)
+        self._p2p.exchange(Step(self._operation, self._scopes, is_opening=False), self._tag, sends, receives)
+
+    def break_off(self, out_of_memory: bool) -> None:
+        self._p2p.break_off(self._scopes, out_of_memory)
 
     @property
     def _tag(self) -> int:

@@ -46,7 +46,8 @@ def new_groups(grouping: Grouping, counts: torch.Tensor, source_prefix: torch.Te
     padded = (counts + grouping.alignment - 1) // grouping.alignment * grouping.alignment
     ends = padded.cumsum(0, dtype=torch.int32)
     if grouping.total_counts is not None:
-        grouping.total_counts.add_(counts)
+        with torch.inference_mode():  # Only in this mode can a tensor that was made in it be written.
+            grouping.total_counts.add_(counts)
     prefix = ends - padded + counts if grouping.expanded else ends
     return CollectiveExpertGroups(grouping, counts, prefix, source_prefix.contiguous(), ends - padded)
 

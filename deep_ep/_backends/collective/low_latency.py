@@ -24,7 +24,9 @@ from deep_ep._backends.point_to_point import NO_BODY
 from deep_ep._common.cast import quantize
 from deep_ep._common.signature import Operation
 from deep_ep._common.streams import StreamHandle
-from deep_ep._common.tensors import allocate
+from deep_ep._common.tensors import allocate, is_out_of_memory
+from deep_ep._common.torch_private import outside_torch_modes
+from deep_ep.errors import DeepEPError
 from deep_ep.tracing.ring import SECOND_SPAN
 
 _WIDEST = torch.complex128  # `index_copy_` copies one element at a time, so rows are viewed as this 16-byte type.
@@ -42,7 +44,9 @@ class _Returns:
 
 def _words(rows: torch.Tensor) -> torch.Tensor:
     """Views a contiguous tensor as a matrix of int32, a type that every indexing operation supports."""
-    return rows.detach().flatten(0, -2).view(torch.int32)
+    # The strides are set, because a dimension of size 0 or 1 may have any stride in a contiguous tensor.
+    width = rows.size(-1)
+    return rows.detach().as_strided((rows.numel() // width, width), (width, 1)).view(torch.int32)
 
 
 class _Inputs(NamedTuple):
@@ -59,13 +63,23 @@ class _Call(abc.ABC):
     def __init__(self, mode: CollectiveLowLatencyMode, shape: Shape, inputs: _Inputs, returns: _Returns) -> None:
         self.mode, self.shape, self.inputs, self.returns = mode, shape, inputs, returns
         self.route = returns.id  # In a combine, the call number of its dispatch. In a dispatch it is 0.
+        self.has_begun_to_send = False
 
     def launch(self, number: int, stream: StreamHandle | None, send: bool, receive: bool) -> None:
-        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream.stream), torch.inference_mode():
-            if send:
-                self.send()
-            if receive:
-                self.receive()
+        on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream.stream)
+        try:
+            # Inference mode can write to all of the caller's tensors, wherever they were made.
+            with on_stream, outside_torch_modes(), torch.inference_mode():
+                if send:
+                    self.send()
+                if receive:
+                    self.receive()
+        except BaseException as error:
+            # With masks, a rank that had no memory for its messages may repeat the call.
+            may_repeat = self.mode.transport.shrink and is_out_of_memory(error) and not self.has_begun_to_send
+            if not isinstance(error, DeepEPError) and not may_repeat:
+                self.mode.transport.break_off(self.operation, error)
+            raise
 
     def send(self) -> None:
         self.mode.clean_if_zeroed()
@@ -74,6 +88,7 @@ class _Call(abc.ABC):
         self.bad_expert = find_bad_expert(self.inputs.indices, self.shape.experts)
         outgoing = self.pack(transport.targets())
         trace.sent({rank: part.rows for rank, part in outgoing.items()}, self.shape.row_bytes)
+        self.has_begun_to_send = True
         self.open_call = transport.send(signature, outgoing, trace)
         trace.end()
 
@@ -225,6 +240,7 @@ class CollectiveLowLatencyMode(LowLatencyMode):
     def plan_dispatch(self, shape: Shape) -> tuple[StartDispatch, Launch]:
         specs = shape.dispatch_outputs()
 
+        @outside_torch_modes()
         def start(
             x: torch.Tensor, indices: torch.Tensor, total_counts: torch.Tensor | None, wait_cost: torch.Tensor | None
         ) -> tuple[Any, list[torch.Tensor], Any]:
@@ -253,6 +269,7 @@ class CollectiveLowLatencyMode(LowLatencyMode):
         refuse_capture(shape.device)
         self.raise_failure()
 
+    @outside_torch_modes()
     def clean(self) -> None:
         self.region.mark()
         self.transport.reset()
@@ -265,12 +282,16 @@ class CollectiveLowLatencyMode(LowLatencyMode):
     def update_mask(self, mask: Collection[int] = (), unmask: Collection[int] = ()) -> None:
         self.transport.masked = self.transport.masked.union(mask).difference(unmask)
 
+    @outside_torch_modes()
+    @torch.inference_mode()
     def query_mask(self, status: torch.Tensor) -> None:
         status.copy_(status.new_tensor([rank in self.transport.masked for rank in range(len(status))]))
 
     def break_off(self, operation: Operation) -> None:
-        pass
+        self.transport.break_off(operation, MemoryError())
 
     def raise_failure(self) -> None:
-        if self.transport.failure is not None and not self.region.has_been_zeroed():
-            self.transport.raise_failure()
+        if self.transport.failure is not None:
+            with outside_torch_modes():
+                if not self.region.has_been_zeroed():
+                    self.transport.raise_failure()

@@ -17,6 +17,7 @@ from deep_ep._backends.collective import expanded as expansion
 from deep_ep._backends.collective import reduction
 from deep_ep._backends.collective.channel import CallHeader, Channel, find_bad_expert
 from deep_ep._backends.collective.workspace import Arena, Workspace
+from deep_ep._common.torch_private import outside_torch_modes
 
 
 @dataclass(eq=False)
@@ -58,6 +59,7 @@ class CollectiveNormalMode(NormalMode):
         self._channel = channel
         self._workspace = workspace
 
+    @outside_torch_modes()
     def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
         if error := find_bad_expert(indices, experts):
             if not within_call:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from deep_ep._backends.point_to_point import Transfers
+from deep_ep._backends.waiting import Transfers
 from deep_ep._common.signature import Signature
 from deep_ep.tracing.ring import FIRST_SPAN, TraceRing
 

@@ -5,11 +5,10 @@ It numbers the calls, and handles masks, failures and resets.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,10 +16,13 @@ from typing import Any, NamedTuple
 import torch
 
 from deep_ep import errors
-from deep_ep._backends.collective.reset_barrier import ResetBarrier
 from deep_ep._backends.collective.trace import CallTrace, start_trace
-from deep_ep._backends.point_to_point import Message, PointToPoint, make_tag
+from deep_ep._backends.point_to_point import Message, PointToPoint
+from deep_ep._backends.status import NO_SCOPE
+from deep_ep._backends.transfers import make_tag
+from deep_ep._backends.waiting import Step
 from deep_ep._common.signature import Operation, Signature, mismatch
+from deep_ep._common.tensors import is_out_of_memory
 from deep_ep.tracing.ring import TraceRing
 
 _TAGS_PER_RANGE = 16  # Calls cycle through this many tags, which is more than the calls that can be open at once.
@@ -67,7 +69,8 @@ class LowLatencyTransport:
 
     gloo cannot cancel a transfer, so one that was abandoned could later match another call that has the same tag. Each
     rank therefore counts the epochs in which it left transfers unfinished. At a reset, each pair of ranks adds up its
-    two counts, and moves to the range of tags with that number.
+    two counts, and moves to the range of tags with that number. A range is also the scope of notices, so an epoch
+    in which a rank has failed counts too, and no notice outlasts a reset.
     """
 
     def __init__(self, p2p: PointToPoint, channel: int, shrink: bool) -> None:
@@ -77,8 +80,7 @@ class LowLatencyTransport:
         self.ring: TraceRing | None = None
         self._p2p = p2p
         self._channel = channel
-        self._shrink = shrink
-        self._barrier = ResetBarrier(p2p, make_tag(channel + 1, 0))
+        self.shrink = shrink
         # `_unfinished` counts this epoch's calls whose transfers have not all been seen to end, and `_abandoned` counts
         # the earlier epochs that ended with such calls.
         self._epoch = self._calls = self._abandoned = self._unfinished = 0
@@ -102,7 +104,7 @@ class LowLatencyTransport:
             open_call.incoming[p2p.rank] = _completed_future(messages.pop(p2p.rank))
 
         if not p2p.has_tags:  # Without tags calls cannot overlap, so the send also waits for the peers' messages.
-            answers = p2p.swap_messages(signature.name, make_tag(self._channel, 0), messages)
+            answers = p2p.swap_messages(Step(signature.name, {}), make_tag(self._channel, 0), messages)
             open_call.incoming |= {peer: _completed_future(answer) for peer, answer in answers.items()}
             return open_call
         for peer, message in messages.items():
@@ -124,8 +126,8 @@ class LowLatencyTransport:
         self.raise_failure()
         awaited = {rank: open_call.transfers(rank) for rank in open_call.incoming if rank not in self.masked}
         start = time.monotonic_ns()
-        with self._fails_on_ctrl_c(open_call.signature.name), open_call.trace.waiting(awaited):
-            error = self._p2p.wait(open_call.signature.name, awaited, stop_at_loss=not self._shrink)
+        with open_call.trace.waiting(awaited):
+            error = self._p2p.wait(Step(open_call.signature.name, self._scopes(), masks=self.shrink), awaited)
         if wait_cost is not None:
             now = time.monotonic_ns()
             ends = {rank: open_call.arrived_ns.get(rank, now) for rank in awaited if rank in open_call.outgoing}
@@ -149,34 +151,45 @@ class LowLatencyTransport:
     def reset(self) -> None:
         """Clears any failure and begins a new epoch. On a group with tags, it waits for the unmasked peers."""
         p2p, operation = self._p2p, str(Operation.CLEAN_LOW_LATENCY_BUFFER)
-        self._abandoned += self._unfinished > 0
+        self._abandoned += self._unfinished > 0 or self.failure is not None
         self._epoch += 1
         self._calls, self._unfinished, self.failure = 0, 0, None
-        peers = [peer for peer in p2p.peers if peer not in self.masked]
         if not p2p.has_tags:
             return
-        with self._fails_on_ctrl_c(operation):
-            abandoned = self._barrier.wait(peers, self._epoch, self._abandoned)
+        # A reset is the way back from the failures that notices tell of, so it heeds none.
+        step = Step(operation, dict.fromkeys(self._scopes(), NO_SCOPE), masks=self.shrink)
+        try:
+            abandoned, error = p2p.swap_values(step, make_tag(self._channel + 1, 0), self._abandoned)
+        except KeyboardInterrupt:
+            self.failure = errors.DeepEPError(f"an earlier {operation} was broken off by Ctrl-C")
+            raise
         for peer, theirs in abandoned.items():
             self._tag_ranges[peer] = self._abandoned + theirs
-        if absent := [peer for peer in peers if peer not in abandoned]:
-            self._give_up(errors.timed_out(operation, absent, p2p.timeout))
+        self._give_up(error)
+
+    def break_off(self, operation: Operation, error: BaseException) -> None:
+        """Fails the mode because a call raised `error` on this rank, and tells the peers, which fail or mask it."""
+        # Without tags, a failure could not be told to the peers, which would then pair a reset with their own calls.
+        if self.failure is None and self._p2p.has_tags:
+            out_of_memory = is_out_of_memory(error)
+            cause = "Ctrl-C" if isinstance(error, KeyboardInterrupt) else type(error).__name__
+            what = "ran out of memory" if out_of_memory else f"was broken off by {cause}"
+            self.failure = errors.DeepEPError(f"an earlier {operation} {what}")
+            self._p2p.break_off(self._scopes(), out_of_memory)
 
     def raise_failure(self) -> None:
         if self.failure is not None:
             raise copy.copy(self.failure)
 
-    @contextlib.contextmanager
-    def _fails_on_ctrl_c(self, operation: str) -> Iterator[None]:
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.failure = errors.DeepEPError(f"an earlier {operation} was broken off by Ctrl-C")
-            raise
+    def _scopes(self) -> dict[int, int]:
+        """The scope of notices for each unmasked peer."""
+        return {
+            peer: self._channel << 32 | self._tag_ranges[peer] for peer in self._p2p.peers if peer not in self.masked
+        }
 
     def _give_up(self, error: errors.PeerTimeoutError | None) -> None:
         """Handles a time-out, if there was one: masks the absent ranks with `enable_shrink`, and otherwise fails."""
-        if error is not None and self._shrink:
+        if error is not None and self.shrink:
             self.masked.update(error.ranks)
         elif error is not None:
             self.failure = error
