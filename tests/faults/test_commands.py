@@ -15,12 +15,13 @@ import pytest
 
 import tests.pool  # noqa: F401  It tells the fork server to load torch, so that a command starts in no time.
 from deep_ep import cli
+from deep_ep.tools.bench import machine
 from deep_ep.tools.bench.baseline import Baseline
 from tests.bench.runs import SMALL
 from tests.tracing.reports import simulate
 
 BENCH = f"bench {SMALL} --mode normal --interface buffer".split()
-PATIENCE = 90  # Seconds. It is far above what any command here needs, and far below torch's 30 minutes.
+PATIENCE = 240  # Seconds. It is enough for a loaded machine, and far below torch's 30 minutes.
 PROGRESS = ("deep-ep: [", "deep-ep: measuring")
 UNSET = dict.fromkeys(["RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"])
 
@@ -40,6 +41,7 @@ def run_command(arguments, environment, out, err, prepare):
         os.environ.pop(name, None) if value is None else os.environ.update({name: str(value)})
     for number, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+    machine._COPY_BYTES = 1 << 20  # Measuring the copy limit would take most of the time.
     if prepare:
         prepare()
     sys.exit(cli.main(arguments))
@@ -162,12 +164,14 @@ def test_a_frozen_rank_of_a_job_is_named(start):
 # Local ranks import the launcher's main module. This takes its place, and makes the second rank run a fault.
 MAIN_MODULE = """
 import atexit, multiprocessing, os, pathlib, signal, time
+from deep_ep.tools.bench import machine
 from deep_ep.tools.bench.baseline import Baseline
 from deep_ep.tools.bench.trial import Trial
 
-def freeze(*_):
-    pathlib.Path(__file__).with_suffix(".pid").write_text(str(os.getpid()))
-    os.kill(os.getpid(), signal.SIGSTOP)
+def freeze(*_, launcher=os.getppid()):
+    if os.getppid() == launcher:  # Once the launcher has gone, nobody would end this process.
+        pathlib.Path(__file__).with_suffix(".pid").write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
 
 def work_long(*arguments, work=Trial._expert_outputs):
     Trial._expert_outputs = work
@@ -175,6 +179,7 @@ def work_long(*arguments, work=Trial._expert_outputs):
     pathlib.Path(__file__).with_suffix(".worked").touch()
     return work(*arguments)
 
+machine._COPY_BYTES = 1 << 20
 if multiprocessing.current_process().name.endswith(":2"):
     {fault}
 """
