@@ -117,7 +117,7 @@ def _describe(run: Run, series: Series, place: int, last_calls: list[LastCall]) 
         sequence=int(calls["sequence"][same][0]),
         failed=bool(calls["failed"].any()),
         stuck=ranks[stuck].tolist(),
-        absent=[run.ranks[member] for member in np.flatnonzero(~made) if _is_absent(run, series, member, place)],
+        absent=[rank for i, rank in enumerate(run.ranks) if not made[i] and _is_absent(run, series, i, place)],
         other_calls={int(ranks[i]): str(Operation(calls["operation"][i])) for i in np.flatnonzero(made & ~same)},
         waited_for=int(np.bincount(named).argmax()) if len(named) else None,
         recovered=all(_has_gone_on(run.calls[member], place) for member in np.flatnonzero(made & ~is_complete(calls))),
