@@ -56,7 +56,7 @@ class HeldTensors:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a call on tensors of this device would be captured in a CUDA graph."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.index is not None and torch.cuda.is_current_stream_capturing()
 
 
 def this_thread_captures() -> bool:

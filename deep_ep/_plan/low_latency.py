@@ -125,7 +125,7 @@ class LowLatencyCalls:
             if (origin.combine_input, device) not in self._combine_buffers:
                 raise ValueError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
             x = self._combine_buffers[origin.combine_input, device]
-        if out is not None and not _is_dense(out):
+        if out is not None and _dense(out) is not out:
             raise ValueError(f"out has strides {out.stride()}; it must be contiguous, and aligned to 16 bytes")
         if dispatch_hook is not None and dispatch_hook.pending is not None:
             dispatch_hook()  # The dispatch's receive writes the list of rows that this combine sends back.
@@ -207,10 +207,8 @@ class LowLatencyCalls:
         self._planner().check_room(1, 8, self._endpoint.ranks)
 
 
-def _is_dense(rows: torch.Tensor) -> bool:
-    return rows.is_contiguous() and rows.data_ptr() % limits.ROW_ALIGNMENT == 0
-
-
 def _dense(rows: torch.Tensor) -> torch.Tensor:
     """Returns `rows` itself if it is contiguous and aligned, or else a copy that is."""
-    return rows if _is_dense(rows) else rows.detach().clone(memory_format=torch.contiguous_format)
+    if rows.is_contiguous() and rows.data_ptr() % limits.ROW_ALIGNMENT == 0:
+        return rows
+    return rows.detach().clone(memory_format=torch.contiguous_format)

@@ -122,7 +122,7 @@ class Scheduler:
         after = event_in(previous_event)
         scope = CallScope()
         with self.lock:
-            if device.type != "cuda":
+            if device.index is None:  # The tensors are on the CPU.
                 yield scope
                 scope.event.event = EventHandle.recorded_on(None) if async_finish else None
                 return

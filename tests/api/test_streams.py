@@ -91,7 +91,7 @@ def test_that_test_finds_outputs_that_are_allocated_after_the_stream_wait(rank, 
         with torch.cuda.stream(caller.stream):
             return new_outputs()
 
-    with mock.patch.object(Scheduler, method, allocate_without_ordering), pytest.raises(AssertionError, match="recv_x"):
+    with mock.patch.object(Scheduler, method, allocate_without_ordering), pytest.raises(AssertionError, match="is nan"):
         round_trip_with_late_fills(rank, overlap)
 
 

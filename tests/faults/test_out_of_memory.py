@@ -18,16 +18,17 @@ def ask_for_too_much(device):
     return lambda *_: torch.empty(1 << 60, dtype=torch.uint8, device=device)
 
 
+@contextlib.contextmanager
 def outputs_do_not_fit(rank):
-    stack = contextlib.ExitStack()
-    for name in (
-        "_backends.base.empty",
-        "_backends.native.low_latency.allocate",
-        "_backends.collective.low_latency.allocate",
-        "_plan.low_latency.allocate",
-    ):
-        stack.enter_context(mock.patch(f"deep_ep.{name}", ask_for_too_much(rank.device)))
-    return stack
+    with contextlib.ExitStack() as stack:
+        for name in (
+            "_backends.base.empty",
+            "_backends.native.low_latency.allocate",
+            "_backends.collective.low_latency.allocate",
+            "_plan.low_latency.allocate",
+        ):
+            stack.enter_context(mock.patch(f"deep_ep.{name}", ask_for_too_much(rank.device)))
+        yield
 
 
 def peers_hear_at_once(rank, user, call, shortage):
