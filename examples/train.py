@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 2 examples/train.py
 
 Each rank has its own batches, a copy of the dense weights, and its own slice of the experts.
+docs/training.md explains the choices, and has checkpoints and FSDP2.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from deep_ep.nn import ExpertParallel
+from deep_ep.nn import ExpertParallel, clip_grad_norm_, exclude_experts_from_ddp
 
 HIDDEN, LOCAL_EXPERTS, TOPK, STEPS = 32, 4, 2, 150
 
@@ -30,7 +32,9 @@ class Network(nn.Module):
         self.router = nn.Linear(HIDDEN, ranks * LOCAL_EXPERTS)
         self.head = nn.Linear(HIDDEN, HIDDEN)
         ours = range(rank * LOCAL_EXPERTS, (rank + 1) * LOCAL_EXPERTS)
-        self.moe = ExpertParallel([make_expert(number) for number in ours], ranks * LOCAL_EXPERTS)
+        experts = [make_expert(number) for number in ours]
+        # DDP averages the dense gradients over the ranks, so the experts' gradients must be averages too.
+        self.moe = ExpertParallel(experts, ranks * LOCAL_EXPERTS, average_gradients=True)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         scores, indices = self.router(x).topk(TOPK)
@@ -45,22 +49,21 @@ def main() -> None:
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()))
 
     network = Network(rank, ranks).to(device)
-    dense = [*network.router.parameters(), *network.head.parameters()]
+    exclude_experts_from_ddp(network)  # An expert gets its tokens from every rank, so it needs no all-reduce.
+    parallel = DistributedDataParallel(network)
     optimizer = torch.optim.AdamW(network.parameters(), lr=1e-2)
     torch.manual_seed(1000 + rank)
 
     for step in range(STEPS + 1):
         x = torch.randn(128 + 16 * rank, HIDDEN, device=device)  # Batches may differ in size.
-        loss = nn.functional.mse_loss(network(x), x.abs().flip(1)) / ranks
+        loss = nn.functional.mse_loss(parallel(x), x.abs().flip(1))
         optimizer.zero_grad()
         loss.backward()
-        # A dense weight has seen only this rank's batch. An expert has seen its tokens from every rank.
-        for parameter in dense:
-            dist.all_reduce(parameter.grad)
+        clip_grad_norm_(network, 1.0)  # By the norm over all ranks' experts.
         optimizer.step()
 
         if step % 50 == 0:
-            dist.all_reduce(total := loss.detach())
+            dist.all_reduce(total := loss.detach() / ranks)
             if rank == 0:
                 print(f"step {step:3}: loss {total.item():.3f}", flush=True)
     dist.destroy_process_group()

@@ -3,17 +3,23 @@
 Most of them are faster forms of public calls, the ones that torch's own compiler generates. A low-latency call has only
 a few microseconds of host time, and `torch.empty` or `torch.cuda.current_stream` alone would use them up.
 
+The others let `deep_ep.nn` work with torch's compiler, autograd, DDP and FSDP.
+
 Any release of torch may drop a private name. So each is looked up when it is first used, and a public call takes its
-place if it is missing. Write `torch_private.name(...)`: importing the name itself would look it up at once.
+place if it is missing. Where there is none, only the feature that needs the name is lost. Write
+`torch_private.name(...)`: importing the name itself would look it up at once.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -28,8 +34,17 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
 keep_gpu_busy: Callable[[int], None]  # For this many clock cycles.
 without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[object]]
 without_function_modes: Callable[[], contextlib.AbstractContextManager[object]]
+norm_of_each: Callable[..., list[torch.Tensor]]  # Tensors, the order of the norm, and `dtype=`.
+multiply_each: Callable[[list[torch.Tensor], torch.Tensor], object]  # In place.
+backward_keeps_graph: Callable[[], bool]  # Whether the backward pass that is running has `retain_graph`.
+ddp_in_forward: Callable[[], torch.nn.parallel.DistributedDataParallel | None]
 
-# For each of the names above: where torch keeps it, and what to call instead.
+FSDP_MARK = "_is_fsdp_managed_module"  # The attribute that FSDP sets on the modules that it manages.
+FSDP1_CHILD = "_fsdp_wrapped_module"
+# What DDP, `torch.compile`, `checkpoint_wrapper` and FSDP1 add to the path of the module that they wrap.
+WRAPPER_NAMES = ("module", "_orig_mod", "_checkpoint_wrapped_module", FSDP1_CHILD)
+
+# For each of the functions above: where torch keeps it, and what to call instead.
 _NAMES: dict[str, tuple[str, Callable[..., Any]]] = {
     "current_device": ("_C._cuda_getDevice", lambda: torch.cuda.current_device()),
     "current_raw_stream": ("_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream),
@@ -43,6 +58,15 @@ _NAMES: dict[str, tuple[str, Callable[..., Any]]] = {
     # There are no public forms of these two either. Without them, the caller's modes see our own operations.
     "without_dispatch_modes": ("utils._python_dispatch._disable_current_modes", contextlib.nullcontext),
     "without_function_modes": ("_C.DisableTorchFunction", contextlib.nullcontext),
+    "norm_of_each": (
+        "_foreach_norm",
+        lambda tensors, order, dtype: [torch.linalg.vector_norm(each, order, dtype=dtype) for each in tensors],
+    ),
+    "multiply_each": ("_foreach_mul_", lambda tensors, factor: [each.mul_(factor) for each in tensors]),
+    # Without this, a handle that was saved under `save_on_cpu` is freed with the loss, and not by the backward pass.
+    "backward_keeps_graph": ("_C._autograd._get_current_graph_task_keep_graph", lambda: True),
+    # Without this, DDP is refused only while it is being constructed.
+    "ddp_in_forward": ("nn.parallel.DistributedDataParallel._get_active_ddp_module", lambda: None),
 }
 
 
@@ -109,3 +133,85 @@ def carries_cpu_tensors(group: dist.ProcessGroup) -> bool:
         if isinstance(value, dist.ProcessGroup):
             return carries_cpu_tensors(value)
     return not torch.cuda.is_available() or "gloo" in group.name().lower()
+
+
+def keep_in_order_when_compiled(overload: object) -> None:
+    """Tells `torch.compile` that an operator has side effects, so that it neither drops nor reorders its calls."""
+    with contextlib.suppress(ImportError, AttributeError):
+        effects = importlib.import_module("torch._higher_order_ops.effects")
+        effects._register_effectful_op(overload, effects._EffectType.ORDERED)
+
+
+def may_be_compiling_a_checkpoint() -> bool:
+    """Whether `torch.compile` is tracing a subgraph, as it does in `torch.utils.checkpoint`. True if it cannot tell."""
+    try:
+        translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        return translator.output.current_tracer.parent is not None
+    except (AttributeError, KeyError):
+        return True
+
+
+# Dynamo then calls the function while it traces. `torch.compiler.assume_constant_result` would import all of dynamo.
+vars(may_be_compiling_a_checkpoint)["_dynamo_marked_constant"] = True
+
+
+def saved_tensors_may_be_copied() -> bool:
+    """Whether hooks on saved tensors, such as those of `save_on_cpu`, are active. True if torch cannot tell."""
+    try:
+        hooks = operator.attrgetter("_C._autograd._top_saved_tensors_default_hooks")(torch)(True)
+    except (AttributeError, TypeError):
+        return True
+    # Recomputation also uses such hooks, but it makes its tensors again and copies none.
+    return hooks is not None and getattr(hooks[1], "__module__", None) != "torch.utils.checkpoint"
+
+
+def autograd_node_in_forward() -> object | None:
+    """The `ctx` of the innermost `autograd.Function` whose forward is running. A compiled graph runs as one of those.
+
+    torch has no call for this, so it is read from the stack.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        ctx = frame.f_locals.get("ctx") if frame.f_code.co_varnames[:1] == ("ctx",) else None
+        if isinstance(ctx, torch.autograd.function.FunctionCtx):
+            return ctx
+    return None
+
+
+def make_ddp_ignore(model: torch.nn.Module, names: list[str]) -> None:
+    """Adds to the parameters and buffers that DDP leaves alone when it wraps `model`."""
+    attribute = "_ddp_params_and_buffers_to_ignore"
+    setattr(model, attribute, list(dict.fromkeys([*getattr(model, attribute, ()), *names])))
+
+
+def _composable_states() -> Any:
+    """Maps each module that `fully_shard` has wrapped to its state. It is empty until torch loads that code."""
+    return getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+
+
+def count_composable_wrappers() -> int:
+    """A number that grows whenever `fully_shard` wraps a module."""
+    return len(_composable_states())
+
+
+def fsdp2_ranks_for(modules: Collection[torch.nn.Module]) -> set[int]:
+    """The ranks over which FSDP2 shards or replicates any parameter that one of these modules holds directly."""
+    managed, meshes = {module for module in modules if hasattr(module, FSDP_MARK)}, {}
+    for entry in list(_composable_states().values()) if managed else ():
+        state: Any = entry() if isinstance(entry, weakref.ref) else entry
+        with contextlib.suppress(AttributeError):  # It is the state of another wrapper, or has no parameters.
+            for each in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+                for parameter in each.fsdp_params:
+                    if not managed.isdisjoint([parameter._module_info.module, *parameter._module_info.shared_modules]):
+                        meshes[id(parameter.mesh_info.mesh)] = parameter.mesh_info.mesh
+    return {rank for mesh in meshes.values() for rank in mesh.mesh.flatten().tolist()}
+
+
+def fsdp1_modules_and_groups(wrapper: Any) -> tuple[set[torch.nn.Module], list[dist.ProcessGroup]]:
+    """For an FSDP1 wrapper, the modules whose parameters it manages, and its groups. For anything else, nothing."""
+    try:
+        modules = {info.module for info in vars(wrapper)["_handle"].flat_param._param_infos}
+        groups = [wrapper.process_group, vars(wrapper).get("_inter_node_pg")]
+    except (AttributeError, KeyError):
+        return set(), []
+    return modules, [group for group in groups if group is not None]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import uuid
+import copy
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from deep_ep._common import checks, settings
+from deep_ep._common import checks, torch_private
 from deep_ep.elastic import ElasticBuffer
-from deep_ep.nn import operators
+from deep_ep.errors import DeepEPError
+from deep_ep.nn import compiled, connection, operators, registry
 
-# The buffer that all dispatchers of one group and backend use. It is never freed.
-_shared: dict[tuple[dist.ProcessGroup, str], ElasticBuffer] = {}
+_PICKLE_VERSION = 2  # Version 1 has no such field, and names its buffer in a way that means nothing here.
 
 
 class Dispatched(NamedTuple):
@@ -41,27 +41,25 @@ class Dispatcher:
         *,
         num_sms: int = 0,
         backend: str | None = None,
+        average_gradients: bool = False,
     ) -> None:
         """
         Args:
             num_experts: The total over all ranks. Each rank holds an equal, consecutive range of them.
-            group: By default the whole job. All dispatchers of a group share one buffer, which is never freed. To
-                choose the buffer's time-out or its lifetime, pass an `ElasticBuffer` here.
+            group: By default the whole job. All dispatchers of a group share one buffer, which is freed with the last
+                of them. To choose the buffer's time-out or its lifetime, pass an `ElasticBuffer` here.
             num_sms, backend: As for `ElasticBuffer`.
+            average_gradients: Divides by the number of ranks the gradient of everything between `dispatch` and
+                `combine`, as DDP and FSDP do for the other parameters. All ranks must pass the same.
         """
-        buffer = group if isinstance(group, ElasticBuffer) else _shared_buffer(group, backend)
-        self.num_experts = checks.expert_count("num_experts", num_experts, buffer.group_size)
-        self.num_local_experts = self.num_experts // buffer.group_size
+        shared, number = connection.connect_layer(group, backend)
+        ranks = shared.buffer.group_size
+        self.num_experts = checks.expert_count("num_experts", num_experts, ranks)
+        self.num_local_experts = self.num_experts // ranks
+        self.first_expert = shared.buffer.rank * self.num_local_experts
         self.num_sms = checks.integer("num_sms", num_sms)
-        # Operators take a buffer by its number. That is random, so that a dispatcher unpickled in another process does
-        # not find an unrelated buffer under it.
-        self._buffer = next(
-            (number for number, known in operators.buffers.items() if known is buffer), uuid.uuid4().int >> 66
-        )
-        operators.buffers[self._buffer] = buffer
-        # An input that requires a gradient, so that a dispatch enters the autograd graph even if no other input does.
-        with torch.inference_mode(False):
-            self._anchor = torch.zeros((), device="cpu", requires_grad=True)
+        self._divisor = ranks if average_gradients else 1
+        self._register(registry.Layer(shared, number))
 
     def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> Dispatched:
         """Sends each token to its experts. Ranks may have different numbers of tokens, including zero.
@@ -71,12 +69,14 @@ class Dispatcher:
             topk_idx: `[tokens, top-k]`; -1 is no expert. A token may not name the same expert twice.
             topk_weights: `[tokens, top-k]`, of any float type.
         """
-        rows, weights, counts, key = operators.dispatch(
+        dispatch = compiled.dispatch if torch.compiler.is_compiling() else operators.dispatch
+        rows, weights, counts, key = dispatch(
             x,
-            topk_idx,
             topk_weights.float(),
             self._anchor,
-            self._buffer,
+            self._divisor,
+            topk_idx,
+            self._key,
             self.num_experts,
             self.num_local_experts,
             self.num_sms,
@@ -85,14 +85,39 @@ class Dispatcher:
 
     def combine(self, rows: torch.Tensor, handle: tuple[torch.Tensor, int]) -> torch.Tensor:
         """Returns the sum of each token's rows. Weight them first. Their width may differ from the dispatch's."""
-        return operators.combine(rows, *handle)
+        combine = compiled.combine if torch.compiler.is_compiling() else operators.combine
+        return combine(rows, *handle, self._divisor)
 
+    def __getstate__(self) -> dict[str, Any]:
+        layer = self._layer
+        origin = None if layer is None else (layer.connection.token_for_pickle(), layer.number)
+        return self._settings() | {"_version": _PICKLE_VERSION, "_origin": origin}
 
-def _shared_buffer(group: dist.ProcessGroup | None, backend: str | None) -> ElasticBuffer:
-    chosen: Any = dist.group.WORLD if group is None else group
-    if chosen is None:
-        raise ValueError("group is None, and there is no default one; call torch.distributed.init_process_group first")
-    key = checks.process_group(chosen), settings.backend(backend)
-    if key not in _shared:
-        _shared[key] = ElasticBuffer(chosen, backend=backend)
-    return _shared[key]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get("_version", 1)) > _PICKLE_VERSION:
+            raise DeepEPError(f"this Dispatcher was pickled in format {version}; loading it needs a newer deep_ep")
+        vars(self).update({"_divisor": 1} | state)
+        token, original = vars(self).pop("_origin", None) or (None, 0)
+        self._register_copy(connection.find(token), original)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Dispatcher:
+        """Unlike a pickle, a copy does not keep the buffer alive once it is gone itself."""
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(self._settings(), memo))
+        duplicate._register_copy(*((self._layer.connection, self._layer.number) if self._layer else (None, 0)))
+        return duplicate
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_layer", "_key", "_anchor")}
+
+    def _register_copy(self, shared: connection.Connection | None, original: int) -> None:
+        self._register(None if shared is None else registry.Layer(shared, shared.number_for_copy(original)))
+
+    @torch_private.outside_torch_modes()
+    @torch.inference_mode(False)
+    def _register(self, layer: registry.Layer | None) -> None:
+        """`layer` is None if the dispatcher comes from another process. It then gets a key that names nothing."""
+        self._layer = layer
+        self._key = torch.zeros((), dtype=torch.float64, device="cpu") if layer is None else registry.layers.add(layer)
+        # An input that requires a gradient, so that a dispatch enters the autograd graph even if no other input does.
+        self._anchor = torch.zeros((), device="cpu", requires_grad=True)

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from deep_ep._common import torch_private
 from deep_ep.elastic import ElasticBuffer
+from deep_ep.nn import operators, sharding
 from deep_ep.nn.dispatcher import Dispatcher
+from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder, holds_experts
+from deep_ep.nn.wrappers import WrapperGuard
 
 # Runs all of a rank's experts, given the rows grouped by expert and each expert's number of rows.
 GroupedExperts = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-
-class _OneByOne(torch.nn.ModuleList):
-    """Runs a list of experts in turn. Each runs even if it has no rows, so that it has a gradient after every step."""
-
-    def forward(self, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-        return torch.cat([expert(part) for expert, part in zip(self, rows.split(counts.tolist()), strict=True)])
+_OneByOne = ExpertList  # Its name in pickles of version 1.
 
 
 class ExpertParallel(torch.nn.Module):
     """The experts of a Mixture-of-Experts layer, spread over the ranks of a group.
 
-    Each expert's gradient comes from the tokens of all ranks, so it must not be all-reduced over that group.
+    Each expert's gradient comes from the tokens of all ranks, so it must not be all-reduced over that group. The layer
+    raises if DDP or FSDP would do that. Its parameters are named by their experts' global numbers.
     """
+
+    experts: GroupedExperts
 
     def __init__(
         self,
@@ -35,6 +40,7 @@ class ExpertParallel(torch.nn.Module):
         *,
         num_sms: int = 0,
         backend: str | None = None,
+        average_gradients: bool = False,
     ) -> None:
         """
         Args:
@@ -42,19 +48,78 @@ class ExpertParallel(torch.nn.Module):
                 `[rows, any width]`, or one module or function for them all. That gets the rows grouped by expert, and
                 a CPU tensor with each expert's number of rows.
             num_experts, group, num_sms, backend: As for `Dispatcher`.
+            average_gradients: Makes an expert's gradient the mean over the group's ranks, as DDP and FSDP do for the
+                other parameters, and not the sum.
         """
         super().__init__()
-        self.experts: GroupedExperts = _OneByOne(experts) if isinstance(experts, Iterable) else experts
-        self.dispatcher = Dispatcher(num_experts, group, num_sms=num_sms, backend=backend)
-        if isinstance(self.experts, _OneByOne) and len(self.experts) != (expected := self.dispatcher.num_local_experts):
-            raise ValueError(
-                f"experts has {len(self.experts)} modules; it must have this rank's {expected} of {num_experts}"
-            )
+        self.dispatcher = dispatcher = Dispatcher(
+            num_experts, group, num_sms=num_sms, backend=backend, average_gradients=average_gradients
+        )
+        self._guard = WrapperGuard(self, dispatcher._layer)
+        if isinstance(experts, Iterable):
+            experts = ExpertList(experts)
+            if len(experts) != (expected := dispatcher.num_local_experts):
+                raise ValueError(
+                    f"experts has {len(experts)} modules; it must have this rank's {expected} of {num_experts}"
+                )
+        self.experts = experts
+        self._guard.check()
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """Returns each token's weighted sum of its experts. `x` is `[..., hidden]`, and the others `[..., top-k]`."""
+        _check_same_token_order(x=x, topk_idx=topk_idx, topk_weights=topk_weights)
         rows, weights, counts, handle = self.dispatcher.dispatch(
             *(torch.atleast_2d(each).flatten(0, -2) for each in (x, topk_idx, topk_weights))
         )
         y = self.experts(rows, counts)
+        # The product below would broadcast a wrong shape. The compiler cannot compare numbers of rows.
+        if y.dim() != 2:
+            raise ValueError(f"the experts returned {y.dim()} dimensions; they must return [rows, any width]")
+        if not torch.compiler.is_compiling():
+            operators.check_row_count(y.size(0), rows.size(0))
         return self.dispatcher.combine((y * weights[:, None]).to(y.dtype), handle).view(*x.shape[:-1], y.size(1))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Raises if a wrapper has mixed the experts, so that they are never saved in that state."""
+        self._guard.check()
+        return super().state_dict(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, self._with_global_names(value) if name == "experts" else value)
+        if name == torch_private.FSDP_MARK:
+            self._guard.check()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return torch.nn.Module.__getstate__(self) | {"_guard": self._guard.damage}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.nn.Module.__setstate__(self, state)
+        self._guard = WrapperGuard(self, self.dispatcher._layer, damage=state.get("_guard"))
+
+    def _with_global_names(self, experts: Any) -> Any:
+        """Returns the experts in a form in which their tensors' names differ from those of other ranks' experts."""
+        dispatcher, peers = self.dispatcher, self._guard.peers
+        if isinstance(experts, ExpertList):
+            experts.place(dispatcher.first_expert, dispatcher.num_experts)
+        if isinstance(experts, GroupedExpertsHolder):  # It may come from a layer with another group.
+            experts = experts.unwrapped
+        is_only_rank = dispatcher.num_local_experts == dispatcher.num_experts
+        if not isinstance(experts, torch.nn.Module) or is_only_rank or holds_experts(experts):
+            return experts
+        parameters = list(experts.parameters())
+        if peers and parameters and all(sharding.ranks_of(each) >= peers for each in parameters):
+            return experts  # DTensors that are spread over the group already say which part each rank has.
+        return GroupedExpertsHolder(experts, dispatcher.first_expert, dispatcher.num_local_experts)
+
+
+def _check_same_token_order(**tensors: torch.Tensor) -> None:
+    """The leading dimensions must be equal, or differ only in that one tensor has flattened some of them."""
+    for (name, tensor), (other_name, other) in itertools.combinations(tensors.items(), 2):
+        if tensor.dim() <= 2 or other.dim() <= 2 or tensor.shape[:-1] == other.shape[:-1] or not tensor.numel():
+            continue
+        a, b = (list(itertools.accumulate((1, *each.shape[:-1]), operator.mul)) for each in (tensor, other))
+        if not (all(product in b for product in a) or all(product in a for product in b)):
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)} and {other_name} {list(other.shape)}; they must have the same "
+                "tokens in the same order, so all dimensions but the last must be equal or flattened"
+            )

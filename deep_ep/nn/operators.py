@@ -1,94 +1,121 @@
 """Expanded dispatch and combine as torch operators. Each is the other's gradient.
 
-An operator can take only tensors and numbers. So a buffer is passed as its number in `buffers`, and a handle as a key:
-a CPU scalar that holds the handle's number in `_handles`. The handle is kept for as long as the key's memory lives.
+They take a layer, and the handle of a dispatch, as keys from `registry.py`.
 
-The key is also differentiable, with a gradient of zero. That ties a combine to its dispatch in the autograd graph. So a
-rank runs the backward pass of both, as its peers expect, even if it received no token and its experts added nothing to
-the graph.
+Every rank must make all four calls, though only some ranks may need a call's results. Three things ensure that:
+
+- A dispatch has an input that always requires a gradient, the anchor, and its backward pass always communicates.
+- A dispatch's key is differentiable, with a gradient of zero. That ties a combine to its dispatch in the autograd
+  graph, even on a rank that received no token and whose experts added nothing to the graph.
+- The compiler is told that operators have side effects, so it neither drops nor reorders them: see `compiled.py`.
 """
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deep_ep._common import limits
-from deep_ep.elastic import ElasticBuffer, EPHandle
-from deep_ep.errors import DeepEPError
-
-buffers: dict[int, ElasticBuffer] = {}
-_handles: dict[int, tuple[ElasticBuffer, EPHandle]] = {}
-_numbers = itertools.count()
+from deep_ep._common import torch_private
+from deep_ep.nn import registry
 
 
-def _buffer(number: int) -> ElasticBuffer:
-    if number not in buffers:
-        raise DeepEPError("this Dispatcher was made in another process; make the layer anew, and load its state_dict")
-    return buffers[number]
+def send_tokens(
+    x: Tensor, indices: Tensor, weights: Tensor, layer_key: Tensor, experts: int, sms: int
+) -> tuple[Tensor, registry.Received]:
+    layer = registry.layers[layer_key]
+    if layer.before_dispatch is not None:
+        layer.before_dispatch()
+    connection, buffer = layer.connection, layer.connection.buffer
+    rows, row_weights, handle = buffer._dispatch_for_layer(x, indices, weights, experts, sms, layer.number)
+    connection.calls += 1
+    counts = torch.tensor(handle.num_recv_tokens_per_expert_list, device="cpu")
+    return counts, registry.Received(rows, row_weights, registry.Dispatch(connection, buffer, handle))
 
 
-def _open(key: Tensor) -> tuple[ElasticBuffer, EPHandle]:
-    """Returns the buffer and the handle that a key stands for."""
-    return _handles[int(key)]
+def key_for(sent: registry.Dispatch) -> Tensor:
+    sent.keep_for_backward(key := registry.dispatches.add(sent))
+    return key
+
+
+def fake_key() -> Tensor:
+    return torch.empty((), dtype=torch.float64, device="cpu")
+
+
+def fake_counts(local_experts: int) -> Tensor:
+    return torch.empty(local_experts, dtype=torch.int64, device="cpu")
 
 
 @torch.library.custom_op("deep_ep::dispatch", mutates_args=())
 def dispatch(
-    x: Tensor, indices: Tensor, weights: Tensor, anchor: Tensor, buffer: int, experts: int, local_experts: int, sms: int
+    x: Tensor,
+    weights: Tensor,
+    anchor: Tensor,
+    divisor: int,
+    indices: Tensor,
+    layer_key: Tensor,
+    experts: int,
+    local_experts: int,
+    sms: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the rows, their weights, the counts on the CPU, and the key. `anchor` gives the key a gradient."""
-    elastic = _buffer(buffer)
-    # All ranks must pass the same `num_max_tokens_per_rank`, so pass a fixed, very large one. That costs no memory,
-    # because the host waits for the real number of rows.
-    bound = limits.MAX_ROWS // limits.MAX_TOPK // elastic.group_size
-    rows, _, row_weights, handle, _ = elastic.dispatch(
-        x, indices, weights, None, experts, bound, num_sms=sms, do_expand=True
-    )
-    assert isinstance(rows, Tensor) and row_weights is not None
-
-    key = torch.tensor(number := next(_numbers), dtype=torch.float64, device="cpu")
-    _handles[number] = elastic, handle
-    weakref.finalize(key.untyped_storage(), _handles.pop, number)
-    return rows, row_weights, torch.tensor(handle.num_recv_tokens_per_expert_list, device="cpu"), key
+    """Returns the rows, their weights, the counts on the CPU, and the key. `divisor` is that of the combine."""
+    counts, (rows, row_weights, sent) = send_tokens(x, indices, weights, layer_key, experts, sms)
+    return rows, row_weights, counts, key_for(sent)
 
 
 @dispatch.register_fake
 def _(
-    x: Tensor, indices: Tensor, weights: Tensor, anchor: Tensor, buffer: int, experts: int, local_experts: int, sms: int
+    x: Tensor,
+    weights: Tensor,
+    anchor: Tensor,
+    divisor: int,
+    indices: Tensor,
+    layer_key: Tensor,
+    experts: int,
+    local_experts: int,
+    sms: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows = torch.library.get_ctx().new_dynamic_size()
-    counts, key = (
-        torch.empty(local_experts, dtype=torch.int64, device="cpu"),
-        torch.empty((), dtype=torch.float64, device="cpu"),
-    )
-    return x.new_empty(rows, x.size(1)), weights.new_empty(rows), counts, key
+    return x.new_empty(rows, x.size(1)), weights.new_empty(rows), fake_counts(local_experts), fake_key()
 
 
 @torch.library.custom_op("deep_ep::combine", mutates_args=())
-def combine(rows: Tensor, key: Tensor, tokens: int) -> Tensor:
-    elastic, handle = _open(key)
-    if len(rows) != handle.num_expanded_tokens:
-        raise ValueError(
-            f"the experts returned {len(rows)} rows; they must return the {handle.num_expanded_tokens} that they got"
-        )
-    return elastic.combine(rows, handle, num_sms=handle.num_sms)[0]
+def combine(rows: Tensor, key: Tensor, tokens: int, divisor: int) -> Tensor:
+    """The backward pass divides the gradient by `divisor`, and that of the dispatch multiplies it again.
+
+    So only what lies between the two, the experts, gets a smaller gradient. Both work on tokens, which are fewer than
+    rows.
+    """
+    sent = registry.dispatches[key]
+    sent.keep_for_backward(key)
+    return sum_rows(rows, sent)
+
+
+def sum_rows(rows: Tensor, sent: registry.Dispatch) -> Tensor:
+    check_row_count(len(rows), sent.handle.num_expanded_tokens)
+    result = sent.buffer.combine(rows, sent.handle, num_sms=sent.handle.num_sms)[0]
+    sent.connection.calls += 1
+    return result
 
 
 @combine.register_fake
-def _(rows: Tensor, key: Tensor, tokens: int) -> Tensor:
+def _(rows: Tensor, key: Tensor, tokens: int, divisor: int) -> Tensor:
     return rows.new_empty(tokens, rows.size(1))
+
+
+def check_row_count(returned: int, given: int) -> None:
+    if returned != given:
+        raise ValueError(f"the experts returned {returned} rows; they must return the {given} that they got")
 
 
 @torch.library.custom_op("deep_ep::dispatch_backward", mutates_args=())
 def dispatch_backward(rows: Tensor, weights: Tensor, key: Tensor, tokens: int, topk: int) -> tuple[Tensor, Tensor]:
-    elastic, handle = _open(key)
-    x, token_weights, _ = elastic.combine(rows, handle, weights, num_sms=handle.num_sms)
+    sent = registry.dispatches[key]
+    x, token_weights, _ = sent.buffer.combine(rows, sent.handle, weights, num_sms=sent.handle.num_sms)
     assert token_weights is not None
+    sent.connection.calls += 1
+    sent.end_backward()
     return x, token_weights
 
 
@@ -99,9 +126,10 @@ def _(rows: Tensor, weights: Tensor, key: Tensor, tokens: int, topk: int) -> tup
 
 @torch.library.custom_op("deep_ep::combine_backward", mutates_args=())
 def combine_backward(x: Tensor, key: Tensor, rows: int) -> Tensor:
-    elastic, handle = _open(key)
-    result = elastic.dispatch(x, handle=handle, num_sms=handle.num_sms, do_expand=True)[0]
+    sent = registry.dispatches[key]
+    result = sent.buffer.dispatch(x, handle=sent.handle, num_sms=sent.handle.num_sms, do_expand=True)[0]
     assert isinstance(result, Tensor)
+    sent.connection.calls += 1
     return result
 
 
@@ -110,27 +138,33 @@ def _(x: Tensor, key: Tensor, rows: int) -> Tensor:
     return x.new_empty(rows, x.size(1))
 
 
-def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(output[-1])
     ctx.tokens, ctx.topk = inputs[1].shape
+    ctx.divisor, ctx.other_inputs = inputs[3], len(inputs) - 2
 
 
-def _differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    x = token_weights = None
-    if ctx.needs_input_grad[0] or ctx.needs_input_grad[2]:
-        x, token_weights = dispatch_backward(rows, weights, *ctx.saved_tensors, ctx.tokens, ctx.topk)
-    return x, None, token_weights, None, None, None, None, None
+def differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    x, token_weights = dispatch_backward(rows, weights, *ctx.saved_tensors, ctx.tokens, ctx.topk)
+    if ctx.divisor != 1:
+        x, token_weights = x * ctx.divisor, token_weights * ctx.divisor
+    return x, token_weights, *[None] * ctx.other_inputs
 
 
 def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    # Recomputation stops at the last tensor that was saved. Saving one here takes every rank as far as the combine,
+    # whatever its experts saved.
     ctx.save_for_backward(inputs[1])
-    ctx.rows = inputs[0].size(0)
+    ctx.rows, ctx.divisor = inputs[0].size(0), inputs[-1]
 
 
-def _differentiate_combine(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor, None]:
+def differentiate_combine(ctx: Any, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, None, None]:
     (key,) = ctx.saved_tensors
-    return combine_backward(x, key, ctx.rows), torch.zeros_like(key), None
+    rows = combine_backward(x if ctx.divisor == 1 else x / ctx.divisor, key, ctx.rows)
+    return rows, torch.zeros_like(key), None, None
 
 
-dispatch.register_autograd(_differentiate_dispatch, setup_context=_remember_dispatch)
-combine.register_autograd(_differentiate_combine, setup_context=_remember_combine)
+dispatch.register_autograd(differentiate_dispatch, setup_context=remember_dispatch)
+combine.register_autograd(differentiate_combine, setup_context=_remember_combine)
+for operator_name in ("combine", "dispatch_backward", "combine_backward"):
+    torch_private.keep_in_order_when_compiled(getattr(torch.ops.deep_ep, operator_name).default)

@@ -5,10 +5,9 @@ import gc
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import deep_ep
-from deep_ep.nn import Dispatcher, ExpertParallel, dequantize_fp8, operators, quantize_fp8
+from deep_ep.nn import Dispatcher, ExpertParallel, dequantize_fp8, quantize_fp8, registry
 from tests import oracle
 from tests.cases import Case
 from tests.elastic_cases import Batch
@@ -68,7 +67,7 @@ def test_outputs_and_gradients(rank, routing):
     layer = copy.deepcopy(model.layer())
     model.check(layer, layer.parameters())
     gc.collect()
-    assert not operators._handles
+    assert not registry.dispatches.values
 
 
 @on_ranks(3)
@@ -140,7 +139,7 @@ def test_mistakes(rank):
     rows, _, _, handle = layer.dispatcher.dispatch(batch.x, batch.indices[rank.index], batch.weights[rank.index])
     with pytest.raises(ValueError, match=f"the experts returned {len(rows) + 1} rows"):
         layer.dispatcher.combine(rows.new_zeros(len(rows) + 1, HIDDEN), handle)
-    dist.barrier(rank.group)
+    rank.barrier()
 
 
 @pytest.mark.parametrize("form", ["fp8", "power_of_two", "ue8m0"])

@@ -7,21 +7,24 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import deep_ep
 from deep_ep._common import torch_private
 from tests.cases import Case, Combination, Inputs, round_trip
 from tests.low_latency_cases import Step, make_buffer
+from tests.nn import models
 from tests.pool import PLATFORMS, Pool
 
 WITHOUT_NAMES = """
-import operator, sys
+import contextlib, operator, sys
 import torch, torch.distributed as dist
 
 for path in sys.argv[1:]:
     owner, _, name = path.rpartition(".")
-    vars(operator.attrgetter(owner)(torch)).pop(name, None)  # This torch may lack it already.
+    with contextlib.suppress(AttributeError):  # This torch may lack it already.
+        delattr(operator.attrgetter(owner)(torch) if owner else torch, name)
 del dist.ProcessGroup._device_types
 
 import deep_ep
@@ -87,6 +90,26 @@ def test_both_modes_with_public_calls_only(platform_name):
         pool.run(both_modes_with_public_calls, 2, PLATFORMS[platform_name])
 
 
+def a_training_step_with_public_calls(rank):
+    for name, (_, fallback) in torch_private._NAMES.items():
+        torch_private._NAMES[name] = ("no_such_name", fallback)
+    network, whole = models.make_network(rank), models.whole_network(rank)
+    with (
+        mock.patch("torch._C._autograd._top_saved_tensors_default_hooks", side_effect=AttributeError, create=True),
+        torch.autograd.graph.save_on_cpu(pin_memory=True),
+    ):
+        loss = models.mean_loss(network, rank, [0])
+    (loss + models.mean_loss(whole, rank, [0])).backward()
+    expected = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1)
+    torch.testing.assert_close(deep_ep.nn.clip_grad_norm_(network, 0.1), expected)
+    models.assert_alike(network, whole, rank.group, models.gradient)
+
+
+def test_a_layer_with_public_calls_only():
+    with Pool(1) as pool:
+        pool.run(a_training_step_with_public_calls, 1, PLATFORMS["collective_cpu"])
+
+
 def asks_a_gloo_group(rank):
     with mock.patch.object(dist.ProcessGroup, "_device_types", property(mock.Mock(side_effect=AttributeError))):
         return torch_private.carries_cpu_tensors(rank.group)
@@ -132,7 +155,7 @@ def private_names_in(source):
 def test_no_other_file_uses_a_private_name():
     files = Path(deep_ep.__file__).parent.rglob("*.py")
     found = {path: names for path in files if (names := private_names_in(path.read_text()))}
-    assert found == {Path(torch_private.__file__): {"_device_types"}}  # Its other names are in strings.
+    assert found == {Path(torch_private.__file__): {"_device_types"}}  # It finds its other names at run time.
 
 
 @pytest.mark.parametrize(
