@@ -10,7 +10,7 @@ from setuptools.build_meta import (
     prepare_metadata_for_build_wheel,
 )
 
-from wheels import extension, toolchain
+from wheels import extension, requirements
 
 __all__ = [
     "build_editable",
@@ -25,7 +25,7 @@ __all__ = [
 
 def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
     with extension.one_line_errors():
-        return toolchain.build_requirements(extension.selected_variant())
+        return requirements.for_building(extension.selected_variant(before_fetching=True))
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

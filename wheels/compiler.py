@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from wheels.toolchain import Cuda, Nvshmem
-from wheels.variants import Variant
+from wheels.variants import ADDON_NVSHMEMS, NVSHMEM_RELEASES, Variant
 
 ROOT = Path(__file__).resolve().parents[1]
 CSRC = ROOT / "csrc"
@@ -60,6 +60,13 @@ def _cxx() -> list[str]:
     return shlex.split(os.environ.get("CXX", "").strip() or "g++")
 
 
+def _jobs() -> int:
+    text = os.environ.get("MAX_JOBS", "").strip() or str(len(os.sched_getaffinity(0)))
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"MAX_JOBS is {text!r}; it must be a whole number, at least 1")
+    return int(text)
+
+
 def _gencode(module: str, variant: Variant) -> list[str]:
     return [
         f"-gencode=arch=compute_{target.number},code={kind}_{target.number}"
@@ -68,15 +75,22 @@ def _gencode(module: str, variant: Variant) -> list[str]:
     ]
 
 
-def build_module(module: str, variant: Variant, output: Path, kernels: Path | None = None) -> None:
-    """Compiles and links a native module. `kernels`, if given, is compiled instead of its file in csrc/modules."""
+def build_module(
+    module: str, variant: Variant, output: Path, kernels: Path | None = None, nvshmem: Nvshmem | None = None
+) -> None:
+    """Compiles and links a native module.
+
+    `kernels`, if given, is compiled instead of the module's file in csrc/modules. `nvshmem`, if given, is used instead
+    of the installed NVSHMEM.
+    """
     import pybind11  # pybind11 is not installed yet when the add-on's build requirements are worked out.
 
-    cuda = Cuda.find()
-    nvshmem = Nvshmem.find(cuda) if module == "nvshmem" else None
+    cuda = Cuda.find(variant)
+    nvshmem = (nvshmem or Nvshmem.find(cuda.major)) if module == "nvshmem" else None
     includes: list[object] = [CSRC, cuda.include, *([nvshmem.include] if nvshmem else [])]
     common = ["-std=c++17", f"-DDEEP_EP_ACROSS_NODES={int(bool(nvshmem))}"]
 
+    # There is no --compress-mode here, because drivers before 550 cannot read what it produces.
     device_flags = [*common, "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden", *_gencode(module, variant)]
     if not variant.sm90_features:
         device_flags.append("-DDISABLE_SM90_FEATURES")
@@ -97,18 +111,25 @@ def build_module(module: str, variant: Variant, output: Path, kernels: Path | No
         "-fvisibility=hidden",
         *shlex.split(os.environ.get("CXXFLAGS", "")),
     ]
-    about = [
-        f'-DDEEP_EP_VERSION="{VERSION}"',
-        f'-DDEEP_EP_ARCHITECTURES="{", ".join(map(str, variant.targets_of(module)))}"',
-        f"-DDEEP_EP_HAS_SM90_FEATURES={int(any(map(variant.uses_tma, variant.targets)))}",
-    ]
+    # Each of these definitions goes only to the file that reads it, so that variants share all other objects.
+    definitions = {
+        "common.cpp": [
+            f'-DDEEP_EP_VERSION="{VERSION}"',
+            f'-DDEEP_EP_ARCHITECTURES="{", ".join(map(str, variant.targets_of(module)))}"',
+            f"-DDEEP_EP_HAS_SM90_FEATURES={int(any(map(variant.uses_tma, variant.targets)))}",
+        ],
+        "nvshmem.cpp": [
+            f'-DDEEP_EP_IBGDA_LAYOUTS="{" ".join(ADDON_NVSHMEMS)}"',
+            f'-DDEEP_EP_NEWEST_NVSHMEM="{NVSHMEM_RELEASES[-1]}"',
+        ],
+    }
     includes = [*includes, pybind11.get_include(), sysconfig.get_path("include")]
     foreign = {CSRC / name for other, names in OWN_SOURCES.items() if other != module for name in names}
     for source in sorted(set(CSRC.rglob("*.cpp")) - foreign):
-        flags = [*host_flags, *(about if source.name == "common.cpp" else ())]
+        flags = [*host_flags, *definitions.get(source.name, ())]
         jobs.append(functools.partial(compile_object, _cxx(), flags, includes, source))
 
-    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", "").strip() or len(os.sched_getaffinity(0)))) as pool:
+    with ThreadPoolExecutor(_jobs()) as pool:
         inputs: list[object] = list(pool.map(lambda job: job(), jobs))
 
     output.parent.mkdir(parents=True, exist_ok=True)

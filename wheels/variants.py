@@ -3,6 +3,7 @@
 TORCH_CUDA_ARCH_LIST    the GPUs to compile for, written as for torch: "8.0;9.0", "8.0 8.6+PTX", "Ampere"
 DISABLE_SM90_FEATURES   1 builds the path without TMA for every target
 DISABLE_NVSHMEM         1 leaves out the nvshmem module
+DEEP_EP_CUDA_MAJOR      12 or 13 builds with that CUDA, whatever driver this machine has
 
 setup.py, nox, cibuildwheel, the GitHub matrix and the audit all read this file.
 """
@@ -11,8 +12,9 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The GPUs that we release for and test, each with its shared memory for one block. A new target is one more line.
 TARGETS = {
@@ -21,9 +23,29 @@ TARGETS = {
     "9.0": 227 << 10,
 }
 
+# The GPUs that the released wheels also have code for. That code is compiled and audited, but has never run.
+UNTESTED_TARGETS = {
+    "10.0": 227 << 10,
+    "12.0": 99 << 10,
+}
+
+# The major versions of CUDA that we build with, each with the oldest driver that runs it.
+OLDEST_DRIVERS = {12: 525, 13: 580}
+
+# The releases of NVSHMEM that we know, with one row for each layout of IBGDA's queues. A module runs on the release
+# that it was built for and on every later one, but can use IBGDA only within its row. NVSHMEM does not check that.
+NVSHMEM_LAYOUTS = (
+    ("3.4.5",),
+    ("3.5.19", "3.5.21", "3.6.5", "3.7.0", "3.7.1", "3.7.2", "3.8.0", "3.9.1"),
+)
+NVSHMEM_RELEASES = tuple(release for layout in NVSHMEM_LAYOUTS for release in layout)
+ADDON_NVSHMEMS = tuple(layout[0] for layout in NVSHMEM_LAYOUTS)  # The add-on has one module for each of these.
+
 # Further GPUs that a source build can be asked to compile for.
-_OTHERS = ("8.7", "8.9", "9.0a", "10.0", "10.0a", "10.3", "10.3a", "12.0", "12.0a", "12.1")
-CAPABILITIES = sorted({*TARGETS, *_OTHERS}, key=lambda capability: (float(capability.rstrip("a")), capability))
+_OTHERS = ("8.7", "8.9", "9.0a", "10.0a", "10.3", "10.3a", "11.0", "12.0a", "12.1")
+CAPABILITIES = sorted(
+    {*TARGETS, *UNTESTED_TARGETS, *_OTHERS}, key=lambda capability: (float(capability.rstrip("a")), capability)
+)
 FAMILIES = {"ampere": "8.0 8.6+PTX", "ada": "8.9+PTX", "hopper": "9.0+PTX", "blackwell": "10.0 12.0+PTX"}
 SWITCH_VALUES = {
     "1": True,
@@ -80,15 +102,25 @@ def parse_switch(environment: Mapping[str, str], name: str) -> bool:
     return SWITCH_VALUES[text.lower()]
 
 
+def parse_cuda_major(environment: Mapping[str, str]) -> int | None:
+    if not (text := environment.get("DEEP_EP_CUDA_MAJOR", "").strip()):
+        return None
+    for major in OLDEST_DRIVERS:
+        if re.fullmatch(rf"(cu|cuda ?)?{major}(\.?\d|\.x)?", text, re.IGNORECASE):
+            return major
+    raise ValueError(f"DEEP_EP_CUDA_MAJOR is {text!r}; allowed are {', '.join(map(str, OLDEST_DRIVERS))}")
+
+
 @dataclass(frozen=True)
 class Variant:
     targets: tuple[Target, ...]
     modules: tuple[str, ...] = ("core",)  # The native modules to build.
     sm90_features: bool = True
+    cuda: int | None = None  # The major version of CUDA. None leaves it to the machine that builds.
 
     @property
     def is_addon(self) -> bool:
-        """Whether this is the distribution `deep-ep-nvshmem`, which holds only the nvshmem module."""
+        """Whether this is the distribution `deep-ep-nvshmem`, which holds only nvshmem modules."""
         return "core" not in self.modules
 
     @property
@@ -103,7 +135,8 @@ class Variant:
     @property
     def name(self) -> str:
         """A name that is unique to this variant."""
-        return "-".join([*self.modules, *map(str, self.targets), *([] if self.sm90_features else ["no-tma"])]).lower()
+        options = [*([] if self.sm90_features else ["no-tma"]), *([f"cu{self.cuda}"] if self.cuda else [])]
+        return "-".join([*self.modules, *map(str, self.targets), *options]).lower()
 
     def uses_tma(self, target: Target) -> bool:
         return self.sm90_features and target.major >= 9
@@ -125,14 +158,19 @@ class Variant:
     def environment(self) -> dict[str, str]:
         """The variables that select this variant."""
         return {
+            "DEEP_EP_CUDA_MAJOR": str(self.cuda or ""),
             "DISABLE_NVSHMEM": str(int("nvshmem" not in self.modules)),
             "DISABLE_SM90_FEATURES": str(int(not self.sm90_features)),
             "TORCH_CUDA_ARCH_LIST": ";".join(t.capability + ("+PTX" if t.ptx else "") for t in self.targets),
         }
 
 
+def _with_newest_as_ptx(capabilities: Mapping[str, int]) -> tuple[Target, ...]:
+    return parse_targets(" ".join(capabilities) + f" {max(capabilities, key=float)}+PTX")
+
+
 _NEWEST = max(TARGETS, key=float)
-_ALL = parse_targets(" ".join(TARGETS) + f" {_NEWEST}+PTX")
+_TESTED, _ALL = _with_newest_as_ptx(TARGETS), _with_newest_as_ptx(TARGETS | UNTESTED_TARGETS)
 
 # The variants that CI builds have one target each. Their PTX lets a newer GPU run, and so test, an older GPU's code.
 MATRIX = {
@@ -140,15 +178,23 @@ MATRIX = {
     for kind, modules in (("base", ("core",)), ("nvshmem", ("core", "nvshmem")))
     for capability in TARGETS
 }
-RELEASED = {"base": Variant(_ALL), "addon": Variant(_ALL, ("nvshmem",))}
-VARIANTS = MATRIX | RELEASED | {"source": Variant(_ALL, ("core", "nvshmem"))}  # What `pip install .` builds.
+# The base wheel has the oldest CUDA, which runs on the most drivers. An add-on must have the CUDA of NVSHMEM's library.
+RELEASED = {"base": Variant(_ALL, cuda=min(OLDEST_DRIVERS))} | {
+    f"addon-cu{major}": Variant(_ALL, ("nvshmem",), cuda=major) for major in OLDEST_DRIVERS
+}
+# The released wheels with only one target, for tests in which the GPU code does not matter.
+SAMPLES = {f"sample-{row}": replace(variant, targets=(Target(_NEWEST),)) for row, variant in RELEASED.items()}
+# What `pip install .` builds on a machine with no GPU, by default and with DISABLE_NVSHMEM=1.
+SOURCE = {"source": Variant(_TESTED, ("core", "nvshmem")), "source-base": Variant(_TESTED)}
+VARIANTS = MATRIX | RELEASED | SAMPLES | SOURCE
 
 
 def from_environment(environment: Mapping[str, str], addon: bool = False) -> Variant:
-    targets = parse_targets(environment.get("TORCH_CUDA_ARCH_LIST", "")) or _ALL
+    targets = parse_targets(environment.get("TORCH_CUDA_ARCH_LIST", "")) or _TESTED
     modules = ("core",) if parse_switch(environment, "DISABLE_NVSHMEM") else ("core", "nvshmem")
-    return Variant(targets, ("nvshmem",) if addon else modules, not parse_switch(environment, "DISABLE_SM90_FEATURES"))
+    sm90_features = not parse_switch(environment, "DISABLE_SM90_FEATURES")
+    return Variant(targets, ("nvshmem",) if addon else modules, sm90_features, parse_cuda_major(environment))
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(MATRIX)))
+    print(json.dumps(list(RELEASED if sys.argv[1:] == ["released"] else MATRIX)))

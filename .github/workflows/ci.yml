@@ -15,7 +15,7 @@ jobs:
     outputs:
       rows: ${{ steps.read.outputs.rows }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - id: read
         run: echo "rows=$(python3 -m wheels.variants)" >> "$GITHUB_OUTPUT"
 
@@ -27,25 +27,38 @@ jobs:
       matrix:
         row: ${{ fromJSON(needs.table.outputs.rows) }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.12"
-      - run: pip install nox && nox -s "variant($ROW)"
+      - uses: actions/checkout@v6
+      - uses: ./.github/actions/prepare
+      - run: nox -s "variant($ROW)"
         env:
           ROW: ${{ matrix.row }}
+          PIP_CONSTRAINT: ${{ github.workspace }}/.ci/constraints.txt
 
   check:
     runs-on: ubuntu-24.04
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests, sdist, torch_versions, installers, newest_nvshmem]
+        session:
+          - lint
+          - tests
+          - sdist
+          - installers(pip)
+          - installers(uv)
+          - torch_versions(oldest)
+          - torch_versions(newest)
+          - nvshmem_releases(cu12)
+          - nvshmem_releases(cu13)
+          - newest_nvshmem
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
         with:
-          python-version: "3.12"
-      - run: pip install nox && nox -s "$SESSION"
+          fetch-depth: 0 # uv cannot install from a shallow repository.
+      # A pull request or a tag is checked out with no branch, and an installer that clones this folder needs one.
+      - run: git switch --force-create checked-out
+      - uses: ./.github/actions/prepare
+      - run: nox -s "$SESSION"
         env:
           SESSION: ${{ matrix.session }}
+          # The other sessions are about what an installer picks when it is free to choose.
+          PIP_CONSTRAINT: ${{ contains(fromJSON('["lint", "tests", "sdist"]'), matrix.session) && format('{0}/.ci/constraints.txt', github.workspace) || '' }}

@@ -1,5 +1,9 @@
 // The entry point of the nvshmem module. Importing it needs NVSHMEM's host library, but makes no NVSHMEM or CUDA call.
+#if __has_include(<c_api/nvshmem_version.h>)  // From NVSHMEM 3.9 on.
+#include <c_api/nvshmem_version.h>
+#else
 #include <non_abi/nvshmem_version.h>
+#endif
 
 #include "bindings/bindings.hpp"
 #include "host/kernels.hpp"
@@ -19,6 +23,10 @@ PYBIND11_MODULE(_nvshmem, module) {
   bind_common(module);
   module.attr("nvshmem_version") =
       py::make_tuple(NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION, NVSHMEM_VENDOR_PATCH_VERSION);
+  // These two come from the table in wheels/variants.py: the first release of NVSHMEM with each layout of IBGDA's
+  // queues, and the newest release that we know.
+  module.attr("ibgda_layouts") = DEEP_EP_IBGDA_LAYOUTS;
+  module.attr("newest_nvshmem") = DEEP_EP_NEWEST_NVSHMEM;
   module.def("join_network", &join_network, kReleaseGil);
   module.def("drain_network", &drain_network, "device"_a, kReleaseGil);
   module.def("message_bytes", [](int ranks, int local_experts) {

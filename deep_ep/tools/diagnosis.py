@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
 import importlib.metadata
 import platform
 import shlex
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from deep_ep._backends.native import loader
+from deep_ep._backends.native import driver, loader, remedies
 from deep_ep._bootstrap.nvshmem import network, world
 from deep_ep.build import build_info
 from deep_ep.errors import SetupError
+from deep_ep.tools import variables
 from deep_ep.version import __version__
-
-_OLDEST_DRIVERS = {12: 525, 13: 580}  # The oldest driver for each major version of CUDA.
-
-
-def _driver() -> dict[str, str | None] | None:
-    """Returns the NVIDIA driver's version and the newest CUDA that it runs, or None if there is no driver."""
-    try:
-        library, number = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    except OSError:
-        return None
-    library.cuDriverGetVersion(ctypes.byref(number))
-    record = Path("/sys/module/nvidia/version")
-    version = record.read_text().strip() if record.exists() else None
-    return {"version": version, "cuda": f"{number.value // 1000}.{number.value % 1000 // 10}"}
 
 
 def _gpus() -> list[dict[str, Any]]:
@@ -55,10 +41,32 @@ def _nvshmem() -> dict[str, str | None]:
         library = None
     bindings = (
         each.version
-        for cuda in _OLDEST_DRIVERS
+        for cuda in remedies.OLDEST_DRIVERS
         for each in importlib.metadata.distributions(name=f"nvshmem4py-cu{cuda}")
     )
     return {"library": library, "nvshmem4py": next(bindings, None)}
+
+
+def _picked() -> dict[str, dict[str, str]]:
+    """Returns the file of each native module that loads, and why the loader took that one."""
+    picked = {}
+    with contextlib.suppress(SetupError):
+        core = loader.core()
+        cuda = core.cuda_version[0]
+        reason = f"it is the only one, and runs beside any torch on driver {remedies.OLDEST_DRIVERS[cuda]} or later"
+        picked["core"] = {"file": core.__file__, "reason": reason}
+    with contextlib.suppress(SetupError):
+        picked["nvshmem"] = {"file": loader.nvshmem().__file__, "reason": loader.why_nvshmem_was_picked()}
+    return picked
+
+
+def _warnings() -> list[str]:
+    """Lists what NVSHMEM's start would warn of. This needs no GPU, so it also shows on a login node."""
+    try:
+        obstacle, unknown = network.ibgda_obstacle(), network.unknown_version_warning()
+    except SetupError:
+        return []
+    return [text for text in (obstacle and f"{obstacle.reason}. To restore IBGDA, {obstacle.fix}", unknown) if text]
 
 
 def _conflicts() -> list[dict[str, str]]:
@@ -87,6 +95,10 @@ class _Features:
                 f"remove both (pip uninstall {names} deep-ep), and install this one again",
             )
 
+    def variables(self) -> None:
+        if problems := self._facts["unusable_variables"]:
+            raise SetupError(". ".join(problems.values()), f"correct or remove that (unset {' '.join(problems)})")
+
     def collective(self) -> None:
         if not torch.distributed.is_gloo_available():
             raise SetupError("this torch has no gloo", "install a build that has (pip install --force-reinstall torch)")
@@ -101,7 +113,7 @@ class _Features:
         if not loader.core().has_sm90_features:
             raise SetupError(
                 "this build has no sm90 features",
-                "build without DISABLE_SM90_FEATURES (TORCH_CUDA_ARCH_LIST=9.0 pip install .)",
+                f"build with them ({remedies.rebuild(DISABLE_SM90_FEATURES=0, TORCH_CUDA_ARCH_LIST='')})",
             )
 
     def peer_access(self) -> None:
@@ -115,6 +127,11 @@ class _Features:
 
     def nvshmem(self) -> None:
         module = loader.nvshmem()
+        if len(remedies.nvshmem_packages()) > 1:
+            raise SetupError(
+                "nvidia-nvshmem-cu12 and nvidia-nvshmem-cu13 are both installed, and one has overwritten the other",
+                f"keep only the one for CUDA {remedies.cuda_for_nvshmem()} ({remedies.reinstall_nvshmem()})",
+            )
         world.nvshmem4py()
         self._can_run(module)
 
@@ -129,17 +146,7 @@ class _Features:
         network.check_ibgda_driver()
 
     def _can_run(self, module: Any) -> None:
-        driver, needed = self._facts["driver"], module.cuda_version[0]
-        if driver is None:
-            raise SetupError("there is no NVIDIA driver", "run on a machine with an NVIDIA GPU (nvidia-smi lists them)")
-        if float(driver["cuda"]) < needed:
-            raise SetupError(
-                f"the driver runs CUDA {driver['cuda']}, and this build has CUDA {needed}",
-                f"install driver {_OLDEST_DRIVERS[needed]} or later, or build with an older toolkit "
-                "(CUDA_HOME=/path/to/cuda-12 pip install .)",
-            )
-        if torch.version.cuda is None:
-            raise SetupError("this torch is not a CUDA build", "install one (pip install --force-reinstall torch)")
+        driver.check(module)
         if not self._facts["gpus"]:
             raise SetupError("torch finds no GPU", "check CUDA_VISIBLE_DEVICES (nvidia-smi lists the GPUs)")
         loader.load_kernels(module, torch.device("cuda", torch.cuda.current_device()))
@@ -154,15 +161,21 @@ def _availability(check: Callable[[], None]) -> dict[str, Any]:
 
 
 def diagnose() -> dict[str, Any]:
-    facts = build_info() | {
+    facts: dict[str, Any] = build_info() | {
         "python": platform.python_version(),
         "torch": {"version": str(torch.__version__), "cuda": torch.version.cuda},
-        "driver": _driver(),
+        "driver": driver.describe(),
         "nvshmem": _nvshmem(),
         "gpus": _gpus(),
         "nics": [nic._asdict() for nic in network.list_nics()],
         "conflicts": _conflicts(),
+        "picked": _picked(),
+        "warnings": _warnings(),
+        "unusable_variables": variables.unusable(),
     }
     features = _Features(facts)
+    # A backend that DEEP_EP_BACKEND demands has no fallback. Each backend is also the name of a feature.
+    if (backend := variables.demanded_backend()) and (reason := _availability(getattr(features, backend))["reason"]):
+        facts["unusable_variables"]["DEEP_EP_BACKEND"] = f"DEEP_EP_BACKEND is {backend!r}, but {reason}"
     names = [name for name in vars(_Features) if not name.startswith("_")]
     return facts | {"features": {name: _availability(getattr(features, name)) for name in names}}

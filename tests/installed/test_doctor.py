@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,8 +13,8 @@ import torch
 
 import deep_ep
 from deep_ep import cli
-from deep_ep._backends.native import loader
-from deep_ep.tools import diagnosis
+from deep_ep._backends.native import driver, loader, remedies
+from deep_ep.tools import diagnosis, variables
 
 A100 = {"name": "A100", "architecture": "sm80", "memory_bytes": 80 << 30, "peers": []}
 
@@ -44,10 +46,23 @@ def test_a_module_that_does_not_load_and_a_conflicting_package_are_explained(tmp
     assert "sgl-deep-ep also installs deep_ep/" in text and "pip uninstall sgl-deep-ep deep-ep" in text
 
 
+def test_it_says_which_modules_were_picked(capsys):
+    assert cli.main(["doctor"]) == 0
+    text, picked = capsys.readouterr().out, diagnosis.diagnose()["picked"]
+    assert list(picked) == list(deep_ep.build_info()["modules"])
+    for name, each in picked.items():
+        assert each["file"] == getattr(loader, name)().__file__
+        assert re.search(rf"picked {re.escape(each['file'])}:\s+{re.escape(each['reason'])}", text)
+
+
 @pytest.mark.parametrize(
-    ("driver", "torch_cuda", "gpus", "text"),
+    ("driver_cuda", "torch_cuda", "gpus", "text"),
     [
+        ("11.8", "11.8", [A100], "runs CUDA 11.8, and deep_ep needs CUDA 12\n     fix: install driver 525"),
         ("12.4", "12.4", [A100], "the driver runs CUDA 12.4, and this build has CUDA 13\n     fix: install driver 580"),
+        ("12.4", "12.4", [A100], "or a build for CUDA 12 (DEEP_EP_CUDA_MAJOR=12 "),
+        ("12.4", "13.0", [], "runs CUDA 12.4, and torch is built for CUDA 13.0"),
+        ("12.4", None, [], "pip install --force-reinstall 'torch<2.11'"),
         ("13.0", None, [], "cuda backend: this torch is not a CUDA build"),
         ("13.0", "13.0", [], "cuda backend: torch finds no GPU"),
         ("13.0", "13.0", [A100], "yes  cuda backend\nno   sm90 copy engine: the GPU is older than sm90"),
@@ -55,9 +70,10 @@ def test_a_module_that_does_not_load_and_a_conflicting_package_are_explained(tmp
         ("13.0", "13.0", [A100 | {"peers": [1]}, A100 | {"peers": [0]}], "yes  peer access"),
     ],
 )
-def test_other_machines(capsys, driver, torch_cuda, gpus, text):
+def test_other_machines(capsys, driver_cuda, torch_cuda, gpus, text):
     with (
-        mock.patch.multiple(diagnosis, _driver=lambda: {"version": "1.2", "cuda": driver}, _gpus=lambda: gpus),
+        mock.patch.object(driver, "describe", lambda: {"version": "1.2", "cuda": driver_cuda}),
+        mock.patch.object(diagnosis, "_gpus", lambda: gpus),
         mock.patch.multiple(torch.cuda, current_device=lambda: 0, get_device_capability=lambda: (8, 0)),
         mock.patch.object(torch.version, "cuda", torch_cuda),
         mock.patch.object(loader.core(), "cuda_version", (13, 0)),
@@ -65,3 +81,62 @@ def test_other_machines(capsys, driver, torch_cuda, gpus, text):
     ):
         assert cli.main(["doctor"]) == 0
     assert text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("driver_cuda", "capability", "module_cuda", "message"),
+    [
+        ("12.0", (8, 0), 13, "driver runs CUDA 12.0, and this build has CUDA 13.*deep-ep-nvshmem==.*cu12"),
+        ("12.0", (7, 5), 12, "GPU is sm75, and the kernels need sm80.*DEEP_EP_BACKEND=collective"),
+        (
+            "13.0",
+            (11, 0),
+            12,
+            "GPU is sm110, and this build has code for sm90.*TORCH_CUDA_ARCH_LIST=11.0 .*pip install",
+        ),
+    ],
+)
+def test_kernels_that_do_not_load_are_explained(driver_cuda, capability, module_cuda, message):
+    module = mock.Mock(CudaError=OSError, cuda_version=(module_cuda, 0), architectures="sm90", across_nodes=True)
+    module.load_kernels.side_effect = OSError("could not load the kernels")
+    with (
+        mock.patch.object(driver, "describe", lambda: {"version": None, "cuda": driver_cuda}),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda device: capability),
+        mock.patch.object(torch.version, "cuda", "12.4"),
+        mock.patch.object(remedies, "_is_from_source", lambda: False),
+        pytest.raises(deep_ep.DeepEPError, match=message),
+    ):
+        loader.load_kernels(module, torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "text"),
+    [
+        ("DEEP_EP_TIMEOUT", "30s", "DEEP_EP_TIMEOUT is '30s'; it must be a number of seconds"),
+        ("DEEP_EP_BACKEND", "nccl", "DEEP_EP_BACKEND is 'nccl'; allowed are"),
+        ("DEEP_EP_BACKEND", " CUDA", "DEEP_EP_BACKEND is 'cuda', but there is no NVIDIA driver"),
+        ("DEEP_EP_RANKS_PER_NODE", "2x4", "DEEP_EP_RANKS_PER_NODE is '2x4'"),
+        ("DEEP_EP_TRACE", "1", "DEEP_EP_TRACE is '1'; it must name a folder"),
+        ("DEEP_EP_TRACE", f"{__file__}/traces", f"but {__file__} takes no files"),
+        ("DEEP_EP_TRACE", "~no-such-user/traces", "DEEP_EP_TRACE is '~no-such-user/traces'"),
+        ("DEEP_EP_TIMOUT", "30", "DEEP_EP_TIMOUT has no effect; the variable's name is DEEP_EP_TIMEOUT"),
+    ],
+)
+def test_an_unusable_variable_is_named(monkeypatch, capsys, name, value, text):
+    monkeypatch.setattr(driver, "describe", lambda: None)
+    monkeypatch.setenv(name, value)
+    assert cli.main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert "no   DEEP_EP_* variables: " in output and text in output and f"(unset {name})" in output
+
+
+def test_usable_variables_pass_and_no_folder_is_made(monkeypatch, tmp_path):
+    usable = {"TIMEOUT": " 30 ", "BACKEND": "Collective", "TRACE": str(tmp_path / "a/b"), "NVSHMEM_VERSION": "3.8.0"}
+    for name, value in usable.items():
+        monkeypatch.setenv(f"DEEP_EP_{name}", value)
+    assert diagnosis.diagnose()["features"]["variables"]["available"] and not list(tmp_path.iterdir())
+
+
+def test_every_variable_that_the_package_reads_is_checked():
+    sources = "".join(file.read_text() for file in Path(deep_ep.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r'"(DEEP_EP_[A-Z_]+)"', sources)) == set(variables.CHECKS)

@@ -20,6 +20,7 @@ from deep_ep.errors import SetupError
 from tests.cases import Case, Combination, Inputs, round_trip
 from tests.low_latency_cases import Step, clean, make_buffer, mask_of
 from tests.pool import MIB, on_ranks
+from wheels import variants
 
 pytestmark = pytest.mark.platforms("collective_cpu", "native")
 BOTH_REMEDIES = r"deep-ep\[nvshmem\].*DEEP_EP_BACKEND=collective"
@@ -67,17 +68,24 @@ def afresh(*patches):
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
-        for name in ("nvshmem", "nvshmem_library_version"):
+        for name in ("nvshmem", "nvshmem_library", "nvshmem_library_version"):
             if hasattr(cached := getattr(loader, name), "__wrapped__"):
                 stack.enter_context(mock.patch.object(loader, name, cached.__wrapped__))
         yield
 
 
-def fake_addon(version=deep_ep.__version__, built_for=(3, 4, 5), library=(3, 4, 5)):
-    module = types.SimpleNamespace(version=version, nvshmem_version=built_for, cuda_version=(13, 0))
+def fake_addon(version=deep_ep.__version__, built_for=(3, 4, 5), library=(3, 4, 5), library_cuda=13):
+    """An add-on for CUDA 13 that has one module, and an NVSHMEM library."""
+    module = types.SimpleNamespace(
+        version=version,
+        nvshmem_version=built_for,
+        cuda_version=(13, 0),
+        ibgda_layouts=" ".join(variants.ADDON_NVSHMEMS),
+        newest_nvshmem=variants.NVSHMEM_RELEASES[-1],
+    )
     return [
         mock.patch.object(loader, "nvshmem_package", lambda: "addon"),
-        mock.patch.object(loader, "nvshmem_library_version", lambda: library),
+        mock.patch.multiple(loader, nvshmem_library_version=lambda: library, nvshmem_library_cuda=lambda: library_cuda),
         mock.patch.dict(sys.modules, {"addon._nvshmem": module}),
     ]
 
@@ -122,6 +130,7 @@ CAUSES = {
     "other_addon": f"deep-ep-nvshmem is version 0.9, but deep-ep is {deep_ep.__version__}",
     "older_library": "library is version 3.3.20, and deep_ep was built for 3.4.5",
     "other_major": "library is version 4.5.0, and deep_ep was built for 3.4.5",
+    "other_cuda": "library is for CUDA 12, and deep_ep's NVSHMEM module is for CUDA 13",
     "no_nvshmem4py": "nvshmem4py does not load",
     "no_nic": "no RDMA NIC",
 }
@@ -139,6 +148,7 @@ def test_what_one_rank_lacks_is_named_on_all(rank, cause, tmp_path):
             "other_addon": fake_addon(version="0.9"),
             "older_library": fake_addon(library=(3, 3, 20)),
             "other_major": fake_addon(library=(4, 5, 0)),
+            "other_cuda": fake_addon(library_cuda=12),
             "no_nvshmem4py": [*fake_addon(), mock.patch.dict(sys.modules, {"nvshmem.core": None})],
             "no_nic": [*fake_addon(), nvshmem4py, mock.patch.object(network, "ROOT", tmp_path)],
         }[cause]
@@ -184,6 +194,14 @@ def test_ibgda_is_used_unless_the_library_has_outgrown_the_build(monkeypatch):
         assert name not in network.start_settings(hosts=2)
         monkeypatch.setenv(name, "1")
         with pytest.raises(SetupError, match="IBGDA transport does not work"):
+            network.check_running_transport()
+
+
+def test_an_nvshmem_newer_than_we_know_gets_a_warning_and_keeps_ibgda():
+    with afresh(*fake_addon(built_for=(3, 5, 19), library=(3, 99, 0))):
+        with pytest.warns(UserWarning, match=r"NVSHMEM 3\.99\.0 is newer than.*NVSHMEM_IB_ENABLE_IBGDA=0"):
+            assert network.start_settings(hosts=2)["NVSHMEM_IB_ENABLE_IBGDA"] == "1"
+        with pytest.warns(UserWarning, match="is newer than"):
             network.check_running_transport()
 
 

@@ -14,10 +14,14 @@ def test_build_info_describes_the_modules():
     assert info["version"] == deep_ep.__version__ and info["variant"] in ("base", "nvshmem")
     assert list(info["modules"]) == {"base": ["core"], "nvshmem": ["core", "nvshmem"]}[info["variant"]]
     for name, module in info["modules"].items():
-        targets = variants.from_environment(os.environ).targets_of(name)
         assert module["version"] == deep_ep.__version__
-        assert module["architectures"] == [target.sm for target in targets]
-        assert module["ptx"] == [target.sm for target in targets if target.ptx]
+        if name == "core" or loader.nvshmem_package() == "deep_ep":  # The add-on's targets are its own.
+            targets = variants.from_environment(os.environ).targets_of(name)
+            if os.environ.get("TORCH_CUDA_ARCH_LIST"):
+                assert module["architectures"] == [target.sm for target in targets]
+                assert module["ptx"] == [target.sm for target in targets if target.ptx]
+            else:  # A released wheel has more, and so has a source build on a later GPU.
+                assert set(module["architectures"]) >= {target.sm for target in targets}
         assert (module["nvshmem"] is None) == (name == "core")
 
 

@@ -1,7 +1,7 @@
 """Every rule of the audit passes on a copy of the installed package, and fails once the copy breaks that rule."""
 
-import dataclasses
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 
 import deep_ep
+from deep_ep._backends.native import loader
 from wheels import compiler, toolchain, variants
 
 pytest.importorskip("elftools", reason="needs the audit dependency group")
 from wheels import audit
-from wheels.audit import kernels, package
-from wheels.audit.wheel import Wheel
+from wheels.audit import driver, kernels, package
+from wheels.audit.wheel import Wheel, probe
 
 MODULE = """
 #include <Python.h>
@@ -37,12 +38,13 @@ __global__ void dispatch_kernel(volatile float* data) {
 }
 }
 """
+SM90 = "-gencode=arch=compute_90,code=sm_90"
 
 
 def describe(root, name, *requirements):
     (folder := root / f"{name.replace('-', '_')}-1.dist-info").mkdir(parents=True, exist_ok=True)
     (folder / "METADATA").write_text(
-        "".join([f"Name: {name}\n", *(f"Requires-Dist: {each}\n" for each in requirements)])
+        "".join([f"Name: {name}\nVersion: 1\n", *(f"Requires-Dist: {each}\n" for each in requirements)])
     )
 
 
@@ -51,8 +53,19 @@ def wheel(tmp_path):
     """A base wheel, unpacked."""
     root, unwanted = tmp_path / "wheel", shutil.ignore_patterns("_nvshmem.*", "NVSHMEM*", "__pycache__")
     shutil.copytree(Path(deep_ep.__file__).parent, root / "deep_ep", ignore=unwanted)
-    describe(root, "deep-ep", "torch", 'deep-ep-nvshmem==1; extra == "nvshmem"')
-    return Wheel("base.whl", root, dataclasses.replace(variants.from_environment(os.environ), modules=("core",)), 1)
+    describe(root, "deep-ep", "torch", 'deep-ep-nvshmem==1+cu12; extra == "nvshmem-cu12"')
+    targets = re.sub(r"sm(\d+)(\d)", r"\1.\2", loader.core().architectures)
+    return Wheel(
+        "base.whl", root, variants.Variant(variants.parse_targets(targets), cuda=loader.core().cuda_version[0]), 1
+    )
+
+
+def replace_kernels(wheel, source, *flags):
+    """Puts one file's GPU code in place of the core module. The wheel then claims to be the released one for sm90."""
+    (file := wheel.root.with_name("kernels.cu")).write_text(source)
+    wheel.variant = variants.SAMPLES["sample-base"]
+    nvcc = toolchain.Cuda.find(variants.MATRIX["base-sm90"]).nvcc
+    subprocess.run([nvcc, *flags, "-c", file, "-o", wheel.modules()["core"]], check=True)
 
 
 def replace_core(wheel, source, *flags):
@@ -120,27 +133,25 @@ def test_an_exported_nvshmem_symbol(wheel):
 
 def test_a_missing_or_extra_architecture(wheel):
     built = wheel.variant.targets
-    for claimed in (built[1:], (*built, variants.Target("12.0"))):
+    for claimed in (built[1:], (*built, variants.Target("12.1"))):
         wheel.variant = variants.Variant(claimed)
         assert "core has machine code for" in problems(kernels.has_exactly_its_architectures, wheel)
     wheel.variant = variants.Variant(tuple(variants.Target(each.capability, not each.ptx) for each in built))
     assert problems(kernels.has_exactly_its_architectures, wheel).startswith("core has PTX for")
 
 
-def test_a_kernel_without_tma_and_with_too_many_registers(wheel, tmp_path, monkeypatch):
-    launches = kernels.probe("launches", wheel.modules()["core"], variants.TARGETS["9.0"])
-    monkeypatch.setattr(kernels, "probe", lambda *_: launches)
-    (source := tmp_path / "greedy.cu").write_text(GREEDY_KERNEL)
-    command = [toolchain.Cuda.find().nvcc, "-gencode=arch=compute_90,code=sm_90", "-c", source]
-    subprocess.run([*command, "-o", wheel.modules()["core"]], check=True)
-    wheel.variant = variants.MATRIX["base-sm90"]
+def test_a_kernel_without_tma_and_with_too_many_registers(wheel):
+    launches = wheel.probe("launches", wheel.modules()["core"], variants.TARGETS["9.0"])
+    wheel.probe = lambda *_: launches
+    replace_kernels(wheel, GREEDY_KERNEL, SM90)
 
-    assert problems(kernels.uses_tma_on_sm90, wheel) == "core's dispatch kernel for sm90 has no TMA instruction"
+    assert problems(kernels.uses_tma_from_sm90, wheel) == "core's dispatch kernel for sm90 has no TMA instruction"
     found = problems(kernels.launches_fit, wheel)
     assert "registers, too many for 1 x" in found and "kernels and launches for sm90 differ in ['clean'" in found
 
 
 def test_a_launch_that_needs_too_much_shared_memory(wheel, monkeypatch):
+    wheel.variant = variants.Variant(wheel.variant.targets[:1])
     monkeypatch.setitem(variants.TARGETS, wheel.variant.targets[0].capability, 64 << 10)
     assert "dispatch_send kernel" in (found := problems(kernels.launches_fit, wheel)) and "the GPU has 65536" in found
     assert kernels.misfit(kernels.Kernel("any", "", 8, 0), (1056, 0, 1), 1) == "is launched with 1056 threads"
@@ -159,6 +170,60 @@ def test_an_interface_that_differs(wheel, change, name):
     assert problems(package.has_the_common_interface, wheel).endswith(name)
 
 
+def test_code_that_the_oldest_driver_cannot_read(wheel):
+    replace_kernels(wheel, GREEDY_KERNEL, SM90, "-Xfatbin=-compress-all", "--compress-mode=speed")
+    assert not problems(driver.is_readable, wheel)
+    replace_kernels(wheel, GREEDY_KERNEL, SM90, "-Xfatbin=-compress-all", "--compress-mode=size")
+    assert "code for sm90 is compressed in a way that driver 525 cannot read" in problems(driver.is_readable, wheel)
+
+
+def test_a_gpu_that_the_oldest_driver_would_compile_for(wheel):
+    replace_kernels(wheel, GREEDY_KERNEL, "-gencode=arch=compute_86,code=[sm_86,compute_86]")
+    assert problems(driver.needs_no_ptx, wheel) == "core has only PTX for sm90, which driver 525 cannot compile"
+
+
+@pytest.mark.parametrize("target", ["8.0", "9.0"])
+def test_parameters_that_the_oldest_driver_cannot_pass(wheel, target):
+    source = """
+    template <int n> struct Bytes { char bytes[n]; };
+    extern "C" __global__ void fits(Bytes<4096>) {}
+    extern "C" __global__ void large(Bytes<4104>) {}
+    """
+    replace_kernels(wheel, source, f"-arch=sm_{target.replace('.', '')}")
+    wheel.variant = variants.Variant(variants.parse_targets(target), cuda=12)
+    expected = "core's large has 4104 bytes of parameters, more than driver 525 can pass"
+    assert problems(driver.has_small_parameters, wheel) == expected
+
+
+def test_a_call_that_the_oldest_driver_lacks(wheel, tmp_path, monkeypatch):
+    (sources := tmp_path / "csrc").mkdir()
+    (sources / "new.cpp").write_text("cudaMalloc(); cudaStreamGetDevice();  // Not cudaMemcpyBatchAsync.")
+    monkeypatch.setattr(driver, "CSRC", sources)
+    wheel.variant = variants.RELEASED["base"]
+    assert problems(driver.calls_nothing_newer, wheel) == "new.cpp uses cudaStreamGetDevice, which driver 525 lacks"
+
+
+@pytest.mark.parametrize("pin", ["", "==1.4.0", ">=1.4.0"])
+def test_a_pin_that_an_upload_could_satisfy(wheel, pin):
+    describe(wheel.root, "deep-ep", f'deep-ep-nvshmem{pin}; extra == "nvshmem"')
+    assert problems(package.pins_the_addon_safely, wheel).startswith("an upload to PyPI could satisfy deep-ep-nvshmem")
+
+
+def test_a_wheel_that_is_not_what_its_names_say(wheel):
+    built = wheel.variant.cuda
+    other = next(major for major in variants.OLDEST_DRIVERS if major != built)
+    (folder := wheel.root / "v3_4_5").mkdir()
+    shutil.move(wheel.modules()["core"], folder)
+    wheel.variant = variants.RELEASED[f"addon-cu{other}"]
+    wheel.probe = lambda question, module: probe(question, module, "")
+    assert problems(package.is_built_as_named, wheel).splitlines() == [
+        f"its version is 1, which does not end with +cu{other}",
+        f"core-3.4.5 was built with CUDA {built}, not {other}",
+        "core-3.4.5 was built for NVSHMEM none",
+    ]
+    assert "not ['nvshmem-3.4.5', 'nvshmem-3.5.19']" in problems(package.has_its_modules, wheel)
+
+
 def test_a_base_wheel_that_is_too_large(wheel):
     wheel.packed_bytes = 5_000_000
     assert "must have under 5000000" in problems(package.is_small, wheel)
@@ -166,7 +231,7 @@ def test_a_base_wheel_that_is_too_large(wheel):
 
 def test_two_distributions_that_own_one_file(wheel, tmp_path, monkeypatch):
     monkeypatch.setattr(audit, "RULES", ())
-    addon = Wheel("addon.whl", tmp_path / "addon", variants.RELEASED["addon"], 1)
+    addon = Wheel("addon.whl", tmp_path / "addon", variants.RELEASED["addon-cu13"], 1)
     describe(addon.root, "deep-ep-nvshmem")
     assert audit.audit([wheel, addon]) == []
     (addon.root / "deep_ep").mkdir()

@@ -1,12 +1,14 @@
 """Objects are shared and never stale, and a bad setting stops a build before it compiles."""
 
+import hashlib
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
-from wheels import compiler, toolchain, variants
+from wheels import compiler, page
 
 
 def test_an_object_is_reused_exactly_when_its_inputs_are_equal(tmp_path, monkeypatch):
@@ -31,6 +33,7 @@ def test_an_object_is_reused_exactly_when_its_inputs_are_equal(tmp_path, monkeyp
         ("TORCH_CUDA_ARCH_LIST", "7.5;8.0", "has '7.5'; allowed are 8.0, 8.6"),
         ("DISABLE_NVSHMEM", "maybe", "is 'maybe'; allowed are 1, true"),
         ("DEEP_EP_NVSHMEM_VERSION", "3.3.20", "allowed are releases 3.x.y from 3.4.5"),
+        ("DEEP_EP_CUDA_MAJOR", "11", "is '11'; allowed are 12, 13"),
         ("CUDA_HOME", os.devnull, "has no nvcc; set CUDA_HOME"),
     ],
 )
@@ -41,11 +44,13 @@ def test_a_bad_setting_is_one_line(name, value, message):
     assert result.returncode == 1 and message in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
 
 
-def test_only_builds_with_the_module_fetch_nvshmem(monkeypatch):
-    for name in ("CUDA_HOME", "NVSHMEM_DIR"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("DEEP_EP_NVSHMEM_VERSION", " v3.8.0\r")
-    assert len(toolchain.build_requirements(variants.RELEASED["base"])) == 1
-    assert toolchain.build_requirements(variants.RELEASED["addon"])[1:] == ["nvidia-nvshmem-cu13==3.8.0"]
-    monkeypatch.setenv("NVSHMEM_DIR", "/opt/nvshmem")
-    assert len(toolchain.build_requirements(variants.RELEASED["addon"])) == 1
+def test_the_page_links_every_file_with_its_checksum(tmp_path, monkeypatch):
+    (tmp_path / "addon-1+cu13.whl").write_bytes(b"wheel")
+    (tmp_path / "notes.txt").touch()
+    link, digest = "addon-1%2Bcu13.whl", hashlib.sha256(b"wheel").hexdigest()
+    for repository, start in (("", ""), ("Us/it", f"https://github.com/Us/it/releases/download/v{compiler.VERSION}/")):
+        monkeypatch.setenv("RELEASE_REPOSITORY", repository)
+        page.write(tmp_path)
+        assert re.findall('href="(.*?)"', (tmp_path / "index.html").read_text()) == [f"{start}{link}#sha256={digest}"]
+    subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=tmp_path, check=True)
+    assert page.project_urls()["Release files"] == f"https://us.github.io/it/v{compiler.VERSION}/"

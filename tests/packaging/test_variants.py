@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from deep_ep._backends.native import remedies
 from wheels import compiler, variants
 
 
@@ -46,6 +47,11 @@ def test_other_switch_values_are_refused():
         variants.from_environment({"DISABLE_NVSHMEM": "maybe"})
 
 
+@pytest.mark.parametrize("text", ["12", " 12.9\r", "cu12", "cu129", "CUDA 12", "12.x"])
+def test_cuda_as_people_write_it(text):
+    assert variants.from_environment({"DEEP_EP_CUDA_MAJOR": text}).cuda == 12
+
+
 def test_each_row_has_its_own_environment_and_folder():
     rows = list(variants.VARIANTS.values())
     assert [variants.from_environment(row.environment(), row.is_addon) for row in rows] == rows
@@ -59,17 +65,20 @@ def test_the_github_matrix_has_both_kinds_for_every_target():
 
 def test_a_new_target_is_one_line():
     source = (compiler.ROOT / "wheels/variants.py").read_text().replace("TARGETS = {", 'TARGETS = {"10.0": 1,', 1)
-    program = source + "print(*RELEASED['base'].targets)"
+    program = source + "print(*SOURCE['source'].targets)"
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert '"base-sm100"' in output and '"nvshmem-sm100"' in output and output.endswith("sm80 sm86 sm90 sm100+PTX\n")
 
 
-def test_cibuildwheel_builds_the_released_rows():
-    tomllib = pytest.importorskip("tomllib")
-    for name, row in variants.RELEASED.items():
-        settings = tomllib.loads((compiler.ROOT / row.project / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
-        assert variants.from_environment(settings.get("environment", {}), row.is_addon) == row
-        assert f"wheels.audit {name}=" in settings["test-command"][0]
+def test_the_release_has_a_base_wheel_for_old_drivers_and_an_addon_for_each_cuda():
+    command = [sys.executable, "-S", "-m", "wheels.variants", "released"]
+    rows = {row: variants.RELEASED[row] for row in json.loads(subprocess.check_output(command, cwd=compiler.ROOT))}
+    assert {row: each.cuda for row, each in rows.items()} == {"base": 12, "addon-cu12": 12, "addon-cu13": 13}
+    assert {" ".join(map(str, each.targets)) for each in rows.values()} == {"sm80 sm86 sm90 sm100 sm120+PTX"}
+
+
+def test_the_packages_messages_agree_with_the_table():
+    assert (variants.OLDEST_DRIVERS, variants.NVSHMEM_RELEASES[0]) == (remedies.OLDEST_DRIVERS, remedies.OLDEST_NVSHMEM)
 
 
 @pytest.mark.parametrize(

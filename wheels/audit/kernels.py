@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheels import variants
-from wheels.audit.wheel import ProbeError, Wheel, cuobjdump, probe
+from wheels.audit.wheel import ProbeError, Wheel, cuobjdump
 
 _REGISTERS_PER_PARTITION, _PARTITIONS = 16384, 4  # An SM has four partitions, and spreads its warps evenly over them.
 _MAX_THREADS = 1024
@@ -47,7 +47,7 @@ def has_exactly_its_architectures(wheel: Wheel) -> Iterator[str]:
                 yield f"{name} has {kind} for {found}, not {expected}"
 
 
-def uses_tma_on_sm90(wheel: Wheel) -> Iterator[str]:
+def uses_tma_from_sm90(wheel: Wheel) -> Iterator[str]:
     for name, path in wheel.modules().items():
         for target in filter(wheel.variant.uses_tma, wheel.variant.targets):
             for kernel in _kernels(path, target):
@@ -72,9 +72,9 @@ def misfit(kernel: Kernel, launch: tuple[int, int, int], shared_limit: int) -> s
 def launches_fit(wheel: Wheel) -> Iterator[str]:
     for name, path in wheel.modules().items():
         for target in wheel.variant.targets:
-            limit = variants.TARGETS[target.capability]
+            limit = (variants.TARGETS | variants.UNTESTED_TARGETS)[target.capability]
             try:
-                launches = probe("launches", path, limit)
+                launches = wheel.probe("launches", path, limit)
             except ProbeError as error:
                 yield f"{name} does not give its launches for {target.sm}: {error}"
                 continue

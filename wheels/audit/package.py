@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
 
-from wheels.audit.wheel import Linkage, ProbeError, Wheel, probe
+from wheels.audit.wheel import Linkage, ProbeError, Wheel, nvshmem_of, probe
 from wheels.compiler import NVSHMEM_LICENCE, ROOT
+from wheels.variants import ADDON_NVSHMEMS
 
 MAX_BASE_BYTES = 5_000_000
 _NVSHMEM = re.compile("nvshmem", re.IGNORECASE)
@@ -21,16 +22,41 @@ def _some(names: Sequence[str]) -> str:
 
 
 def has_its_modules(wheel: Wheel) -> Iterator[str]:
-    if (found := sorted(wheel.modules())) != sorted(wheel.variant.modules):
-        yield f"its native modules are {found}, not {list(wheel.variant.modules)}"
+    wanted = [f"nvshmem-{each}" for each in ADDON_NVSHMEMS] if wheel.variant.is_addon else list(wheel.variant.modules)
+    if (found := sorted(wheel.modules())) != sorted(wanted):
+        yield f"its native modules are {found}, not {wanted}"
 
 
 def loads_with_immediate_binding(wheel: Wheel) -> Iterator[str]:
     for name, path in wheel.modules().items():
         try:
-            probe("load", path)
+            wheel.probe("load", path)
         except ProbeError as error:
             yield f"{name} does not load: {error}"
+
+
+def is_built_as_named(wheel: Wheel) -> Iterator[str]:
+    """Installers choose an add-on by the label of its version, and the loader chooses a module by its folder."""
+    wanted = wheel.variant.cuda
+    if wheel.variant.is_addon and not (version := wheel.distribution().version).endswith(f"+cu{wanted}"):
+        yield f"its version is {version}, which does not end with +cu{wanted}"
+    for name, path in wheel.modules().items():
+        try:
+            cuda, nvshmem = wheel.probe("versions", path)
+        except ProbeError as error:
+            yield f"{name} does not give its versions: {error}"
+            continue
+        if wanted not in (None, cuda):
+            yield f"{name} was built with CUDA {cuda}, not {wanted}"
+        if nvshmem_of(path) not in (None, nvshmem):
+            yield f"{name} was built for NVSHMEM {nvshmem or 'none'}"
+
+
+def pins_the_addon_safely(wheel: Wheel) -> Iterator[str]:
+    """The add-on's name is free on PyPI, which refuses only versions with a local label."""
+    for requirement in map(Requirement, wheel.distribution().requires or ()):
+        if requirement.name == "deep-ep-nvshmem" and not re.fullmatch(r"==[^,]+\+cu\d+", str(requirement.specifier)):
+            yield f"an upload to PyPI could satisfy {requirement}"
 
 
 def base_has_no_nvshmem(wheel: Wheel) -> Iterator[str]:
@@ -45,7 +71,7 @@ def base_has_no_nvshmem(wheel: Wheel) -> Iterator[str]:
     if files := sorted(name for name in wheel.files() if _NVSHMEM.search(name) and not name.endswith(".py")):
         yield f"a base wheel has NVSHMEM files: {_some(files)}"
     for requirement in map(Requirement, wheel.distribution().requires or ()):
-        is_the_addon = requirement.name == "deep-ep-nvshmem" and str(requirement.marker) == 'extra == "nvshmem"'
+        is_the_addon = requirement.name == "deep-ep-nvshmem" and str(requirement.marker).startswith('extra == "nvshmem')
         if _NVSHMEM.search(requirement.name) and not is_the_addon:
             yield f"a base wheel depends on {requirement}"
 
@@ -66,8 +92,9 @@ def exports_no_nvshmem(wheel: Wheel) -> Iterator[str]:
 
 
 def ships_nvidias_licence(wheel: Wheel) -> Iterator[str]:
-    if (module := wheel.modules().get("nvshmem")) and not module.with_name(NVSHMEM_LICENCE).exists():
-        yield f"it has NVSHMEM code, but no {NVSHMEM_LICENCE}"
+    for name, path in wheel.modules().items():
+        if name != "core" and not path.with_name(NVSHMEM_LICENCE).exists():
+            yield f"{name} has NVSHMEM code, but no {NVSHMEM_LICENCE}"
 
 
 @functools.cache

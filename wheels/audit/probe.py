@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import importlib.util
 import inspect
@@ -16,9 +17,12 @@ from typing import Any
 _PUBLIC_MODULES = ("deep_ep", "deep_ep.nn", "deep_ep.utils")
 
 
-def _load(path: str) -> Any:
+def _load(path: str, library: str) -> Any:
+    """Loads a module. `library` is the NVSHMEM library to load it beside, or empty for the installed one."""
     name = Path(path).name.partition(".")[0]
-    if name == "_nvshmem":
+    if library:
+        ctypes.CDLL(library)
+    elif name == "_nvshmem":
         importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvshmem_host")
     sys.setdlopenflags(os.RTLD_NOW)
     spec = importlib.util.spec_from_file_location(name, path)
@@ -28,16 +32,22 @@ def _load(path: str) -> Any:
     return module
 
 
-def load(path: str) -> None:
-    _load(path)
+def load(path: str, library: str) -> None:
+    _load(path, library)
 
 
-def launches(path: str, shared_bytes: str) -> dict[str, list[tuple[int, int, int]]]:
+def versions(path: str, library: str) -> tuple[int, str]:
+    """Returns the module's major version of CUDA, and its version of NVSHMEM or an empty string."""
+    module = _load(path, library)
+    return module.cuda_version[0], ".".join(map(str, getattr(module, "nvshmem_version", ())))
+
+
+def launches(path: str, library: str, shared_bytes: str) -> dict[str, list[tuple[int, int, int]]]:
     """Returns each kernel's launches on a GPU with this much shared memory.
 
     A launch is given as (threads, dynamic shared bytes, blocks per SM).
     """
-    module = _load(path)
+    module = _load(path, library)
     limits, shapes = module.Limits(100, int(shared_bytes), 40 << 20, 200), {"dispatch": set(), "combine": set()}  # type: ignore[var-annotated]
     row_sizes = [*range(16, 34 << 10, 112), *(1 << power for power in range(4, 20))]
     for row, topk, scales, sms in itertools.product(row_sizes, (0, 8, 32), (0, 56, 2048), (1, 100)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -16,7 +17,14 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
+from wheels.toolchain import Nvshmem
 from wheels.variants import Variant
+
+
+def nvshmem_of(module: Path) -> str | None:
+    """Returns the version of NVSHMEM that a module's folder is named after, as the add-on's folders are."""
+    folder = module.parent.name
+    return folder[1:].replace("_", ".") if re.fullmatch(r"v\d+_\d+_\d+", folder) else None
 
 
 @dataclass
@@ -36,7 +44,18 @@ class Wheel:
         return {str(path.relative_to(self.root)) for path in self.root.rglob("*") if path.is_file()}
 
     def modules(self) -> dict[str, Path]:
-        return {path.name.partition(".")[0].lstrip("_"): path for path in sorted(self.root.rglob("*.so"))}
+        """Maps names to files. The add-on's names end with their folder's version of NVSHMEM, as in nvshmem-3.4.5."""
+        return {
+            path.name.partition(".")[0].lstrip("_") + (f"-{version}" if (version := nvshmem_of(path)) else ""): path
+            for path in sorted(self.root.rglob("*.so"))
+        }
+
+    def probe(self, question: str, module: Path, *arguments: object) -> Any:
+        """Probes a module. One of the add-on's is loaded beside the NVSHMEM that it is named for."""
+        version, cuda = nvshmem_of(module), self.variant.cuda
+        return probe(
+            question, module, Nvshmem.fetch(cuda, version).host_library if version and cuda else "", *arguments
+        )
 
     def distribution(self) -> importlib.metadata.Distribution:
         return importlib.metadata.Distribution.at(next(self.root.glob("*.dist-info")))

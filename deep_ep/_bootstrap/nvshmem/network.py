@@ -19,8 +19,6 @@ from deep_ep.errors import SetupError
 
 ROOT = Path("/")
 _IBGDA = "NVSHMEM_IB_ENABLE_IBGDA"
-# This release changed the layout of IBGDA's queues, and NVSHMEM's own version check does not notice a mix.
-_IBGDA_CHANGED = (3, 5)
 
 
 class Nic(NamedTuple):
@@ -68,14 +66,33 @@ def needs_nic(hosts: int) -> bool:
 
 def ibgda_obstacle() -> SetupError | None:
     """Returns the reason why this build's kernels cannot use IBGDA with the installed NVSHMEM, if there is one."""
-    built, running = loader.nvshmem().nvshmem_version, loader.nvshmem_library_version()
-    if (built < _IBGDA_CHANGED) == (running < _IBGDA_CHANGED):
+    module, running = loader.nvshmem(), loader.nvshmem_library_version()
+    # Some releases changed the layout of IBGDA's queues, and NVSHMEM's own version check does not notice a mix.
+    changes = [loader.numbers(release)[:2] for release in module.ibgda_layouts.split()]
+    if not any(module.nvshmem_version[:2] < change <= running[:2] for change in changes):
         return None
     return SetupError(
-        f"deep_ep was built for NVSHMEM {loader.dotted(built)}, whose IBGDA transport does not work with the "
-        f"{loader.dotted(running)} that is installed",
-        f"build deep-ep[nvshmem] with DEEP_EP_NVSHMEM_VERSION={loader.dotted(running)}",
+        f"deep_ep was built for NVSHMEM {loader.dotted(module.nvshmem_version)}, whose IBGDA transport does not work "
+        f"with the {loader.dotted(running)} that is installed",
+        loader.rebuild_for_nvshmem(running),
     )
+
+
+def unknown_version_warning() -> str | None:
+    """Returns a warning if the installed NVSHMEM is newer than any that this release knows."""
+    module, running = loader.nvshmem(), loader.nvshmem_library_version()
+    if running <= loader.numbers(module.newest_nvshmem):
+        return None
+    return (
+        f"NVSHMEM {loader.dotted(running)} is newer than {module.newest_nvshmem}, the newest that this deep_ep knows, "
+        f"and may have changed IBGDA's queues. If calls across nodes fail or hang, set {_IBGDA}=0, or "
+        f"{loader.rebuild_for_nvshmem(running)}"
+    )
+
+
+def _warn_of_unknown_version() -> None:
+    if message := unknown_version_warning():
+        warnings.warn(message, stacklevel=1)
 
 
 def check_ibgda_driver() -> None:
@@ -90,6 +107,7 @@ def check_ibgda_driver() -> None:
 
 def check_running_transport() -> None:
     """Raises if an NVSHMEM that another library has started uses IBGDA, and this build's kernels cannot."""
+    _warn_of_unknown_version()
     if is_on(_IBGDA) and (obstacle := ibgda_obstacle()):
         raise obstacle
 
@@ -99,6 +117,7 @@ def start_settings(hosts: int) -> dict[str, str]:
 
     They are defaults for what the user has not set, except that IBGDA is turned off if this build cannot use it.
     """
+    _warn_of_unknown_version()
     settings = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1"}  # Both serve only collectives.
     if hosts == 1:
         settings["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = "lo"

@@ -27,7 +27,7 @@ def nvshmem4py() -> Any:
     try:
         importlib.import_module("nvshmem.core")
     except ImportError as error:
-        raise SetupError(f"nvshmem4py does not load ({error})", loader.INSTALL_NVSHMEM) from error
+        raise loader.missing_nvshmem_library(f"nvshmem4py does not load ({error})") from error
     return importlib.import_module("nvshmem")
 
 

@@ -11,6 +11,7 @@ from deep_ep.tools.diagnosis import diagnose
 
 _TITLES = {
     "installation": "sole owner of deep_ep/",
+    "variables": "DEEP_EP_* variables",
     "collective": "collective backend",
     "cuda": "cuda backend",
     "tma": "sm90 copy engine",
@@ -27,6 +28,8 @@ def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         targets = ", ".join(each + "+PTX" * (each in module["ptx"]) for each in module["architectures"])
         nvshmem = f" and NVSHMEM {module['nvshmem']}" if module["nvshmem"] else ""
         yield name, f"{targets}, built with CUDA {module['cuda']}{nvshmem}"
+        yield "", f"picked {report['picked'][name]['file']}:"
+        yield "", report["picked"][name]["reason"]
 
     torch, driver, nvshmem = report["torch"], report["driver"], report["nvshmem"]
     yield "torch", f"{torch['version']}, " + (f"CUDA {torch['cuda']}" if torch["cuda"] else "without CUDA")
@@ -51,6 +54,8 @@ def _features(report: dict[str, Any]) -> Iterator[str]:
         else:
             explained[reason] = title
             yield f"no   {title}: {reason}\n     fix: {feature['fix']}"
+    for warning in report["warnings"]:
+        yield f"\nwarning: {warning}"
 
 
 def run(options: argparse.Namespace) -> int:
