@@ -46,14 +46,26 @@ def compile_object(compiler: Sequence[str], flags: Sequence[str], includes: Sequ
     for name in shlex.split(rule.partition(":")[2]):
         digest.update(hashlib.sha256(Path(name).read_bytes()).digest())
 
-    result = OBJECTS / f"{source.stem}-{digest.hexdigest()[:24]}.o"
+    return _cached(source, digest.hexdigest(), *command, "-c")
+
+
+def _cached(source: Path, digest: str, *command: object) -> Path:
+    """Returns the object that a command makes from a source. It runs the command only if the cache lacks the digest."""
+    result = OBJECTS / f"{source.stem}-{digest[:24]}.o"
     if not result.exists():
         print(f"compiling {source.name}", flush=True)
         OBJECTS.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=OBJECTS) as folder:  # An interrupted build must leave no partial object.
-            _run(*command, "-c", "-o", Path(folder, result.name))
+            _run(*command, "-o", Path(folder, result.name))
             Path(folder, result.name).replace(result)
     return result
+
+
+def _link_device_code(cuda: Cuda, gencode: Sequence[str], kernels: Path, library: Path) -> Path:
+    """Links the kernels to NVSHMEM's device library. That takes minutes for a GPU for which it has only PTX."""
+    flags = ["-dlink", "-Xcompiler=-fPIC,-fvisibility=hidden", "-cudadevrt=none", *gencode]
+    digest = hashlib.sha256(repr(flags).encode() + kernels.read_bytes() + library.read_bytes()).hexdigest()
+    return _cached(library, digest, cuda.nvcc, *flags, f"-L{cuda.runtime.parent}", kernels, library)
 
 
 def _cxx() -> list[str]:
@@ -130,15 +142,12 @@ def build_module(
         jobs.append(functools.partial(compile_object, _cxx(), flags, includes, source))
 
     with ThreadPoolExecutor(_jobs()) as pool:
-        inputs: list[object] = list(pool.map(lambda job: job(), jobs))
+        inputs = list(pool.map(lambda job: job(), jobs))
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
-        if nvshmem:
-            linked, device_code = Path(folder, "linked.o"), [inputs[0], nvshmem.device_library]
-            flags = ["-dlink", "-Xcompiler=-fPIC,-fvisibility=hidden", "-cudadevrt=none", *_gencode(module, variant)]
-            _run(cuda.nvcc, *flags, f"-L{cuda.runtime.parent}", *device_code, "-o", linked)
-            inputs += [linked, nvshmem.device_library, nvshmem.host_library]
-        # Hides the static libraries' symbols, which must not be confused with those of torch's own copies.
-        flags = ["-shared", "-s", "-Wl,--exclude-libs,ALL", *shlex.split(os.environ.get("LDFLAGS", ""))]
-        _run(*_cxx(), *flags, *inputs, cuda.runtime, "-ldl", "-lpthread", "-lrt", "-o", output)
+    if nvshmem:
+        linked = _link_device_code(cuda, _gencode(module, variant), inputs[0], nvshmem.device_library)
+        inputs += [linked, nvshmem.device_library, nvshmem.host_library]
+    # Hides the static libraries' symbols, which must not be confused with those of torch's own copies.
+    flags = ["-shared", "-s", "-Wl,--exclude-libs,ALL", *shlex.split(os.environ.get("LDFLAGS", ""))]
+    _run(*_cxx(), *flags, *inputs, cuda.runtime, "-ldl", "-lpthread", "-lrt", "-o", output)

@@ -61,10 +61,16 @@ def _package_folders() -> list[str]:
     return site.getsitepackages([sys.base_prefix])  # As for `uv pip install --system`.
 
 
+def find_distribution(name: str, folders: list[str]) -> importlib.metadata.Distribution | None:
+    # `importlib.metadata.distributions` would also ask pip's finder, which gives this project whatever the name.
+    context = importlib.metadata.DistributionFinder.Context(name=name, path=folders)
+    return next(iter(importlib.metadata.MetadataPathFinder().find_distributions(context)), None)
+
+
 def installed_version(distribution: str) -> str | None:
     """Returns the version of a distribution in the environment being installed into, if it can be seen there."""
-    found = importlib.metadata.distributions(name=distribution, path=_package_folders())
-    return next((each.version for each in found), None)
+    found = find_distribution(distribution, _package_folders())
+    return found.version if found else None
 
 
 def installed_nvshmems() -> dict[int, str]:

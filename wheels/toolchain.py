@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,9 +31,8 @@ def numbers(version: str) -> tuple[int, ...]:
 
 
 def _packaged(distribution: str, folder: str) -> Path | None:
-    return next(
-        (Path(str(each.locate_file(folder))) for each in importlib.metadata.distributions(name=distribution)), None
-    )
+    found = machine.find_distribution(distribution, sys.path)
+    return Path(str(found.locate_file(folder))) if found else None
 
 
 def _find(root: Path, variable: str, name: str, *folders: str) -> Path:

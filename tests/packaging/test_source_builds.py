@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 import venv
 
 import pytest
@@ -178,6 +179,15 @@ def test_the_released_extras_do_not_depend_on_the_machine(here):
         "nvshmem-cu12": [f"{ADDON}+cu12"],
         "nvshmem-cu13": [f"{ADDON}+cu13"],
     }
+
+
+def test_a_finder_that_ignores_the_name_is_not_believed(here, monkeypatch):
+    here.install(deep_ep="1")
+    finder = types.SimpleNamespace(
+        find_distributions=lambda context: [machine.find_distribution("deep-ep", [here.root])]
+    )
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, finder])
+    assert machine.installed_version("deep-ep") == "1" and machine.installed_version("torch") is None
 
 
 def test_the_environment_is_seen_from_each_installers_build(tmp_path):
