@@ -18,7 +18,7 @@ import nox
 ROOT = Path(__file__).parent.resolve()
 sys.path.insert(0, str(ROOT))
 from wheels import machine, page, requirements, toolchain  # noqa: E402
-from wheels.compiler import VERSION  # noqa: E402
+from wheels.compiler import OBJECTS, VERSION  # noqa: E402
 from wheels.variants import MATRIX, NVSHMEM_RELEASES, OLDEST_DRIVERS, RELEASED, VARIANTS, Variant  # noqa: E402
 
 nox.needs_version = ">=2026.10.20"
@@ -252,7 +252,7 @@ def installers(session: nox.Session, tool: str) -> None:
     torch = ask(session, "import torch; print(torch.__version__)")
     # If our files were broken, an installer could otherwise fall back to the index's deep-ep, and run its code.
     (ours_only := dist.with_name("constraints.txt")).write_text(f"deep-ep=={VERSION}\n")
-    session.env["TORCH_CUDA_ARCH_LIST"] = "9.0"
+    session.env.update(TORCH_CUDA_ARCH_LIST="9.0", DEEP_EP_OBJECT_CACHE=str(OBJECTS))
 
     def check(*commands: str, cuda: int | None = 13) -> None:
         for command in commands:

@@ -18,12 +18,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from wheels.toolchain import Cuda, Nvshmem
+from wheels.toolchain import Cuda, Nvshmem, setting
 from wheels.variants import ADDON_NVSHMEMS, NVSHMEM_RELEASES, Variant
 
 ROOT = Path(__file__).resolve().parents[1]
 CSRC = ROOT / "csrc"
-OBJECTS = ROOT / "build" / "objects"
+OBJECTS = Path(setting("DEEP_EP_OBJECT_CACHE") or ROOT / "build" / "objects").expanduser()
 VERSION: str = runpy.run_path(str(ROOT / "deep_ep/version.py"))["__version__"]
 NVSHMEM_LICENCE = "NVSHMEM-LICENSE.txt"  # This file is shipped beside the module that has a part of NVSHMEM linked in.
 

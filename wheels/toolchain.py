@@ -98,8 +98,8 @@ def compile_error(cuda: Cuda, variant: Variant) -> str | None:
 
 
 def _suitable(cuda: Cuda, variant: Variant) -> Cuda:
-    if cuda.major < min(OLDEST_DRIVERS):
-        raise FileNotFoundError(f"{cuda.root} has CUDA {cuda.major}; set CUDA_HOME to CUDA 12 or later, or unset it")
+    if cuda.major not in OLDEST_DRIVERS:
+        raise FileNotFoundError(f"{cuda.root} has CUDA {cuda.major}; set CUDA_HOME to CUDA 12 or 13, or unset it")
     if variant.cuda not in (None, cuda.major):
         raise FileNotFoundError(
             f"DEEP_EP_CUDA_MAJOR is {variant.cuda}, but {cuda.root} has CUDA {cuda.major}; set CUDA_HOME to match"
@@ -147,7 +147,7 @@ def cuda_instead_of_fetching(variant: Variant) -> Cuda | None:
                 f"another machine, set DEEP_EP_CUDA_MAJOR={FETCHED_CUDA}"
             )
         return installed_cuda_12(variant, why)
-    if "nvshmem" in variant.modules and list(machine.installed_nvshmems()) == [12]:
+    if "nvshmem" in variant.modules and not variant.is_addon and list(machine.installed_nvshmems()) == [12]:
         try:
             return installed_cuda_12(variant, "the installed NVSHMEM is for CUDA 12")
         except FileNotFoundError:  # The core module works with either CUDA, so the build goes on without NVSHMEM.

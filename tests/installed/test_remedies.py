@@ -55,7 +55,7 @@ def test_a_rebuild_uses_the_same_source_and_installer(installed, record, source,
 def test_a_release_gets_the_addon_for_torchs_cuda_from_its_own_page(installed, monkeypatch, torch_cuda, label):
     installed("deep_ep", METADATA="Name: deep-ep\nProject-URL: Release files, https://example.org/v1/\n")
     monkeypatch.setattr(torch.version, "cuda", torch_cuda)
-    pins = f"deep-ep-nvshmem=={__version__}+{label} torch=={importlib.metadata.version('torch')}"
+    pins = f"deep-ep-nvshmem=={__version__}+{label} torch=={torch.__version__.partition('+')[0]}"
     assert remedies.install_nvshmem() == f"pip install -f https://example.org/v1/ {pins}"
 
 

@@ -126,7 +126,7 @@ def test_cuda_home_wins_unless_it_is_unusable(here):
     with pytest.raises(SystemExit, match=r"DEEP_EP_CUDA_MAJOR is 12, but .* has CUDA 13"):
         here.build_requirements()
     here.set("CUDA_HOME", str(here.add_toolkit(11, 8)))
-    with pytest.raises(SystemExit, match="has CUDA 11; set CUDA_HOME to CUDA 12 or later"):
+    with pytest.raises(SystemExit, match="has CUDA 11; set CUDA_HOME to CUDA 12 or 13"):
         here.build_requirements()
 
 

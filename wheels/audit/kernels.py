@@ -50,10 +50,13 @@ def has_exactly_its_architectures(wheel: Wheel) -> Iterator[str]:
 def uses_tma_from_sm90(wheel: Wheel) -> Iterator[str]:
     for name, path in wheel.modules().items():
         for target in filter(wheel.variant.uses_tma, wheel.variant.targets):
-            for kernel in _kernels(path, target):
-                options = ("-sass", "-arch", f"sm_{target.number}", "-fun", kernel.symbol)
-                if kernel.name in _COPYING_KERNELS and "UBLKCP" not in cuobjdump(path, *options):
-                    yield f"{name}'s {kernel.name} kernel for {target.sm} has no TMA instruction"
+            copying = {each.symbol: each.name for each in _kernels(path, target) if each.name in _COPYING_KERNELS}
+            if not copying:  # `launches_fit` reports missing kernels.
+                continue
+            listing = cuobjdump(path, "-sass", "-arch", f"sm_{target.number}", "-fun", ",".join(copying))
+            with_tma = {code.split()[0] for code in listing.split("Function :")[1:] if "UBLKCP" in code}
+            for symbol in sorted(copying.keys() - with_tma):
+                yield f"{name}'s {copying[symbol]} kernel for {target.sm} has no TMA instruction"
 
 
 def misfit(kernel: Kernel, launch: tuple[int, int, int], shared_limit: int) -> str | None:

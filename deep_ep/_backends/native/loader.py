@@ -116,7 +116,10 @@ def nvshmem_library_cuda() -> int | None:
 def rebuild_for_nvshmem(version: tuple[int, ...]) -> str:
     """Returns the fix that builds the nvshmem module for this version of NVSHMEM, and for the same GPUs as before."""
     targets = re.sub(r"sm(\d+)(\d)", r"\1.\2", core().architectures).replace(", ", ";")
-    command = remedies.rebuild(DEEP_EP_NVSHMEM_VERSION=dotted(version), TORCH_CUDA_ARCH_LIST=targets)
+    cuda = nvshmem_library_cuda() or remedies.cuda_for_nvshmem()
+    command = remedies.rebuild(
+        DEEP_EP_NVSHMEM_VERSION=dotted(version), DEEP_EP_CUDA_MAJOR=cuda, TORCH_CUDA_ARCH_LIST=targets
+    )
     return f"build deep-ep[nvshmem] for that version ({command})"
 
 

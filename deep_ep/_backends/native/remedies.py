@@ -10,8 +10,7 @@ import json
 import re
 import shlex
 from typing import Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
+from urllib.parse import unquote, urlparse
 
 import torch
 
@@ -44,7 +43,7 @@ def _origin() -> tuple[str, dict[str, Any]]:
     url = record.get("url", "")
     if "vcs_info" in record:
         return f"{record['vcs_info']['vcs']}+{url}@{record['vcs_info']['commit_id']}", record
-    return url2pathname(urlparse(url).path) if url.startswith("file:") else url, record
+    return unquote(urlparse(url).path) if url.startswith("file:") else url, record
 
 
 def _project_url(label: str) -> str | None:
@@ -91,7 +90,7 @@ def cuda_for_nvshmem() -> int:
 
 def _install_beside_torch(*arguments: str) -> str:
     """Naming torch makes the installer keep it, and with it any version of NVSHMEM that it pins."""
-    return _pip("install", *arguments, f"torch=={importlib.metadata.version('torch')}")
+    return _pip("install", *arguments, f"torch=={torch.__version__.partition('+')[0]}")
 
 
 def _library(cuda: int) -> str:
