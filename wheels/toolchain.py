@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,8 +91,10 @@ class Cuda:
 @functools.cache
 def compile_error(cuda: Cuda, variant: Variant) -> str | None:
     """Returns the toolkit's first error for an empty file. It has one if g++, glibc or a target is too new for it."""
-    command = [cuda.nvcc, f"-arch=compute_{variant.targets[-1].number}", "-xcu", "-ptx", os.devnull, "-o", os.devnull]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "empty.cu").touch()
+        command = [str(cuda.nvcc.absolute()), f"-arch=compute_{variant.targets[-1].number}", "-ptx", "empty.cu"]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if result.returncode == 0:
         return None
     return next((line.strip() for line in result.stderr.splitlines() if re.search("error|fatal", line)), "it failed")

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from wheels import compiler, page
+from wheels import compiler, page, toolchain, variants
 
 
 def test_an_object_is_reused_exactly_when_its_inputs_are_equal(tmp_path, monkeypatch):
@@ -42,6 +42,12 @@ def test_a_bad_setting_is_one_line(name, value, message):
     options = {"cwd": compiler.ROOT, "env": os.environ | {name: value}, "capture_output": True, "text": True}
     result = subprocess.run([sys.executable, "-c", program], **options)
     assert result.returncode == 1 and message in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
+
+
+def test_the_real_toolkit_is_found_to_work_unless_it_lacks_a_target():
+    cuda = toolchain.Cuda.find(variant := variants.MATRIX["base-sm90"])
+    assert toolchain.compile_error(cuda, variant) is None
+    assert "compute_999" in toolchain.compile_error(cuda, variants.Variant((variants.Target("99.9"),)))
 
 
 def test_the_page_links_every_file_with_its_checksum(tmp_path, monkeypatch):
