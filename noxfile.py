@@ -22,6 +22,7 @@ from wheels.compiler import OBJECTS, VERSION  # noqa: E402
 from wheels.variants import MATRIX, NVSHMEM_RELEASES, OLDEST_DRIVERS, RELEASED, VARIANTS, Variant  # noqa: E402
 
 nox.needs_version = ">=2026.10.20"
+nox.options.error_on_external_run = True  # A session must never install with a pip from outside its environment.
 nox.options.sessions = ["lint", "variant", "tests"]
 
 IMPORT_LINTER = "import-linter==2.18"

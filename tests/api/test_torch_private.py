@@ -22,7 +22,6 @@ import torch, torch.distributed as dist
 for path in sys.argv[1:]:
     owner, _, name = path.rpartition(".")
     vars(operator.attrgetter(owner)(torch)).pop(name, None)  # This torch may lack it already.
-del dist.ProcessGroup._device_types
 
 import deep_ep
 from deep_ep._common import torch_private
@@ -31,6 +30,7 @@ for name, (_, fallback) in torch_private._NAMES.items():
     assert getattr(torch_private, name) is fallback, name
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+del dist.ProcessGroup._device_types  # torch's own init_process_group may need it.
 buffer = deep_ep.Buffer(dist.group.WORLD, 1 << 20, backend="collective")
 x, indices = torch.randn(5, 64).bfloat16(), torch.tensor([[0], [1], [-1], [1], [0]])
 per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(indices, 2)
