@@ -88,7 +88,8 @@ class Signature(NamedTuple):
             values["num_max_tokens_per_rank (pass the maximum over all ranks)"] = self.capacity
             values["the number of topk_weights tensors"] = self.cast
         if self.operation == Operation.EXPANDED_DISPATCH:
-            values["the deep_ep.nn layer that is called (all ranks must call the same one)"] = f"number {self.origin}"
+            layer = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"
+            values[layer] = f"number {self.origin}"
         return values
 
 

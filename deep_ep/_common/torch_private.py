@@ -36,6 +36,7 @@ without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[object]]
 without_function_modes: Callable[[], contextlib.AbstractContextManager[object]]
 norm_of_each: Callable[..., list[torch.Tensor]]  # Tensors, the order of the norm, and `dtype=`.
 multiply_each: Callable[[list[torch.Tensor], torch.Tensor], object]  # In place.
+view_as_new_tensor: Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]  # Autograd does not take it for a view.
 backward_keeps_graph: Callable[[], bool]  # Whether the backward pass that is running has `retain_graph`.
 ddp_in_forward: Callable[[], torch.nn.parallel.DistributedDataParallel | None]
 
@@ -63,6 +64,7 @@ _NAMES: dict[str, tuple[str, Callable[..., Any]]] = {
         lambda tensors, order, dtype: [torch.linalg.vector_norm(each, order, dtype=dtype) for each in tensors],
     ),
     "multiply_each": ("_foreach_mul_", lambda tensors, factor: [each.mul_(factor) for each in tensors]),
+    "view_as_new_tensor": ("ops.aten._unsafe_view", lambda tensor, shape: tensor.view(shape).clone()),
     # Without this, a handle that was saved under `save_on_cpu` is freed with the loss, and not by the backward pass.
     "backward_keeps_graph": ("_C._autograd._get_current_graph_task_keep_graph", lambda: True),
     # Without this, DDP is refused only while it is being constructed.

@@ -7,6 +7,7 @@ from deep_ep.fp8 import dequantize_fp8, quantize_fp8
 from deep_ep.nn.dispatcher import Dispatched, Dispatcher
 from deep_ep.nn.layer import ExpertParallel
 from deep_ep.nn.parameters import clip_grad_norm_, exclude_experts_from_ddp, expert_parameters
+from deep_ep.nn.selection import select_experts
 
 __all__ = [
     "Dispatched",
@@ -17,6 +18,7 @@ __all__ = [
     "exclude_experts_from_ddp",
     "expert_parameters",
     "quantize_fp8",
+    "select_experts",
 ]
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint import state_dict_loader
@@ -16,10 +16,10 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from deep_ep._common import checks, torch_private
+from deep_ep._common import checks
 from deep_ep.errors import DeepEPError
-from deep_ep.nn.experts import RANGE_NAME, ExpertList, GroupedExpertsHolder
-from deep_ep.nn.layer import ExpertParallel
+from deep_ep.nn.experts import RANGE_NAME
+from deep_ep.nn.keys import LayerKeys, keys_of_layers
 
 
 def load(
@@ -47,7 +47,7 @@ def load(
     """
     if (saved_ranks is None) != (saved_key is None):
         raise ValueError("only one of saved_ranks and saved_key was given; pass both or neither")
-    layers = [_describe(path, each) for path, each in model.named_modules() if isinstance(each, ExpertParallel)]
+    layers = keys_of_layers(model)
     if saved_ranks is not None:
         for layer in layers:
             if layer.experts % checks.integer("saved_ranks", saved_ranks, 1):
@@ -62,35 +62,12 @@ def load(
         raise
 
 
-class _Layer(NamedTuple):
-    pattern: re.Pattern[str]  # Splits one of this layer's keys into what comes before and after its experts' numbers.
-    is_list: bool
-    ours: range  # The experts that this rank's tensors cover.
-    experts: int
-
-
-def _describe(path: str, layer: ExpertParallel) -> _Layer:
-    dispatcher, kinds = layer.dispatcher, ExpertList | GroupedExpertsHolder
-    holder = next((module for module in layer.modules() if isinstance(module, kinds)), None)
-    ours = range(dispatcher.first_expert, dispatcher.first_expert + dispatcher.num_local_experts)
-    # Some state dicts have the names that wrappers add to a path, and some do not.
-    wrappers = rf"(?:(?:{'|'.join(torch_private.WRAPPER_NAMES)})\.)*"
-    names = [name for name in path.split(".") if name and name not in torch_private.WRAPPER_NAMES]
-    head = r"(?P<head>(?:.*?\.)??" + "".join(rf"{re.escape(name)}\.{wrappers}" for name in [*names, "experts"]) + ")"
-    numbers = "" if holder is None else rf"(?P<numbers>{'|'.join(dict(holder.named_children()))})\."
-    pattern = re.compile(head + numbers + "(?P<tail>.*)")
-    covered = range(dispatcher.num_experts) if holder is None else ours
-    return _Layer(pattern, isinstance(holder, ExpertList), covered, dispatcher.num_experts)
-
-
 class _Planner(DefaultLoadPlanner):
     """Reads each key from where the checkpoint has it, which may be under another name or under several."""
 
-    def __init__(self, layers: list[_Layer], saved_ranks: int, saved_key: Callable[[str, int], str]) -> None:
+    def __init__(self, layers: list[LayerKeys], saved_ranks: int, saved_key: Callable[[str, int], str]) -> None:
         super().__init__()
-        # A layer's path may be the end of another's, so the longer is tried first.
-        self._layers = sorted(layers, key=lambda layer: -len(layer.pattern.pattern.partition("(?P<numbers>")[0]))
-        self._saved_ranks, self._saved_key = saved_ranks, saved_key
+        self._layers, self._saved_ranks, self._saved_key = layers, saved_ranks, saved_key
 
     def create_local_plan(self) -> LoadPlan:
         assert self.metadata is not None
@@ -104,11 +81,11 @@ class _Planner(DefaultLoadPlanner):
         if key in self._stored and _shape(self._stored[key]) == _shape(value):
             return self._read_whole(key, value, key)
         for layer in self._layers:
-            if parts := layer.pattern.fullmatch(key):
+            if parts := layer.split_own(key):
                 return (self._read_listed if layer.is_list else self._read_grouped)(key, value, layer, parts)
         return self._read_whole(key, value, key if key in self._stored else self._saved_key(key, 0))
 
-    def _read_listed(self, key: str, value: Any, layer: _Layer, parts: re.Match[str]) -> list[ReadItem]:
+    def _read_listed(self, key: str, value: Any, layer: LayerKeys, parts: re.Match[str]) -> list[ReadItem]:
         def source_of(expert: int) -> str:
             rank, index = divmod(expert, layer.experts // self._saved_ranks)
             return self._saved_key(f"{parts['head']}{index}.{parts['tail']}", rank)
@@ -119,7 +96,7 @@ class _Planner(DefaultLoadPlanner):
                 raise _lost(key, len(found), layer.experts)
         return self._read_whole(key, value, source)
 
-    def _read_grouped(self, key: str, value: Any, layer: _Layer, parts: re.Match[str]) -> list[ReadItem]:
+    def _read_grouped(self, key: str, value: Any, layer: LayerKeys, parts: re.Match[str]) -> list[ReadItem]:
         sources = dict(self._grouped_sources(layer, parts["head"], parts["tail"]))
         if not sources:
             return self._read_whole(key, value, key)  # torch says that it is missing.
@@ -148,7 +125,7 @@ class _Planner(DefaultLoadPlanner):
         offsets = {name: layer.ours.start - held.start for name, held in needed.items()}
         return [item for name, offset in offsets.items() for item in self._read_slice(key, value, name, offset)]
 
-    def _grouped_sources(self, layer: _Layer, head: str, tail: str) -> Iterator[tuple[str, range]]:
+    def _grouped_sources(self, layer: LayerKeys, head: str, tail: str) -> Iterator[tuple[str, range]]:
         """Yields the checkpoint's keys for one tensor of grouped experts, each with the experts that it should hold."""
         share = layer.experts // self._saved_ranks
         for rank in range(self._saved_ranks):

@@ -61,6 +61,10 @@ class Dispatcher:
         self._divisor = ranks if average_gradients else 1
         self._register(registry.Layer(shared, number))
 
+    @property
+    def average_gradients(self) -> bool:
+        return self._divisor > 1
+
     def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> Dispatched:
         """Sends each token to its experts. Ranks may have different numbers of tokens, including zero.
 

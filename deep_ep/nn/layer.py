@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -62,6 +63,12 @@ class ExpertParallel(torch.nn.Module):
                 raise ValueError(
                     f"experts has {len(experts)} modules; it must have this rank's {expected} of {num_experts}"
                 )
+        elif isinstance(experts, torch.nn.Module) and _seems_to_hold_all(experts, dispatcher):
+            warnings.warn(
+                f"the experts' weights have {num_experts} in their first dimension, so they seem to hold all experts. "
+                f"This rank runs only {dispatcher.num_local_experts}, from expert {dispatcher.first_expert} on",
+                stacklevel=2,
+            )
         self.experts = experts
         self._guard.check()
 
@@ -77,7 +84,10 @@ class ExpertParallel(torch.nn.Module):
             raise ValueError(f"the experts returned {y.dim()} dimensions; they must return [rows, any width]")
         if not torch.compiler.is_compiling():
             operators.check_row_count(y.size(0), rows.size(0))
-        return self.dispatcher.combine((y * weights[:, None]).to(y.dtype), handle).view(*x.shape[:-1], y.size(1))
+        combined = self.dispatcher.combine((y * weights[:, None]).to(y.dtype), handle)
+        # If the result counted as a view, adding to it in place would remove the hook that FSDP2 puts on it.
+        reshape = torch.reshape if torch.compiler.is_compiling() else torch_private.view_as_new_tensor
+        return reshape(combined, (*x.shape[:-1], y.size(1)))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Raises if a wrapper has mixed the experts, so that they are never saved in that state."""
@@ -112,9 +122,19 @@ class ExpertParallel(torch.nn.Module):
         return GroupedExpertsHolder(experts, dispatcher.first_expert, dispatcher.num_local_experts)
 
 
+def _seems_to_hold_all(experts: torch.nn.Module, dispatcher: Dispatcher) -> bool:
+    stacked = {len(each) for each in experts.parameters() if each.dim() == 3 and not sharding.ranks_of(each)}
+    return dispatcher.num_local_experts < dispatcher.num_experts and stacked == {dispatcher.num_experts}
+
+
 def _check_same_token_order(**tensors: torch.Tensor) -> None:
     """The leading dimensions must be equal, or differ only in that one tensor has flattened some of them."""
     for (name, tensor), (other_name, other) in itertools.combinations(tensors.items(), 2):
+        if other.dim() == 1 and tensor.dim() > 1 and tensor.shape[:-1].numel() != 1:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)} and {other_name} {list(other.shape)}; {other_name} must end in "
+                "a dimension for the top-k, even if that is 1"
+            )
         if tensor.dim() <= 2 or other.dim() <= 2 or tensor.shape[:-1] == other.shape[:-1] or not tensor.numel():
             continue
         a, b = (list(itertools.accumulate((1, *each.shape[:-1]), operator.mul)) for each in (tensor, other))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -26,7 +27,17 @@ def expert_parameters(model: Module) -> Iterator[Parameter]:
 
 
 def exclude_experts_from_ddp(model: Module) -> None:
-    """Makes `DistributedDataParallel(model)` leave the experts alone. `model` is the very module to be wrapped."""
+    """Makes `DistributedDataParallel(model)` leave the experts alone. `model` is the very module to be wrapped.
+
+    Call it last, just before wrapping, since it records the parameters' names and other wrappers change those.
+    """
+    for path, layer in model.named_modules():
+        if isinstance(layer, ExpertParallel) and layer._guard.peers and not layer.dispatcher.average_gradients:
+            warnings.warn(
+                f"DDP averages gradients over the ranks, but the experts of {path or 'this layer'} get their sum, "
+                "which is larger. Make the layer with average_gradients=True, unless you scale them yourself",
+                stacklevel=2,
+            )
     ours = _expert_tensors(model)
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     torch_private.make_ddp_ignore(model, [name for name, tensor in named if tensor in ours])
@@ -41,6 +52,8 @@ def clip_grad_norm_(
     It takes a module where torch's function takes parameters, because it needs the layers' groups. All ranks must call
     it, once the gradients have been all-reduced. Parameters may be plain tensors, or DTensors on any meshes.
     """
+    if not isinstance(model, Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass the model itself, and not its parameters")
     if not (norm_type := float(norm_type)) > 0:
         raise ValueError(f"norm_type is {norm_type}; it must be above 0, or inf")
     parts = _Part()

@@ -14,6 +14,7 @@ A wrapper that the layer does not see being made, such as FSDP2 on a single expe
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
 from collections.abc import Iterable
 
@@ -28,10 +29,16 @@ from deep_ep.nn import registry
 from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder
 
 _HOW_TO_IGNORE = {
-    "DDP": "call deep_ep.nn.exclude_experts_from_ddp(model) before wrapping, or give replicate ignored_modules=[layer]",
+    "DDP": "call deep_ep.nn.exclude_experts_from_ddp(model) as the last step before wrapping, or give replicate "
+    "ignored_modules=[layer]",
     "FSDP1": "build the model again and pass ignored_states=[layer], with every ExpertParallel layer",
     "FSDP2": "build the model again and pass ignored_params=set(deep_ep.nn.expert_parameters(model))",
 }
+
+_HOW_TO_AVERAGE_COPIES = (
+    "First wrap the layer alone over the ranks that hold the same experts, with "
+    "DistributedDataParallel(layer, process_group=copies) or fully_shard(layer, mesh=copies)"
+)
 
 _guards: weakref.WeakSet[WrapperGuard] = weakref.WeakSet()
 
@@ -80,6 +87,24 @@ class WrapperGuard:
                 ignored |= {name for name, _ in holder.named_buffers(path, recurse=False)}
         if problem := self._problem_with_ddp(ddp, module):
             raise DeepEPError(problem)
+        if self._has_copies_among(_ranks_in([ddp.process_group])) and self._is_unwrapped_in(module):
+            warnings.warn(
+                "DDP spans more ranks than an ExpertParallel layer's group, and ignores the experts. Unless you "
+                f"all-reduce their gradients yourself, their copies will drift apart. {_HOW_TO_AVERAGE_COPIES}",
+                stacklevel=1,
+            )
+
+    def _has_copies_among(self, ranks: set[int]) -> bool:
+        """Whether a data-parallel wrapper's ranks go beyond the layer's group, and so hold copies of the experts."""
+        return bool(ranks - self.peers - {dist.get_rank()})
+
+    def _is_unwrapped_in(self, model: Module) -> bool:
+        """Whether the experts have parameters to train, and no wrapper inside `model` manages them."""
+        modules = self._expert_modules()
+        ours = {each for owner in modules for each in owner.parameters(recurse=False) if each.requires_grad}
+        inner = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+        is_in_ddp = any(not ours.isdisjoint(each.parameters()) for each in inner)
+        return bool(ours) and not is_in_ddp and not torch_private.fsdp2_ranks_for(modules)
 
     def _check_if_wrappers_changed(self) -> None:
         """Runs in every dispatch, so it looks at the parameters only if there may be a new wrapper."""
@@ -105,11 +130,15 @@ class WrapperGuard:
     def _problem(self, wrapper: str, ranks: set[int]) -> str | None:
         if self.peers.isdisjoint(ranks):
             return None
-        return (
+        message = (
             f"{wrapper} takes this rank's experts to be the same as those of {name_ranks(sorted(ranks & self.peers))}, "
-            f"and would mix them. To keep it away from them, {_HOW_TO_IGNORE[wrapper]}. Give the layer "
-            "average_gradients=True, so that the experts' gradients are averaged as the others are"
+            f"and would mix them. To keep it away from them, {_HOW_TO_IGNORE[wrapper]}"
         )
+        if self._has_copies_among(ranks):
+            message += f". Its other ranks hold copies of the experts, which must stay equal. {_HOW_TO_AVERAGE_COPIES}"
+        if not getattr(getattr(self._layer(), "dispatcher", None), "average_gradients", False):
+            message += ". Give the layer average_gradients=True, so that its gradients are averaged as the others are"
+        return message
 
 
 def _ranks_in(groups: Iterable[dist.ProcessGroup]) -> set[int]:

@@ -25,13 +25,12 @@ for path in sys.argv[1:]:
     owner, _, name = path.rpartition(".")
     with contextlib.suppress(AttributeError):  # This torch may lack it already.
         delattr(operator.attrgetter(owner)(torch) if owner else torch, name)
-del dist.ProcessGroup._device_types
 
 import deep_ep
 from deep_ep._common import torch_private
 
-for name, (_, fallback) in torch_private._NAMES.items():
-    assert getattr(torch_private, name) is fallback, name
+for name, (path, fallback) in torch_private._NAMES.items():
+    assert getattr(torch_private, name) is fallback or path.startswith("ops."), name  # Operators cannot be deleted.
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 del dist.ProcessGroup._device_types  # torch's own init_process_group may need it.

@@ -9,12 +9,14 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
     set_model_state_dict,
     set_state_dict,
 )
+from torch.nn.parallel import DistributedDataParallel
 
 import deep_ep
 from deep_ep import DeepEPError
@@ -223,3 +225,53 @@ def test_old_distributed_checkpoints_load_if_they_have_all_experts(rank, kind):
     resume_old(OLD / f"{kind}-own-keys", saved_ranks=2, saved_key=lambda key, rank: f"rank{rank}.{key}")
     with pytest.raises(DeepEPError, match=r"only 2 of the 4 experts.* lost"):
         resume_old(OLD / f"{kind}-shared-keys")
+
+
+def resume_from_memory(rank, network, state):
+    """Sets the state after one step through DDP, takes a second, and compares with both steps in one process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The gradients are summed by hand here.
+        deep_ep.nn.exclude_experts_from_ddp(network)
+    wrapped, optimizer = DistributedDataParallel(network, process_group=rank.group), models.make_optimizer(network)
+    set_state_dict(wrapped, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    whole, whole_optimizer, _ = models.trained_for_a_step(rank, "whole")
+    models.train(rank, network, optimizer)
+    models.train(rank, whole, whole_optimizer)
+    assert_alike(network, whole, rank.group)
+
+
+def resume_from_one_file(rank, kind, file):
+    network = cleared(make_network(rank, kind))
+    resume_from_memory(rank, network, deep_ep.nn.select_experts(torch.load(file, weights_only=False), network))
+
+
+@each_kind
+def test_a_checkpoint_converted_to_one_file_resumes_on_any_number_of_ranks(pool, platform, tmp_path, kind):
+    pool.run(save, 2, platform, kind=kind, folder=tmp_path / "checkpoint")
+    dcp_to_torch_save(tmp_path / "checkpoint", file := tmp_path / "all.pt")
+    for ranks in (4, 2, 1):
+        pool.run(resume_from_one_file, ranks, platform, kind=kind, file=file)
+
+
+@each_kind
+@on_ranks(2)
+def test_the_old_model_and_optimizer_state_of_one_rank(rank, tmp_path, kind):
+    dcp_to_torch_save(OLD / f"{kind}-own-keys", file := tmp_path / f"{rank.index}.pt")
+    old, network = torch.load(file, weights_only=False)[f"rank{rank.index}"], cleared(make_network(rank, kind))
+    state = deep_ep.nn.select_experts(old, network, local_names=True)
+    resume_from_memory(rank, network, state)
+
+
+@on_ranks(2)
+def test_selecting_from_one_process_and_from_what_does_not_fit(rank):
+    layer, whole = cleared(make_layer(rank, "grouped")), models.Grouped(range(EXPERTS)).weight
+    layer.load_state_dict(deep_ep.nn.select_experts({"experts.weight": whole}, layer))
+    assert_works(rank, layer)
+    with pytest.raises(DeepEPError, match=r"first dimension must be the experts.*local_names=True"):
+        deep_ep.nn.select_experts({"experts.weight": whole[:2]}, layer)
+    with pytest.raises(DeepEPError, match=f"lacks expert {2 * rank.index}"):
+        deep_ep.nn.select_experts({["experts.2-3.weight", "experts.0-1.weight"][rank.index]: whole[:2]}, layer)
+    with pytest.raises(DeepEPError, match="global name"):
+        deep_ep.nn.select_experts(layer.state_dict(), layer, local_names=True)
+    with pytest.warns(UserWarning, match="seem to hold all experts"):
+        deep_ep.nn.ExpertParallel(models.Grouped(range(EXPERTS)), EXPERTS, rank.group, backend=rank.backend)

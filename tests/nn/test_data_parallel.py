@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -29,12 +30,7 @@ def mesh_of(rank):
     return DeviceMesh.from_group(rank.group, rank.device.type)
 
 
-def check_gradients_and_clipping(
-    rank,
-    network,
-    wrapped,
-    group=None,
-):
+def check_gradients_and_clipping(rank, network, wrapped, group=None):
     group, whole = group or rank.group, models.whole_network(rank)
     mean_loss(wrapped, rank, [rank.index]).backward()
     mean_loss(whole, rank, range(rank.size)).backward()
@@ -190,6 +186,18 @@ def test_clipping_when_one_rank_has_no_gradients_or_a_nan(rank):
             deep_ep.nn.clip_grad_norm_(layer, 1, order, error_if_nonfinite=True)
 
 
+@on_ranks(2)
+def test_common_slips_are_named(rank):
+    network = make_network(rank)
+    with pytest.warns(UserWarning, match="experts of moe get their sum.*average_gradients=True"):
+        deep_ep.nn.exclude_experts_from_ddp(network)
+    with pytest.raises(TypeError, match="the model itself"):
+        deep_ep.nn.clip_grad_norm_(network.parameters(), 1)
+    x, indices, weights = models.routed_batch(rank, 0)
+    with pytest.raises(ValueError, match=r"topk_idx \[6\]; topk_idx must end in a dimension for the top-k"):
+        network.moe(x, indices[:, 0], weights[:, 0])
+
+
 class SpreadByItsOwner(models.Grouped):
     def forward(self, rows, counts):
         parts = zip(rows.split(counts.tolist()), self.weight.to_local(), strict=True)
@@ -220,7 +228,27 @@ def train_with_two_copies_of_the_experts(rank):
         network = make_network(rank, kind, group, average_gradients=True)
         network.moe = DistributedDataParallel(network.moe, process_group=copies)
         deep_ep.nn.exclude_experts_from_ddp(network)
-        check_gradients_and_clipping(rank, network, DistributedDataParallel(network), group)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            wrapped = DistributedDataParallel(network)
+        check_gradients_and_clipping(rank, network, wrapped, group)
+
+        network = make_network(rank, kind, group, average_gradients=True)
+        with pytest.raises(DeepEPError, match=r"copies of the experts.*process_group=copies"):
+            DistributedDataParallel(network)
+        deep_ep.nn.exclude_experts_from_ddp(network)
+        with pytest.warns(UserWarning, match="copies will drift apart"):
+            DistributedDataParallel(network)
+
+        layer, whole = models.make_layer(rank, kind, group, average_gradients=True), models.AllExperts()
+        fully_shard(layer, mesh=mesh["copies"])
+        x, indices, weights = (each.unflatten(0, (2, 3)) for each in models.routed_batch(rank, rank.index))
+        layer(x.requires_grad_(), indices, weights).add_(x).square().sum().backward()  # A residual, added in place.
+        for source in range(4):
+            inputs = models.routed_batch(rank, source)
+            ((whole(*inputs) + inputs[0]).square().sum() / 4).backward()
+        expected = whole.weight.grad[list(models.numbers_on(group))]
+        torch.testing.assert_close(models.expert_weights(layer, gradient), expected, rtol=2e-5, atol=2e-5)
 
 
 def test_wrappers_over_copies_of_the_experts():
