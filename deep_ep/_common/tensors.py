@@ -24,7 +24,8 @@ class TensorSpec(NamedTuple):
 
 
 def _is_current_gpu(device: torch.device) -> bool:
-    return device.type == "cuda" and device.index == torch_private.current_device()
+    gpu = device.index  # None for a CPU tensor's device. Reading `device.type` would take seven times as long.
+    return gpu is not None and gpu == torch_private.current_device()
 
 
 def allocate(specs: Iterable[TensorSpec], device: torch.device) -> list[torch.Tensor]:
@@ -38,3 +39,8 @@ def empty(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> to
     if _is_current_gpu(device):
         return torch_private.empty_on_current_gpu(size, (*size[1:], 1), dtype)
     return torch.empty(size, dtype=dtype, device=device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch reports a failed allocation as a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)

@@ -7,6 +7,7 @@ from typing import Any
 
 from deep_ep._backends.low_latency import Launch
 from deep_ep._common.streams import StreamHandle, current_stream
+from deep_ep._common.torch_private import never_compiled
 from deep_ep._runtime.scheduler import Scheduler
 from deep_ep.errors import destroyed
 from deep_ep.events import EventHandle, EventOverlap
@@ -25,6 +26,7 @@ class Hook:
         self._scheduler = scheduler
         self.pending: _Pending | None = pending
 
+    @never_compiled
     def __call__(self) -> None:
         scheduler = self._scheduler
         with scheduler.lock:
@@ -32,22 +34,22 @@ class Hook:
                 return
             if scheduler.closed:
                 raise destroyed()
-            (launch, call, number, stream, _keep), self.pending = self.pending, None
+            (launch, call, request_id, stream, _keep), self.pending = self.pending, None
             if stream is not scheduler.last:
                 scheduler.continue_on(stream)
-            launch(call, number, stream, False, True)
+            launch(call, request_id, stream, False, True)
 
 
 class OpenCalls:
     """Launches a buffer's low-latency calls. A call is open from its send until its receive.
 
-    At most two calls are open at once: a third first receives the oldest. Peers rely on that when they reuse a phase of
-    the region.
+    Before call n is sent, call n - 2 is received if it is still open. Peers rely on that when they reuse a phase of the
+    region. It follows that at most two calls are open at once.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._calls = 0
+        self._requests = 0  # The last request id. Unlike the call number, it does not count the replays of a graph.
         self._older: Hook | None = None  # The hook of the call before the last, if it had one.
         self._newer: Hook | None = None  # The hook of the last call, if it had one.
 
@@ -76,11 +78,11 @@ class OpenCalls:
         elif stream is not scheduler.last:
             scheduler.continue_on(stream)
 
-        self._calls += 1
+        self._requests += 1
         self._older, self._newer = self._newer, None
-        launch(call, self._calls, stream, True, not return_hook)
+        launch(call, self._requests, stream, True, not return_hook)
         if return_hook:
-            self._newer = Hook(scheduler, (launch, call, self._calls, stream, keep))
+            self._newer = Hook(scheduler, (launch, call, self._requests, stream, keep))
             return EventOverlap(), self._newer
         if not async_finish:
             return EventOverlap(), None
