@@ -311,7 +311,7 @@ def torch_versions(session: nox.Session, torch: str) -> None:
     session.env["PIP_CONSTRAINT"] = ""
     session.install(torch)
     install(session, build(session, chosen := VARIANTS["sample-base"]), nvshmem=False)
-    others = (str(ROOT / "tests" / folder) for folder in ("faults", "installed", "tracing"))
+    others = (str(ROOT / "tests" / folder) for folder in ("compatibility", "faults", "installed", "nn", "tracing"))
     pytest(session, chosen, "tests/api", *others, "-m", "not gpu")
 
 

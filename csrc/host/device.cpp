@@ -8,8 +8,9 @@ namespace deep_ep {
 
 // Drivers before 545 cannot answer. Assuming MPS is then the safe choice, since it only makes each rank use fewer SMs.
 static bool may_run_under_mps(int device) {
+  const auto mps_enabled = cudaDeviceAttr(133);  // The headers of CUDA 12.0 have no name for it.
   int enabled;
-  if (cudaDeviceGetAttribute(&enabled, cudaDevAttrMpsEnabled, device) == cudaSuccess) return enabled;
+  if (cudaDeviceGetAttribute(&enabled, mps_enabled, device) == cudaSuccess) return enabled;
   cudaGetLastError();
   return true;
 }

@@ -197,3 +197,20 @@ def test_heartbeats_come_only_from_a_waiting_rank_and_do_not_count_for_ever(rank
             rank.group.recv([torch.zeros(1)], 0, 0).wait()
         patient.low_latency_dispatch(**arguments)
     rank.barrier()
+
+
+@on_ranks(4, exactly=True)
+def test_cleans_that_follow_each_other_name_only_the_absent_rank(rank):
+    """The first rank to give up on one clean arrives at the next while its peers are still waiting in the first."""
+    LowLatency(rank).run()
+    buffer = LowLatency(rank, LIMIT).buffer
+    if rank.index != 3:
+        time.sleep(0.3 * rank.index)
+        for _ in range(2):
+            with pytest.raises(PeerTimeoutError) as caught:
+                clean(buffer)
+                buffer.check()
+            assert caught.value.ranks == (3,)
+    rank.barrier()
+    clean(buffer)
+    Step(rank).run(buffer)

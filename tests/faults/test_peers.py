@@ -68,6 +68,7 @@ def construct_alone(rank):
     rank.barrier()
 
 
+@pytest.mark.needs_gloo
 def test_a_peer_that_never_constructs_is_named(platform):
     with Pool(2) as pool:
         pool.run(construct_alone, 2, platform)

@@ -27,7 +27,7 @@ def test_a_rank_misses_a_call_and_another_misses_one_on_the_next_buffer(rank, in
         rank.barrier()
     rank.barrier()
     run = findings(tmp_path)
-    assert run["conclusion"].endswith("failed on ranks 0, 1, because rank 2 never made that call.")
+    assert run["conclusion"].endswith("failed on ranks 0, 1, because rank 2 never made that call."), run
     assert [(each["absent"], each["recovered"]) for each in run["earlier_hangs"]] == [([1], True)]
 
 

@@ -22,8 +22,6 @@ from wheels.compiler import CSRC
 DRIVER = variants.OLDEST_DRIVERS[12]
 RUNTIME_OF_THE_DRIVER = ("nvidia-cuda-runtime-cu12", "12.0.107")  # Its headers declare all that the driver offers.
 NEWEST_GPU = 90  # The driver knows no later GPU, so code for those never meets it.
-# The code that uses each of these names goes on without it when the driver refuses.
-OPTIONAL_NAMES = {"cudaDevAttrMpsEnabled"}
 
 _MAX_PARAMETER_BYTES = 4096  # Larger parameters need driver 530.
 _PARAMETERS_START = {8: 352, 9: 528}  # Where a kernel's parameters start in its constant bank, by the GPU's generation.
@@ -94,5 +92,5 @@ def _names_of_the_driver() -> set[str]:
 def calls_nothing_newer(wheel: Wheel) -> Iterator[str]:
     """This reads the sources, since attributes and flags are only numbers in a module, and the runtime is linked in."""
     for source in sorted(CSRC.rglob("*.*")) if _modules(wheel) else ():
-        for name in sorted(_cuda_names(source.read_text()) - _names_of_the_driver() - OPTIONAL_NAMES):
+        for name in sorted(_cuda_names(source.read_text()) - _names_of_the_driver()):
             yield f"{source.relative_to(CSRC)} uses {name}, which driver {DRIVER} lacks"

@@ -49,8 +49,8 @@ __global__ void mask_kernel(const __grid_constant__ MaskParams p) {
 
 namespace detail {
 
-// A barrier among `ranks`, on one word for each peer that is 0 or 1. Removes the ranks that did not arrive from
-// `ranks`, and returns whether all arrived. Sets `abandoned` if the host asks to stop.
+// A barrier among `ranks`, on one word for each peer that is 0 or 1. Removes the ranks that timed out from `ranks`, and
+// returns whether all arrived. Sets `abandoned` if the host asks to stop.
 //
 // A counting barrier would stay out of step after one time-out. This one leaves no state behind: each rank clears the
 // words that it has seen, and withdraws its own word from the ranks that did not arrive.
@@ -65,16 +65,22 @@ __device__ inline bool clean_barrier(const Context& context, GroupFlags& words, 
   uint64_t since_ns = 0;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     uint64_t* peer_word = words.from(lane_rank(rank_block));
-    const RankSet absent = spin(
-        ranks.rank_blocks[rank_block], since_ns, [&] { return load_acquire(peer_word) != 0; },
-        [&](RankSet late) {
-          if ((abandoned = abandoned || abandoned_because(context) != Cause::kNone)) return true;
-          send_heartbeat(context, since_ns, rank_block, late);
-          return !(late - overdue(context, late, lane_rank(rank_block), since_ns)).any();
-        });
-    ranks.rank_blocks[rank_block] = ranks.rank_blocks[rank_block] - absent;
-    if (ranks.rank_blocks[rank_block].has(lane())) store_relaxed(peer_word, 0);
+    bool arrived = !ranks.rank_blocks[rank_block].has(lane());
+    // A word is cleared as soon as it is seen. Later, its peer might have given up and set it for its next clean.
+    const auto take_word = [&] {
+      if (!arrived && (arrived = load_acquire(peer_word) != 0)) store_relaxed(peer_word, 0);
+      return arrived;
+    };
+    RankSet timed_out{};
+    const RankSet absent = spin(ranks.rank_blocks[rank_block], since_ns, take_word, [&](RankSet late) {
+      if ((abandoned = abandoned || abandoned_because(context) != Cause::kNone)) return true;
+      send_heartbeat(context, since_ns, rank_block, late);
+      timed_out = overdue(context, late, lane_rank(rank_block), since_ns);
+      // With masks, the wait goes on for the ranks that are only held up. Without, one time-out fails the clean.
+      return context.shrink ? !(late - timed_out).any() : timed_out.any() || !complete;
+    });
     if (!absent.any()) continue;
+    ranks.rank_blocks[rank_block] = ranks.rank_blocks[rank_block] - timed_out;
     network::fence();  // This rank's word must land before its withdrawal.
     signal(group, words, rank_block, absent, 0);
     network::quiet();  // The withdrawal must land before an absent rank enters a later barrier.
