@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 from deep_ep._common import settings
 from deep_ep._common.streams import this_thread_captures
 from deep_ep.errors import DeepEPError
+from deep_ep.tracing import writer
 from deep_ep.tracing.format import MAX_LABEL
 
 
@@ -77,8 +78,10 @@ def destination() -> Destination | None:
 
 
 def _redirect(wait: bool) -> None:
+    earlier = writer.open_writers()
     for buffer in list(buffers):
         buffer.trace_to(destination(), wait)
+    writer.close(earlier)  # A buffer that was dropped is no longer in `buffers`, but its file may still be open.
 
 
 @contextlib.contextmanager

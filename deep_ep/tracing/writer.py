@@ -36,14 +36,21 @@ def warn_of_tracing(what: str, error: Exception) -> None:
         warnings.showwarning(warning, UserWarning, __file__, 0)
 
 
-@atexit.register
-def close_all() -> None:
-    """Closes this process's trace files, and waits for their threads to end."""
-    writers = list(_writers)
+def open_writers() -> list[Writer]:
+    return list(_writers)
+
+
+def close(writers: Sequence[Writer]) -> None:
+    """Closes these writers' files, and waits for their threads to end."""
     for writer in writers:
         writer.stop.set()
     for writer in writers:
         writer.thread.join()
+
+
+@atexit.register
+def close_all() -> None:
+    close(open_writers())
 
 
 def _program_is_running() -> bool:

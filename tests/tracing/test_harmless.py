@@ -7,13 +7,14 @@ import resource
 import sys
 import threading
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import deep_ep
-from deep_ep.tracing import format, ring
+from deep_ep.tracing import format, ring, session
 from tests.cases import round_trip
 from tests.installed.test_demo import run
 from tests.low_latency_cases import Step, make_buffer
@@ -60,8 +61,10 @@ FAULTS = {
 @on_ranks(2)
 def test_a_rank_that_cannot_start_its_trace_warns_and_goes_on(rank, fault, how, tmp_path):
     (cause, patch), is_faulty, folder = FAULTS[fault], rank.index == 1, tmp_path / str(rank.index)
-    buffer = make_buffer(rank, num_nvl_bytes=MIB) if how == "block" else None
     with contextlib.ExitStack() as tracing:
+        # A buffer that another test has left behind may have its rings already, and would then start a file.
+        tracing.enter_context(mock.patch.object(session, "buffers", weakref.WeakSet()))
+        buffer = make_buffer(rank, num_nvl_bytes=MIB) if how == "block" else None
         with warnings.catch_warnings(record=True) as caught, patch() if is_faulty else contextlib.nullcontext():
             warnings.simplefilter("always")
             if buffer is None:

@@ -13,6 +13,7 @@ import torch
 import deep_ep
 from deep_ep._backends.native import loader
 from deep_ep._common.signature import Operation
+from deep_ep._runtime.lifetime import BackendOwner
 from deep_ep.tracing import format, ring
 from deep_ep.tracing.writer import Writer
 from tests import elastic_cases, oracle
@@ -135,6 +136,16 @@ def test_files_are_written_at_intervals_on_an_error_and_when_dropped(rank, tmp_p
     gc.collect()
     eventually(lambda: own_files(rank, tmp_path)[0].closed)
     assert own_files(rank, tmp_path)[0].calls["failed"].tolist() == [[0, 1], [0]][rank.index > 0]
+
+
+@pytest.mark.parametrize("is_freed", [True, False])
+@on_ranks(2)
+def test_the_end_of_a_block_closes_the_files_of_dropped_buffers(rank, is_freed, tmp_path):
+    """A buffer that is dropped while its stream is busy is freed only later."""
+    with mock.patch.object(BackendOwner, "is_idle", lambda owner: is_freed), deep_ep.trace(tmp_path):
+        round_trip(rank, rank.buffer())
+        gc.collect()
+    assert len(own_calls(rank, tmp_path)) >= 2  # That also checks that the file is closed.
 
 
 @on_kernels
