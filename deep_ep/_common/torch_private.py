@@ -40,6 +40,8 @@ view_as_new_tensor: Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]  # A
 backward_keeps_graph: Callable[[], bool]  # Whether the backward pass that is running has `retain_graph`.
 ddp_in_forward: Callable[[], torch.nn.parallel.DistributedDataParallel | None]
 
+# The inductor of torch 2.5 converts all tensors of an operator with side effects to one dtype.
+COMPILES_SIDE_EFFECTS = torch.__version__ >= "2.6"
 FSDP_MARK = "_is_fsdp_managed_module"  # The attribute that FSDP sets on the modules that it manages.
 FSDP1_CHILD = "_fsdp_wrapped_module"
 # What DDP, `torch.compile`, `checkpoint_wrapper` and FSDP1 add to the path of the module that they wrap.
@@ -139,6 +141,8 @@ def carries_cpu_tensors(group: dist.ProcessGroup) -> bool:
 
 def keep_in_order_when_compiled(overload: object) -> None:
     """Tells `torch.compile` that an operator has side effects, so that it neither drops nor reorders its calls."""
+    if not COMPILES_SIDE_EFFECTS:
+        return
     with contextlib.suppress(ImportError, AttributeError):
         effects = importlib.import_module("torch._higher_order_ops.effects")
         effects._register_effectful_op(overload, effects._EffectType.ORDERED)

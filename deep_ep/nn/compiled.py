@@ -32,7 +32,7 @@ def dispatch(
     local_experts: int,
     sms: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if torch_private.may_be_compiling_a_checkpoint():
+    if not torch_private.COMPILES_SIDE_EFFECTS or torch_private.may_be_compiling_a_checkpoint():
         results = operators.dispatch(x, weights, anchor, divisor, indices, layer_key, experts, local_experts, sms)
         keep(results[-1].detach())
         return results

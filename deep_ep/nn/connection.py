@@ -97,6 +97,6 @@ def _exists(group: dist.ProcessGroup) -> bool:
     """Whether torch.distributed made the group, and has not destroyed it."""
     try:
         dist.get_backend(group)
-    except ValueError:
+    except (ValueError, TypeError):  # torch 2.5 raises the second.
         return False
     return True

@@ -12,12 +12,16 @@ from torch.utils import checkpoint
 
 import deep_ep
 from deep_ep import ExpertIdError, MismatchError
+from deep_ep._common.torch_private import COMPILES_SIDE_EFFECTS
 from tests.nn import models
 from tests.nn.models import EXPERTS, HIDDEN, assert_works, make_layer, routed_batch
 from tests.pool import on_ranks
 
 pytestmark = pytest.mark.platforms("collective_cpu", "native")
 one_of_each_device = pytest.mark.platforms("collective_cpu", "native_nccl")
+needs_side_effects = pytest.mark.skipif(
+    not COMPILES_SIDE_EFFECTS, reason="this torch's compiler may drop a rank's calls"
+)
 
 
 @contextlib.contextmanager
@@ -83,6 +87,19 @@ def test_backward_when_one_rank_needs_no_gradient(rank, run, tokens):
     check_a_step_with_an_idle_rank(rank, run, tokens=tokens)
 
 
+@pytest.mark.skipif(COMPILES_SIDE_EFFECTS, reason="the tests that need side effects cover this")
+@one_of_each_device
+@on_ranks(2)
+def test_inductor_without_side_effects(rank):
+    network, whole = models.make_network(rank), models.whole_network(rank)
+    with compiling():
+        models.mean_loss(torch.compile(network, fullgraph=True), rank, [rank.index]).backward()
+    (models.mean_loss(whole, rank, [0, 1]) * 2).backward()
+    expected = whole.moe.weight.grad[list(models.numbers_on(rank.group))]
+    torch.testing.assert_close(models.expert_weights(network.moe, models.gradient), expected, rtol=1e-4, atol=1e-4)
+
+
+@needs_side_effects
 @one_of_each_device
 @pytest.mark.parametrize(
     ("run", "compiler"), [(plain, "inductor"), (recomputed, "inductor"), (selectively_recomputed, "aot_eager")]
@@ -93,6 +110,7 @@ def test_compiled_backward_when_one_rank_needs_no_gradient(rank, run, compiler):
         check_a_step_with_an_idle_rank(rank, run, compiler)
 
 
+@needs_side_effects
 @one_of_each_device
 @on_ranks(2)
 def test_inductor_keeps_calls_whose_results_are_empty_or_unused(rank):
@@ -126,7 +144,7 @@ def test_one_compiled_graph_serves_all_layers_and_tells_them_apart(rank):
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("compiler", [None, pytest.param("aot_eager", marks=needs_side_effects)])
 @on_ranks(2)
 def test_save_on_cpu(rank, compiler):
     def offloaded():
