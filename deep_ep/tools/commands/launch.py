@@ -18,9 +18,9 @@ import torch.distributed as dist
 from deep_ep._common import settings
 from deep_ep.errors import DeepEPError, name_ranks
 from deep_ep.tools.console import EXPECTED_ERRORS, describe, say
-from deep_ep.tools.launcher import limits
+from deep_ep.tools.launcher import interfaces, limits
 from deep_ep.tools.launcher.heartbeat import Heartbeat
-from deep_ep.tools.launcher.job import check_interfaces, deadline, find_job, meet
+from deep_ep.tools.launcher.job import deadline, find_job, meet
 from deep_ep.tools.launcher.local import run_local_ranks
 from deep_ep.tracing import session, writer
 
@@ -51,7 +51,7 @@ def launch(command: Command, options: argparse.Namespace) -> int:
         settings.timeout(None)
         settings.ranks_per_node()
         session.destination()
-        check_interfaces()
+        interfaces.check()
         job = find_job(options.ranks)
         if job is not None:
             give_up = functools.partial(_end_process, say, job.rank)
@@ -62,6 +62,7 @@ def launch(command: Command, options: argparse.Namespace) -> int:
 
     if job is not None:
         with deadline(lambda: "the ranks have not connected to each other", give_up):
+            interfaces.choose(store, job)
             heartbeat = _connect(store, job.rank, job.ranks, give_up)
         return _run(command, options, job.local_rank, heartbeat, give_up)
     ranks = options.ranks or max(2, torch.cuda.device_count())

@@ -41,14 +41,6 @@ def _number(name: str, least: int, most: int) -> int:
     return int(text)
 
 
-def check_interfaces() -> None:
-    known = [name for _, name in socket.if_nameindex()]
-    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "")
-    # An alias such as eth0:1 is not listed, but its interface is.
-    if any(name and name.partition(":")[0] not in known for name in chosen.split(",")):
-        raise ValueError(f"GLOO_SOCKET_IFNAME is {chosen!r}; this host's network interfaces are {', '.join(known)}")
-
-
 @dataclass(frozen=True)
 class Job:
     rank: int
