@@ -69,6 +69,12 @@ def broken_off(operation: str, rank: int, out_of_memory: bool) -> PeerTimeoutErr
     return PeerTimeoutError(f"{operation} stopped because rank {rank} {cause}", [rank])
 
 
+def not_delivered(seconds: float) -> DeepEPError:
+    return DeepEPError(
+        f"the network has not delivered all that this rank sent within {seconds:g} s; a peer or a link may be down"
+    )
+
+
 def destroyed() -> DeepEPError:
     return DeepEPError("this buffer has been destroyed")
 

@@ -12,11 +12,10 @@
 using namespace deep_ep;
 using namespace pybind11::literals;
 
-// Waits until everything that this rank has sent has landed.
-static void drain_network(int device) {
+// Launches a kernel that ends when everything that this rank has sent has landed.
+static void launch_drain(int device, Address stream) {
   const DeviceGuard guard(device);
-  kDrainKernel.launch({1, kWarpSize}, cudaStreamPerThread, {});
-  check(cudaStreamSynchronize(cudaStreamPerThread), "drain the network");
+  kDrainKernel.launch({1, kWarpSize}, as_stream(stream), {});
 }
 
 PYBIND11_MODULE(_nvshmem, module) {
@@ -28,7 +27,7 @@ PYBIND11_MODULE(_nvshmem, module) {
   module.attr("ibgda_layouts") = DEEP_EP_IBGDA_LAYOUTS;
   module.attr("newest_nvshmem") = DEEP_EP_NEWEST_NVSHMEM;
   module.def("join_network", &join_network, kReleaseGil);
-  module.def("drain_network", &drain_network, "device"_a, kReleaseGil);
+  module.def("launch_drain", &launch_drain, "device"_a, "stream"_a, kReleaseGil);
   module.def("message_bytes", [](int ranks, int local_experts) {
     return py::dict("header"_a = sizeof(CallHeader), "counts"_a = Handshake::bytes_with_counts(ranks, local_experts),
                     "bitmap"_a = sizeof(LinkControl::NodeBitmaps) / kWarpSize, "bitmap_tokens"_a = Numbering::kTokens);

@@ -5,6 +5,9 @@
 
 namespace deep_ep {
 
-void join_network() { nvshmemx_init_attr(0, nullptr); }
+void join_network() {
+  if (const int status = nvshmemx_init_attr(0, nullptr))
+    throw std::runtime_error("NVSHMEM could not set up the kernels' state; its status is " + std::to_string(status));
+}
 
 }  // namespace deep_ep

@@ -282,6 +282,10 @@ class Backend(abc.ABC):
     def break_off(self, out_of_memory: bool) -> None:
         """Tells the peers that this rank will not finish its normal-mode call, so that they need not wait for it."""
 
+    def close(self) -> None:
+        """Ends the backend's use once its calls have ended. It raises any error of theirs that nothing has raised."""
+        self.raise_bad_input()
+
     def raise_failure(self) -> None:
         """Raises normal mode's failure, if it has one.
 

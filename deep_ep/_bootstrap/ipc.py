@@ -17,14 +17,12 @@ from deep_ep.errors import DeepEPError
 class NoPeerAccessError(DeepEPError):
     """Some rank could not map a peer's window, so another backend must be used."""
 
-    pass
 
-
-def has_peer_atomics(device: torch.device, bootstrap: Bootstrap) -> bool:
+def has_peer_atomics(gpu: int, bootstrap: Bootstrap) -> bool:
     """Whether this GPU can make atomic updates on all ranks' GPUs. One that this process cannot see counts as no."""
-    ordinals = {str(torch.cuda.get_device_properties(gpu).uuid): gpu for gpu in range(torch.cuda.device_count())}
+    ordinals = {str(torch.cuda.get_device_properties(each).uuid): each for each in range(torch.cuda.device_count())}
     return all(
-        member.gpu in ordinals and loader.core().has_atomics_on(device.index, ordinals[member.gpu])
+        member.gpu in ordinals and loader.core().has_atomics_on(gpu, ordinals[member.gpu])
         for member in bootstrap.members
     )
 
@@ -37,7 +35,7 @@ def connect(bootstrap: Bootstrap, options: Options) -> NativeBackend:
     def allocate() -> tuple[str, dict[str, int]]:
         nonlocal window, memory
         window = Window(loader.core(), p2p.rank, [0] * p2p.size, options, p2p.timeout)
-        window.peer_atomics = has_peer_atomics(window.device, bootstrap)
+        window.peer_atomics = has_peer_atomics(window.device.index, bootstrap)
         memory = window.module.SharedMemory(window.device.index, window.bytes)
         keep_for(window, memory)
         return memory.handle().hex() if p2p.size > 1 else "", window.describe(bootstrap.sharers)

@@ -49,12 +49,16 @@ class BackendOwner:
             raise
 
     def destroy(self) -> None:
+        """Frees the backend, also if it raises an error of its last calls."""
         with self._scheduler.lock:
             if self.backend is not None:
                 self.await_calls()
-                self.backend.trace(None)
-                self._scheduler.closed = True
-                self.backend = None
+                try:
+                    self.backend.close()
+                finally:
+                    self.backend.trace(None)
+                    self._scheduler.closed = True
+                    self.backend = None
         _free_idle()
 
     def drop(self, expected_destroy: bool) -> None:

@@ -106,9 +106,15 @@ class Buffer:
 
     @never_compiled
     def destroy(self) -> None:
-        """Frees the buffer once this rank's calls have ended. It does not involve peers, and can be repeated."""
-        self._endpoint.destroy()
-        self._low_latency.release()
+        """Frees the buffer once this rank's calls have ended, and raises any error of theirs that is not yet raised.
+
+        It does not involve peers, and can be repeated.
+        """
+        try:
+            self._endpoint.destroy()
+        finally:
+            if self._endpoint.scheduler.closed:
+                self._low_latency.release()
 
     @never_compiled
     def check(self) -> None:

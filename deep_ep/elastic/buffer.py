@@ -225,7 +225,10 @@ class ElasticBuffer:
 
     @never_compiled
     def destroy(self) -> None:
-        """Frees the buffer once this rank's calls have ended. It does not involve peers, and can be repeated."""
+        """Frees the buffer once this rank's calls have ended, and raises any error of theirs that is not yet raised.
+
+        It does not involve peers, and can be repeated.
+        """
         self._endpoint.destroy()
 
     @never_compiled

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from deep_ep._backends.native import driver, loader, remedies
-from deep_ep._bootstrap.nvshmem import network, world
+from deep_ep._bootstrap.nvshmem import ibgda, network, nics, world
 from deep_ep.build import build_info
 from deep_ep.errors import SetupError
 from deep_ep.tools import variables
@@ -63,10 +63,12 @@ def _picked() -> dict[str, dict[str, str]]:
 def _warnings() -> list[str]:
     """Lists what NVSHMEM's start would warn of. This needs no GPU, so it also shows on a login node."""
     try:
-        obstacle, unknown = network.ibgda_obstacle(), network.unknown_version_warning()
+        obstacle, unknown = ibgda.build_obstacle(), ibgda.unknown_version_warning()
     except SetupError:
         return []
-    return [text for text in (obstacle and f"{obstacle.reason}. To restore IBGDA, {obstacle.fix}", unknown) if text]
+    ordering = network.ordering_warning(torch.cuda.get_device_capability()) if _gpus() and nics.in_use() else None
+    outgrown = f"{obstacle.reason}. To restore IBGDA, {obstacle.fix}" if obstacle else None
+    return [text for text in (outgrown, unknown, ordering) if text]
 
 
 def _conflicts() -> list[dict[str, str]]:
@@ -137,13 +139,12 @@ class _Features:
 
     def multi_node(self) -> None:
         self.nvshmem()
-        network.check_nic()
+        nics.check()
 
     def ibgda(self) -> None:
         self.multi_node()
-        if obstacle := network.ibgda_obstacle():
+        if obstacle := ibgda.build_obstacle() or ibgda.machine_obstacle():
             raise obstacle
-        network.check_ibgda_driver()
 
     def _can_run(self, module: Any) -> None:
         driver.check(module)
@@ -167,7 +168,8 @@ def diagnose() -> dict[str, Any]:
         "driver": driver.describe(),
         "nvshmem": _nvshmem(),
         "gpus": _gpus(),
-        "nics": [nic._asdict() for nic in network.list_nics()],
+        "nics": [nic._asdict() for nic in nics.list_nics()],
+        "ibgda_doorbell": ibgda.doorbell(),
         "conflicts": _conflicts(),
         "picked": _picked(),
         "warnings": _warnings(),

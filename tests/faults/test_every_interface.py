@@ -169,6 +169,29 @@ def test_a_bad_expert_id(rank, interface):
     user.run()
 
 
+@pytest.mark.platforms("native", "nvshmem_2x2")
+@pytest.mark.parametrize("interface", ["normal", "low_latency", "elastic"])
+@on_ranks(2)
+def test_destroy_raises_a_failure_that_nothing_has_raised(rank, interface):
+    user = warmed_up(rank, interface)
+    handle = user.dispatch()
+    user.buffer.check()
+    if rank.index == 0:
+        user.combine(handle)  # It returns at once, and times out on the GPU.
+        fails_in_time(PeerTimeoutError, "combine", user.buffer.destroy)
+        fails_in_time(DeepEPError, "destroyed", user.buffer.check)
+    user.buffer.destroy()
+    rank.barrier()
+
+
+@on_ranks(2)
+def test_destroy_raises_a_bad_expert_id_that_nothing_has_raised(rank):
+    user = warmed_up(rank, "low_latency", PEER_TIMEOUT)
+    user.arguments["topk_idx"][5, 1] = -7
+    fails_in_time(ExpertIdError, "id -7 for token 5", lambda: (user.dispatch(), user.buffer.destroy()))
+    user.buffer.destroy()
+
+
 def interrupt(call):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -184,6 +207,17 @@ def test_ctrl_c(rank, interface):
         fails_in_time(DeepEPError, "broken? off", user.buffer.check, limit=0)
         user.buffer.destroy()
     INTERFACES[interface](rank).run()
+
+
+@every_interface
+@on_ranks(2)
+def test_destroy_after_ctrl_c_raises_nothing_more(rank, interface):
+    user = warmed_up(rank, interface, PEER_TIMEOUT)
+    if rank.index == 0:
+        interrupt(user.run)
+        user.buffer.destroy()
+        fails_in_time(DeepEPError, "destroyed", user.buffer.check)
+    rank.barrier()
 
 
 @on_ranks(2)

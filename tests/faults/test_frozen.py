@@ -120,7 +120,8 @@ def freeze_at_random(rank, scenario, seed):
             blamed = set(error.ranks)
         finally:
             timer.cancel()
-    user.buffer.destroy()
+    with contextlib.suppress(PeerTimeoutError) if rank.index == frozen else contextlib.nullcontext():
+        user.buffer.destroy()
     return frozen, blamed
 
 

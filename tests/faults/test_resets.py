@@ -8,9 +8,10 @@ import torch
 
 from deep_ep import ExpertIdError, MismatchError, PeerTimeoutError
 from deep_ep._backends.native import loader
+from deep_ep._backends.native.window import drain_network
 from tests.cases import Case, round_trip
 from tests.low_latency_cases import Step, clean, make_buffer
-from tests.pool import MIB, on_ranks
+from tests.pool import MIB, PEER_TIMEOUT, on_ranks
 from tests.refusals import both
 
 LIMIT = 1.0
@@ -24,7 +25,7 @@ def zero(buffer):
     # A real network has delivered every put by now, but the strict network must be told to.
     if buffer.backend == "nvshmem":
         torch.cuda.synchronize()
-        loader.nvshmem().drain_network(torch.cuda.current_device())
+        assert drain_network(loader.nvshmem(), torch.cuda.current_device(), PEER_TIMEOUT)
         torch.distributed.barrier(buffer.group)
     region_of(buffer).zero_()
     assert not region_of(buffer).any()

@@ -14,7 +14,7 @@ import deep_ep
 from deep_ep import Buffer, NvshmemUnavailableError
 from deep_ep._backends.native import loader
 from deep_ep._bootstrap import nvshmem, topology
-from deep_ep._bootstrap.nvshmem import network
+from deep_ep._bootstrap.nvshmem import nics
 from deep_ep._common import settings
 from deep_ep.errors import SetupError
 from tests.cases import Case, Combination, Inputs, round_trip
@@ -141,7 +141,7 @@ CAUSES = {
 def test_what_one_rank_lacks_is_named_on_all(rank, cause, tmp_path):
     bindings = types.SimpleNamespace(bindings=types.SimpleNamespace(init_status=lambda: 0))
     nvshmem4py = mock.patch.dict(sys.modules, {"nvshmem": bindings, "nvshmem.core": bindings})
-    patches = [*fake_addon(), nvshmem4py, mock.patch.object(network, "check_nic")]
+    patches = [*fake_addon(), nvshmem4py, mock.patch.object(nics, "check")]
     if rank.index == 2:
         patches = {
             "no_library": [fake_addon()[0], mock.patch.dict(sys.modules, {"cuda.pathfinder": None})],
@@ -150,59 +150,11 @@ def test_what_one_rank_lacks_is_named_on_all(rank, cause, tmp_path):
             "other_major": fake_addon(library=(4, 5, 0)),
             "other_cuda": fake_addon(library_cuda=12),
             "no_nvshmem4py": [*fake_addon(), mock.patch.dict(sys.modules, {"nvshmem.core": None})],
-            "no_nic": [*fake_addon(), nvshmem4py, mock.patch.object(network, "ROOT", tmp_path)],
+            "no_nic": [*fake_addon(), nvshmem4py, mock.patch.object(nics, "ROOT", tmp_path)],
         }[cause]
     pattern = f"on rank 2 .*{re.escape(CAUSES[cause])}.*To fix that.*DEEP_EP_BACKEND=collective"
     with afresh(*on_two_hosts(rank), *patches), pytest.raises(NvshmemUnavailableError, match=pattern):
         rank.buffer(backend="auto")
-
-
-def test_each_fault_of_a_nic_has_its_message(tmp_path, monkeypatch):
-    def add(name, text=""):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-
-    def fails_with(text):
-        with pytest.raises(SetupError, match=text):
-            network.check_nic()
-
-    monkeypatch.setattr(network, "ROOT", tmp_path)
-    monkeypatch.setattr("ctypes.util.find_library", lambda name: None)
-    fails_with("no RDMA NIC in")
-    add("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n")
-    fails_with(r"no RDMA NIC has an active port \(mlx5_0\)")
-    add("sys/class/infiniband/mlx5_1/ports/1/state", "4: ACTIVE\n")
-    fails_with("no device in /dev/infiniband")
-    add("dev/infiniband/uverbs1")
-    fails_with("libibverbs")
-    monkeypatch.setattr("ctypes.util.find_library", lambda name: "libibverbs.so.1")
-    network.check_nic()
-    monkeypatch.setenv("NVSHMEM_REMOTE_TRANSPORT", "None")
-    fails_with("NVSHMEM_REMOTE_TRANSPORT=none")
-
-
-@pytest.mark.filterwarnings("error")
-def test_ibgda_is_used_unless_the_library_has_outgrown_the_build(monkeypatch):
-    name = "NVSHMEM_IB_ENABLE_IBGDA"
-    for built_for, library in [((3, 4, 5), (3, 4, 5)), ((3, 7, 2), (3, 8, 0))]:
-        with afresh(*fake_addon(built_for=built_for, library=library)):
-            assert network.start_settings(hosts=2)[name] == "1" and name not in network.start_settings(hosts=1)
-    with afresh(*fake_addon(library=(3, 8, 0))):
-        with pytest.warns(UserWarning, match=r"proxy transport.*DEEP_EP_NVSHMEM_VERSION=3\.8\.0"):
-            assert network.start_settings(hosts=2)[name] == "0"
-        monkeypatch.setenv(name, "false")
-        assert name not in network.start_settings(hosts=2)
-        monkeypatch.setenv(name, "1")
-        with pytest.raises(SetupError, match="IBGDA transport does not work"):
-            network.check_running_transport()
-
-
-def test_an_nvshmem_newer_than_we_know_gets_a_warning_and_keeps_ibgda():
-    with afresh(*fake_addon(built_for=(3, 5, 19), library=(3, 99, 0))):
-        with pytest.warns(UserWarning, match=r"NVSHMEM 3\.99\.0 is newer than.*NVSHMEM_IB_ENABLE_IBGDA=0"):
-            assert network.start_settings(hosts=2)["NVSHMEM_IB_ENABLE_IBGDA"] == "1"
-        with pytest.warns(UserWarning, match="is newer than"):
-            network.check_running_transport()
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_nodes_of_any_shape(rank, node_of):
 @on_ranks(8)
 def test_gpus_that_cannot_map_each_other_are_nodes_of_their_own(rank):
     on_first = rank.node_of.count(0)
-    with mock.patch("deep_ep._bootstrap.nvshmem.world.World.maps", lambda *_: rank.index != 1):
+    with mock.patch("deep_ep._bootstrap.nvshmem.heap.Heap.maps", lambda *_: rank.index != 1):
         buffer = make_buffer(rank, num_nvl_bytes=MIB)
     rank.node_of = [min(peer, on_first) for peer in range(rank.size)]
     both_modes(rank, buffer)

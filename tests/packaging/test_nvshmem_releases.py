@@ -13,6 +13,7 @@ import pytest
 
 from deep_ep._backends.native import loader
 from wheels import variants
+from wheels.compiler import ROOT
 from wheels.toolchain import Nvshmem
 
 pytestmark = pytest.mark.skipif(loader.nvshmem_package() != "deep_ep_nvshmem", reason="needs the add-on")
@@ -21,14 +22,18 @@ MODULE_FOR = {release: layout[0] for layout in variants.NVSHMEM_LAYOUTS for rele
 # It loads the library first, as a torch that brings NVSHMEM does.
 PROGRAM = """
 import ctypes, json, os, sys, warnings
+from pathlib import Path
 ctypes.CDLL(sys.argv[1])
+sys.path.append(sys.argv[3])
+from tests.machine import Machine
 from deep_ep._backends.native import loader
-from deep_ep._bootstrap.nvshmem import network
+from deep_ep._bootstrap.nvshmem import ibgda
 loader.nvshmem_library()
 sys.setdlopenflags(os.RTLD_NOW)
 warnings.simplefilter("error")
-module, ibgda = loader.nvshmem(), network.start_settings(hosts=2)["NVSHMEM_IB_ENABLE_IBGDA"]
-print(json.dumps([*map(loader.dotted, (loader.nvshmem_library_version(), module.nvshmem_version)), ibgda]))
+versions = loader.nvshmem_library_version(), loader.nvshmem().nvshmem_version
+with Machine(Path(sys.argv[2])).with_connectx():
+    print(json.dumps([*map(loader.dotted, versions), ibgda.choose(), ibgda.unknown_version_warning()]))
 """
 
 
@@ -39,11 +44,11 @@ def ibgda_state(nvshmem):
 
 
 @pytest.mark.parametrize("release", MODULE_FOR if os.environ.get("ALL_NVSHMEM_RELEASES") else variants.ADDON_NVSHMEMS)
-def test_beside_the_real_library(release):
+def test_beside_the_real_library(release, tmp_path):
     cuda = loader.nvshmem().cuda_version[0]
     library = Nvshmem.fetch(cuda, release)
-    output = subprocess.check_output([sys.executable, "-c", PROGRAM, library.host_library])
-    assert json.loads(output) == [release, MODULE_FOR[release], "1"]
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM, library.host_library, tmp_path, ROOT])
+    assert json.loads(output) == [release, MODULE_FOR[release], True, None]
     assert ibgda_state(library) == ibgda_state(Nvshmem.fetch(cuda, MODULE_FOR[release]))
 
 

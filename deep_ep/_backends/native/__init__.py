@@ -11,14 +11,18 @@ from deep_ep._backends.base import Backend
 from deep_ep._backends.native.low_latency import NativeLowLatencyMode
 from deep_ep._backends.native.normal import NativeNormalMode
 from deep_ep._backends.native.trace import DeviceTraceRing
-from deep_ep._backends.native.window import Window
+from deep_ep._backends.native.window import Window, drain_network
 from deep_ep._common.signature import Operation, Signature
 from deep_ep._common.streams import is_capturing
-from deep_ep.errors import DeepEPError
+from deep_ep.errors import DeepEPError, not_delivered
 from deep_ep.tracing.ring import TraceRing
+
+_DRAIN_SECONDS_AFTER_FAILURE = 1
 
 
 class NativeBackend(Backend):
+    low_latency: NativeLowLatencyMode
+
     def __init__(self, name: str, window: Window) -> None:
         super().__init__()
         self.name, self.node_of = name, window.node_of
@@ -50,6 +54,22 @@ class NativeBackend(Backend):
 
     def poll_failure(self) -> DeepEPError | None:
         return self.window.failure()
+
+    def close(self) -> None:
+        window, causes = self.window, self.window.module.Cause
+        unraised = [None if self._failure else window.native.failure(), window.native.take_low_latency_failure()]
+        has_failed = any([*unraised, self._failure, self.low_latency.has_raised_failure()])
+        # A call can end before its puts have left. After a failure their target may be gone, so that wait is short.
+        seconds = _DRAIN_SECONDS_AFTER_FAILURE if has_failed else window.timeout
+        is_drained = not window.module.across_nodes or drain_network(window.module, self.device.index, seconds)
+
+        for record in filter(None, unraised):
+            # Ctrl-C or a lack of memory on this rank has already raised its own exception.
+            if record.reporter != window.rank or record.cause not in (causes.ABANDONED, causes.OUT_OF_MEMORY):
+                raise window.explain(record)
+        if not is_drained and not has_failed:
+            raise not_delivered(seconds)
+        super().close()
 
     def abandon(self, normal: bool, low_latency: bool) -> None:
         causes = self.window.module.Cause

@@ -84,6 +84,9 @@ class NativeLowLatencyMode(LowLatencyMode):
     def break_off(self, operation: Operation) -> None:
         self._kernels.break_off(self._window.stream(), Signature(operation), self._window.module.Cause.OUT_OF_MEMORY)
 
+    def has_raised_failure(self) -> bool:
+        return self._failure is not None
+
     def raise_failure(self) -> None:
         if (record := self._window.native.take_low_latency_failure()) is not None:
             self._failure = self._window.explain(record)

@@ -24,6 +24,16 @@ _BAD_INPUTS: tuple[Callable[[int, int, int], Exception], ...] = (
 )
 
 
+def drain_network(module: Any, gpu: int, seconds: float) -> bool:
+    """Waits up to `seconds` until all that this rank has sent through NVSHMEM has landed. Returns whether it has."""
+    stream, drained = current_stream(gpu), torch.cuda.Event()
+    await_stream(stream.stream)  # The caller's own work must not use up the time.
+    module.launch_drain(gpu, stream)
+    drained.record(stream.stream)
+    await_stream(drained, seconds)
+    return drained.query()
+
+
 class _View:
     """Exposes part of a window to `torch.as_tensor`. The tensor holds this object, which keeps the window allocated."""
 

@@ -47,7 +47,7 @@ def connect(bootstrap: Bootstrap, node_of: Sequence[int], options: Options, why:
         neighbours = [rank for rank, node in enumerate(node_of) if node == node_of[p2p.rank]]
         reports = bootstrap.run_on_all(lambda: (world.pe, options.low_latency_mode))
         pes, low_latency = [pe for pe, _ in reports], any(mode for _, mode in reports)
-        maps_own_node = bootstrap.run_on_all(lambda: all(world.maps(pes[rank]) for rank in neighbours))
+        maps_own_node = bootstrap.run_on_all(lambda: all(world.heap.maps(pes[rank]) for rank in neighbours))
         broken = {node for node, mapped in zip(node_of, maps_own_node, strict=True) if not mapped}
         nodes = number_in_order([(node, rank if node in broken else 0) for rank, node in enumerate(node_of)])
         if broken:

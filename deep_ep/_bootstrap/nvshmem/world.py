@@ -1,4 +1,4 @@
-"""Starts the process's one NVSHMEM world and allocates its symmetric memory, through nvshmem4py.
+"""Starts or joins the process's one NVSHMEM world, through nvshmem4py.
 
 NVSHMEM is never finalised, because that waits for all ranks, and another library may still be using it. A PE is
 NVSHMEM's name for a rank.
@@ -6,21 +6,26 @@ NVSHMEM's name for a rank.
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import importlib
 import itertools
-import weakref
+import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from deep_ep._backends.native import loader
+from deep_ep._backends.native.window import drain_network
 from deep_ep._bootstrap.group import Bootstrap, Member
-from deep_ep._bootstrap.nvshmem import network
-from deep_ep.errors import DeepEPError, SetupError
+from deep_ep._bootstrap.nvshmem import environment, ibgda, network, nics
+from deep_ep._bootstrap.nvshmem.heap import Block, Heap
+from deep_ep._common.streams import await_stream
+from deep_ep.errors import SetupError, not_delivered
 
 _INITIALIZED = 2  # The lowest `init_status` at which NVSHMEM can be used.
-_MOST_FREED_AT_ONCE = 200  # The numbers of this many blocks fit in one result of `Bootstrap.run_on_all`.
+_DRAIN_SECONDS_AT_EXIT = 5
 
 
 def nvshmem4py() -> Any:
@@ -42,34 +47,18 @@ def _processes(members: Sequence[Member]) -> set[tuple[str, int]]:
     return {(member.host, member.process) for member in members}
 
 
-class Block:
-    """An allocation in NVSHMEM's symmetric heap, which has the same offset on every rank."""
-
-    def __init__(self, address: int) -> None:
-        self._address = address
-
-    def address_on(self, pe: int) -> int:
-        """Returns where that PE's copy of the block is mapped in this process, or 0 if it is not mapped."""
-        return nvshmem4py().bindings.ptr(self._address, pe)
-
-
 class World:
-    """The running NVSHMEM, and the blocks that buffers have allocated from it. Get it with `join`."""
+    """The running NVSHMEM. Get it with `join`."""
 
     _current: ClassVar[World | None] = None
 
     def __init__(self, members: Sequence[Member]) -> None:
-        self.module = loader.nvshmem()
-        self.members = members
-        self._bindings = nvshmem4py().bindings
-        self.pe: int = self._bindings.my_pe()
+        self.module, self.members, bindings = loader.nvshmem(), members, nvshmem4py().bindings
+        self.pe: int = bindings.my_pe()
         self._gpu = torch.cuda.current_device()
-        self._numbers = itertools.count()
-        self._allocations: dict[int, tuple[int, int]] = {}  # The address and size of each block, by its number.
-        self._unused: set[int] = set()  # The numbers of the blocks that this rank has dropped but not yet freed.
-        self._heap_bytes = 0  # The most ever allocated at once, since NVSHMEM never gives memory back to the GPU.
         self.module.join_network()
-        self._probe = Block(self._bindings.malloc(1))  # Lets `maps` test whether a PE's memory is mapped.
+        self.heap = Heap(bindings, self._gpu)
+        atexit.register(self._drain_at_exit)
 
     @classmethod
     def join(cls, bootstrap: Bootstrap) -> World:
@@ -78,8 +67,11 @@ class World:
         if len(set(running)) > 1:
             bootstrap.run_on_all(lambda: _refuse_partial_start(bootstrap, running))
         if cls._current is None:
-            _start(bootstrap, started_by_others=running[0] == "others")
-            bootstrap.run_on_all(lambda: setattr(cls, "_current", cls(bootstrap.members)))
+            bootstrap.run_on_all(lambda: network.warn_of_risks(bootstrap.hosts))
+            started_by_others = running[0] == "others"
+            with environment.applied({} if started_by_others else network.start_settings(bootstrap)):
+                _start(bootstrap, started_by_others)
+                bootstrap.run_on_all(lambda: setattr(cls, "_current", cls(bootstrap.members)))
         assert cls._current is not None
         return cls._current
 
@@ -99,19 +91,15 @@ class World:
             return "us"
 
         if network.needs_nic(bootstrap.hosts):
-            network.check_nic()
+            nics.check()
         if (status := bindings.init_status()) == 0:
             return None
         _check_started(status)
         if (pes := bindings.n_pes()) != len(members):
             reason = f"someone else has started NVSHMEM over {pes} ranks, and this group is {_name(members)}"
             raise SetupError(reason, one_world)
-        network.check_running_transport()
+        ibgda.check_running()
         return "others"
-
-    def maps(self, pe: int) -> bool:
-        """Whether that PE's memory is mapped in this process, so that kernels can access it directly."""
-        return bool(self._probe.address_on(pe))
 
     def allocate(self, bootstrap: Bootstrap, size: int) -> Block:
         """Allocates a block on all ranks together.
@@ -120,32 +108,21 @@ class World:
         """
 
         def list_unused() -> list[int]:
-            self.module.drain_network(self._gpu)  # A failed call's puts must not land in the next buffer.
-            return sorted(self._unused.copy())[:_MOST_FREED_AT_ONCE]
+            # A failed call's puts must not land in the next buffer.
+            if not drain_network(self.module, self._gpu, bootstrap.p2p.timeout):
+                raise not_delivered(bootstrap.p2p.timeout)
+            return self.heap.unused()
 
-        for number in sorted(set.intersection(*map(set, bootstrap.run_on_all(list_unused)))):
-            self._unused.remove(number)
-            self._bindings.free(self._allocations.pop(number)[0])
+        self.heap.free(set.intersection(*map(set, bootstrap.run_on_all(list_unused))))
+        return self.heap.allocate(bootstrap, size)
 
-        needed = size + sum(each for _, each in self._allocations.values())
-        bootstrap.run_on_all(lambda: self._check_room(size, (needed - self._heap_bytes) * bootstrap.sharers))
-        address = self._bindings.malloc(size)
-        bootstrap.run_on_all(lambda: _check_allocated(address, size))
-
-        number, block = next(self._numbers), Block(address)
-        self._allocations[number], self._heap_bytes = (address, size), max(self._heap_bytes, needed)
-        weakref.finalize(block, self._unused.add, number)
-        return block
-
-    def _check_room(self, size: int, growth: int) -> None:
-        """Raises if the heap cannot grow by `growth`. If NVSHMEM ran out on one rank, the others would hang."""
-        if growth > (free := torch.cuda.mem_get_info(self._gpu)[0]):
-            raise DeepEPError(f"could not allocate a window of {size} bytes: the GPU has {free} free")
-
-
-def _check_allocated(address: int, size: int) -> None:
-    if not address:
-        raise DeepEPError(f"could not allocate a window of {size} bytes from NVSHMEM; raise NVSHMEM_SYMMETRIC_SIZE")
+    def _drain_at_exit(self) -> None:
+        """A call can end before its puts have left, and the peers would wait for them in vain."""
+        if not hasattr(sys, "last_value"):  # A program that an exception has ended need not wait.
+            with contextlib.suppress(RuntimeError):  # The GPU may have crashed, or this is a forked child.
+                await_stream(stream := torch.cuda.current_stream(self._gpu), _DRAIN_SECONDS_AT_EXIT)
+                if stream.query():
+                    drain_network(self.module, self._gpu, _DRAIN_SECONDS_AT_EXIT)
 
 
 def _check_started(status: int) -> None:
@@ -153,7 +130,8 @@ def _check_started(status: int) -> None:
     if status < _INITIALIZED:
         raise SetupError(
             "NVSHMEM could not start; most often it finds no transport between two GPUs",
-            "run with NVSHMEM_DEBUG=INFO to see why, and check that nvidia-peermem is loaded",
+            "run with NVSHMEM_DEBUG=INFO to see why. Check that nvidia-peermem is loaded, and that GPUs without peer "
+            f"access have an RDMA NIC. On RoCE, set NVSHMEM_IB_GID_INDEX, or try {environment.IBGDA}=0",
         )
 
 
@@ -185,6 +163,5 @@ def _start(bootstrap: Bootstrap, started_by_others: bool) -> None:
         core.init(device, identity, p2p.rank, p2p.size, initializer_method="uid")
         _check_started(core.init_status())
 
-    with network.environment({} if started_by_others else network.start_settings(bootstrap.hosts)):
-        identities = bootstrap.run_on_all(make_identity)
-        bootstrap.run_on_all(start)
+    identities = bootstrap.run_on_all(make_identity)
+    bootstrap.run_on_all(start)

@@ -20,6 +20,12 @@ _TITLES = {
     "multi_node": "several hosts",
     "ibgda": "GPU-driven NIC (IBGDA)",
 }
+_FASTER_DOORBELL = "The driver option NVreg_RegistryDwords=PeerMappingOverride=1 lets the GPU do it"
+_DOORBELLS = {
+    "gpu": "the GPU tells the NIC of new work itself, which is fastest",
+    "gdrcopy": f"a CPU thread tells the NIC of new work, through GDRCopy. {_FASTER_DOORBELL}",
+    "host": f"a CPU thread tells the NIC of new work, through host memory, which is slowest. {_FASTER_DOORBELL}",
+}
 
 
 def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -40,7 +46,10 @@ def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"GPU {index}", f"{gpu['name']}, {gpu['architecture']}, {gpu['memory_bytes'] / 2**30:.0f} GiB{peers}"
     if not report["gpus"]:
         yield "GPUs", "none"
-    yield "NICs", ", ".join(f"{nic['name']} ({'up' if nic['active'] else 'down'})" for nic in report["nics"]) or "none"
+    nics = (f"{nic['name']} ({nic['driver']}, {'up' if nic['active'] else 'down'})" for nic in report["nics"])
+    yield "NICs", ", ".join(nics) or "none"
+    if report["features"]["ibgda"]["available"]:
+        yield "IBGDA", _DOORBELLS[report["ibgda_doorbell"]]
 
 
 def _features(report: dict[str, Any]) -> Iterator[str]:
