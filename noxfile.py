@@ -121,7 +121,7 @@ def run_linters(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports", "--no-logo")
-    sources = [*Path("csrc").rglob("*.*"), *Path("tests").rglob("*.cu")]
+    sources = [*Path("csrc").rglob("*.*"), *Path("tests").rglob("*.cu"), *Path("tests").rglob("*.?pp")]
     session.run("clang-format", "--dry-run", "--Werror", *map(str, sources), log=False)
     if shutil.which("actionlint"):
         session.run("actionlint", external=True)

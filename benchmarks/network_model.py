@@ -19,6 +19,14 @@ class Traffic(NamedTuple):
     signals: float  # Signals that are sent without a put.
     bytes: float
 
+    @property
+    def operations(self) -> float:
+        """What NVSHMEM's transport carries out. Each signal is an atomic, which follows its put after a fence.
+
+        The fences are not counted. They cost nothing with IBGDA or IBRC, but with libfabric each takes a round trip.
+        """
+        return 2 * self.puts + self.signals
+
     def plus(self, other: Traffic) -> Traffic:
         return Traffic(*(a + b for a, b in zip(self, other, strict=True)))
 
@@ -94,10 +102,10 @@ def _report(ranks: int, options: argparse.Namespace) -> None:
     )
     for name, traffic in calls.items():
         by_bytes = traffic.bytes / options.gigabytes / 1e3
-        by_messages = (traffic.puts + traffic.signals) / options.million_messages
+        by_operations = traffic.operations / options.million_operations
         print(
             f"| {ranks} | `{name}` | {windows[name.startswith('low')] / 1e6:.0f} | {traffic.puts:.0f} | "
-            f"{traffic.signals:.0f} | {traffic.bytes / 1e6:.1f} | {by_bytes:.0f} | {by_messages:.0f} |"
+            f"{traffic.puts + traffic.signals:.0f} | {traffic.bytes / 1e6:.1f} | {by_bytes:.0f} | {by_operations:.0f} |"
         )
 
 
@@ -111,13 +119,15 @@ def main() -> None:
     parser.add_argument("--experts", type=int, default=256, help="chosen uniformly")
     parser.add_argument("--topk", type=int, default=8, help="experts for each token")
     parser.add_argument("--gigabytes", type=float, default=50, help="that a rank's NIC sends in a second")
-    parser.add_argument("--million-messages", type=float, default=5, help="that it sends in a second")
+    parser.add_argument(
+        "--million-operations", "--million-messages", type=float, default=1.5, help="puts and atomics in a second"
+    )
     options = parser.parse_args()
     for ranks in options.ranks:
         if ranks % options.ranks_per_node or options.experts % ranks:
             parser.error(f"--ranks has {ranks}; it must be a multiple of --ranks-per-node and divide --experts")
 
-    print("| Ranks | Call | Window, MB | Puts | Signals | MB sent | us, by bytes | us, by messages |")
+    print("| Ranks | Call | Window, MB | Puts | Atomics | MB sent | us, by bytes | us, by operations |")
     print("|---|---|---|---|---|---|---|---|")
     for ranks in options.ranks:
         _report(ranks, options)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from deep_ep._backends.native import loader
-from tests import quick, strict
-from tests.pool import PLATFORMS, Pools
+from tests import proxy, quick, strict
+from tests.pool import PLATFORMS, PROXY_PLATFORMS, Pools
+
+ALL_PLATFORMS = PLATFORMS | PROXY_PLATFORMS
 
 
 def pytest_addoption(parser):
@@ -30,8 +32,8 @@ def pytest_generate_tests(metafunc):
             "platform",
             [
                 pytest.param(name, marks=[pytest.mark.gpu] * (platform.device == "cuda"))
-                for name, platform in PLATFORMS.items()
-                if (mark is None or name.startswith(mark.args))
+                for name, platform in ALL_PLATFORMS.items()
+                if (name.startswith(mark.args) if mark else name in PLATFORMS)
                 and not (needs_gloo and platform.group_backend != "gloo")
             ],
             indirect=True,
@@ -44,7 +46,7 @@ def platform_of(item):
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be there before -m selects by them.
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: [None, *PLATFORMS].index(platform_of(item)))  # Each platform starts its own ranks.
+    items.sort(key=lambda item: [None, *ALL_PLATFORMS].index(platform_of(item)))  # Each platform starts its own ranks.
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -74,10 +76,19 @@ def strict_module(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def proxy_folder(tmp_path_factory):
+    if obstacle := proxy.obstacle():
+        pytest.skip(obstacle)
+    return proxy.build(tmp_path_factory.mktemp("proxy"), "{}.{}".format(*torch.cuda.get_device_capability()))
+
+
+@pytest.fixture(scope="session")
 def platform(request):
-    chosen = PLATFORMS[request.param]
+    chosen = ALL_PLATFORMS[request.param]
     if chosen.backend == "nvshmem" and not loader.nvshmem_package():
         pytest.skip("needs the nvshmem module")
     if request.param.startswith("strict"):
         return dataclasses.replace(chosen, strict_module=request.getfixturevalue("strict_module"))
+    if request.param in PROXY_PLATFORMS:
+        return dataclasses.replace(chosen, proxy_folder=request.getfixturevalue("proxy_folder"))
     return chosen

@@ -12,13 +12,14 @@ import tempfile
 import time
 import traceback
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import deep_ep
-from tests import strict
+from tests import proxy, strict
 
 MIB = 1 << 20
 PEER_TIMEOUT = float(os.environ.get("DEEP_EP_TIMEOUT", 30))
@@ -37,10 +38,14 @@ class Platform:
     ranks_per_node: int = 0
     strict_module: str | None = None
     group_backend: str = "gloo"  # Of the process group that the tests pass to buffers.
+    proxy_folder: str | None = None  # Where the transport of tests/proxy was built, if the ranks use it.
 
     def node_size(self, ranks):
         """A group that is smaller than the platform is still split."""
         return max(1, min(self.ranks_per_node, ranks - 1))
+
+    def environment_of(self, rank, ranks):
+        return proxy.environment(self.proxy_folder, rank // self.node_size(ranks)) if self.proxy_folder else {}
 
 
 PLATFORMS = {
@@ -51,6 +56,8 @@ PLATFORMS = {
     **{f"nvshmem_{n}x{m}": Platform("nvshmem", "cuda", n, m) for n, m in [(2, 2), (4, 1), (3, 2), (2, 4)]},
     "strict_2x2": Platform("nvshmem", "cuda", 2, 2),
 }
+# These run only the tests that ask for them by name.
+PROXY_PLATFORMS = {f"proxy_{n}x{m}": Platform("nvshmem", "cuda", n, m) for n, m in [(2, 1), (2, 2), (4, 2)]}
 on_kernels = pytest.mark.platforms("native", "nvshmem", "strict")
 
 
@@ -69,6 +76,7 @@ class Rank:
         self.backend, self.on_kernels = platform.backend, platform.backend != "collective"
         self.node_of = [rank // platform.node_size(self.size) for rank in range(self.size)] if platform.nodes else None
         self.network = strict.install(platform.strict_module) if platform.strict_module else None
+        self.proxy = proxy.install(platform.proxy_folder) if platform.proxy_folder else None
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if platform.device == "cuda" else torch.device("cpu")
         )
@@ -128,9 +136,13 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = _processes.Pipe()
-            arguments = (rank, self.size, f"{self._folder.name}/store", theirs, self._environment_of(rank))
-            self._workers[ours] = _processes.Process(target=_serve, args=arguments, daemon=True)
-            self._workers[ours].start()
+            environment = self._environment_of(rank)
+            arguments = (rank, self.size, f"{self._folder.name}/store", theirs, environment)
+            preload = {name: environment[name] for name in environment.keys() & {"LD_PRELOAD"}}
+            processes = multiprocessing.get_context("spawn") if preload else _processes  # A fork preloads nothing.
+            self._workers[ours] = processes.Process(target=_serve, args=arguments, daemon=True)
+            with mock.patch.dict(os.environ, preload):
+                self._workers[ours].start()
             theirs.close()
 
     def stop(self):
@@ -189,7 +201,7 @@ class Pools(contextlib.ExitStack):
             return self._shared.run(body, ranks, platform, **arguments)
         size = ranks if exactly else platform.nodes * platform.ranks_per_node
         if size not in self._worlds:
-            self._worlds[size] = self.enter_context(Pool(size))
+            self._worlds[size] = self.enter_context(Pool(size, lambda rank: platform.environment_of(rank, size)))
         return self._worlds[size].run(body, size, platform, **arguments)
 
 
