@@ -19,6 +19,7 @@ from tests.pool import on_ranks
 
 pytestmark = pytest.mark.platforms("collective_cpu", "native")
 one_of_each_device = pytest.mark.platforms("collective_cpu", "native_nccl")
+needs_recent_torch = pytest.mark.skipif(torch.__version__ < "2.11", reason="ranks may recompute different calls")
 needs_side_effects = pytest.mark.skipif(
     not COMPILES_SIDE_EFFECTS, reason="this torch's compiler may drop a rank's calls"
 )
@@ -102,7 +103,12 @@ def test_inductor_without_side_effects(rank):
 @needs_side_effects
 @one_of_each_device
 @pytest.mark.parametrize(
-    ("run", "compiler"), [(plain, "inductor"), (recomputed, "inductor"), (selectively_recomputed, "aot_eager")]
+    ("run", "compiler"),
+    [
+        (plain, "inductor"),
+        (recomputed, "inductor"),
+        pytest.param(selectively_recomputed, "aot_eager", marks=needs_recent_torch),
+    ],
 )
 @on_ranks(2)
 def test_compiled_backward_when_one_rank_needs_no_gradient(rank, run, compiler):
