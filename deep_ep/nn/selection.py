@@ -75,6 +75,10 @@ def _held(layer: LayerKeys, numbers: str | None, local_names: bool) -> range:
     first, _, last = numbers.partition("-")
     if local_names and (last or int(first) >= len(layer.ours)):
         raise DeepEPError(f"local_names is True, but the state dict has experts.{numbers}, which is a global name")
+    if int(last or first) >= layer.experts:
+        raise DeepEPError(
+            f"the state dict has experts.{numbers}, but the model's layer has only {layer.experts} experts"
+        )
     shift = layer.ours.start if local_names else 0
     return range(int(first) + shift, int(last or first) + shift + 1)
 

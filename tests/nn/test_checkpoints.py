@@ -273,5 +273,8 @@ def test_selecting_from_one_process_and_from_what_does_not_fit(rank):
         deep_ep.nn.select_experts({["experts.2-3.weight", "experts.0-1.weight"][rank.index]: whole[:2]}, layer)
     with pytest.raises(DeepEPError, match="global name"):
         deep_ep.nn.select_experts(layer.state_dict(), layer, local_names=True)
+    for kind, surplus in (("list", "4"), ("grouped", "4-5")):
+        with pytest.raises(DeepEPError, match=f"has experts.{surplus}, but the model's layer has only 4 experts"):
+            deep_ep.nn.select_experts({f"experts.{surplus}.weight": whole[:2]}, make_layer(rank, kind))
     with pytest.warns(UserWarning, match="seem to hold all experts"):
         deep_ep.nn.ExpertParallel(models.Grouped(range(EXPERTS)), EXPERTS, rank.group, backend=rank.backend)
