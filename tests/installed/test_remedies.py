@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import types
 from unittest import mock
 
 import pytest
@@ -75,3 +76,21 @@ def test_the_packages_of_both_cudas_are_told_apart_and_reported(installed, tmp_p
     assert (
         "pip uninstall -y nvidia-nvshmem-cu12 nvidia-nvshmem-cu13 && " in feature["fix"] and "+cu12" in feature["fix"]
     )
+
+
+def test_a_package_that_has_lost_files_is_reinstalled_in_its_own_version(installed, tmp_path):
+    (tmp_path / "library.so").touch()
+    installed("nvidia_nvshmem_cu13", RECORD="library.so,sha256=x,0\nuncompiled.pyc,,\n")
+    assert "install deep-ep[nvshmem]" in loader.missing_nvshmem_library("it does not load").fix
+    (tmp_path / "library.so").unlink()
+    fix = loader.missing_nvshmem_library("it does not load").fix
+    assert "(pip install --force-reinstall --no-deps nvidia-nvshmem-cu13==1)" in fix
+
+
+def test_an_empty_folder_is_no_addon(tmp_path):
+    spec = types.SimpleNamespace(submodule_search_locations=[tmp_path])
+    with mock.patch("importlib.util.find_spec", {"deep_ep_nvshmem": spec}.get):
+        assert loader.nvshmem_package() is None
+        (tmp_path / "v3_4_5").mkdir()
+        (tmp_path / "v3_4_5/_nvshmem.so").touch()
+        assert loader.nvshmem_package() == "deep_ep_nvshmem"

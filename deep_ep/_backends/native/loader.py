@@ -61,7 +61,9 @@ def nvshmem_package() -> str | None:
     """Names the package that has the nvshmem module: this one in a source build, the add-on wheel's, or None."""
     if importlib.util.find_spec("deep_ep._nvshmem"):
         return "deep_ep"
-    return "deep_ep_nvshmem" if importlib.util.find_spec("deep_ep_nvshmem") else None
+    spec = importlib.util.find_spec("deep_ep_nvshmem")
+    folders = (spec and spec.submodule_search_locations) or []  # Removing the add-on with pip can leave its folder.
+    return "deep_ep_nvshmem" if any(any(Path(folder).rglob("_nvshmem.*")) for folder in folders) else None
 
 
 def _nvshmem_modules() -> dict[tuple[int, ...], str]:
@@ -76,6 +78,8 @@ def _nvshmem_modules() -> dict[tuple[int, ...], str]:
 
 def missing_nvshmem_library(reason: str) -> SetupError:
     """Returns the error for NVSHMEM's library or nvshmem4py when it does not load."""
+    if command := remedies.restore_lost_files():
+        return SetupError(reason, f"restore the files that a package of deep-ep[nvshmem] has lost ({command})")
     if nvshmem_package() == "deep_ep":  # A source build's modules all have the same CUDA.
         command = remedies.install_libraries(core().cuda_version[0])
     else:

@@ -5,10 +5,12 @@ None of them asks an index for `deep-ep`, which is another project's name there,
 
 from __future__ import annotations
 
+import csv
 import importlib.metadata
 import json
 import re
 import shlex
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
 
@@ -18,6 +20,8 @@ from deep_ep.version import __version__
 
 OLDEST_DRIVERS = {12: 525, 13: 580}  # The oldest driver for each major version of CUDA.
 OLDEST_NVSHMEM = "3.4.5"
+UNKNOWN_RELEASE = "dist"  # Stands for the release's files, since installers do not record what --find-links named.
+_NVSHMEM_PACKAGES = [f"{name}-cu{major}" for name in ("nvidia-nvshmem", "nvshmem4py") for major in OLDEST_DRIVERS]
 
 
 def distribution(name: str) -> importlib.metadata.Distribution | None:
@@ -30,8 +34,12 @@ def _record(name: str) -> str:
     return (ours.read_text(name) if ours else None) or ""
 
 
+def _uses_uv() -> bool:
+    return _record("INSTALLER").strip() == "uv"
+
+
 def _pip(*arguments: str) -> str:
-    return shlex.join(["uv"] * (_record("INSTALLER").strip() == "uv") + ["pip", *arguments])
+    return shlex.join(["uv"] * _uses_uv() + ["pip", *arguments])
 
 
 def _origin() -> tuple[str, dict[str, Any]]:
@@ -59,7 +67,7 @@ def _is_from_source() -> bool:
 def _release_files() -> str:
     origin, _ = _origin()
     beside_the_wheel = origin.rpartition("/")[0] if origin.startswith("/") and origin.endswith(".whl") else None
-    return _project_url("Release files") or beside_the_wheel or "dist"
+    return _project_url("Release files") or beside_the_wheel or UNKNOWN_RELEASE
 
 
 def rebuild(**variables: object) -> str:
@@ -119,8 +127,21 @@ def install_addon() -> str:
     return _install_beside_torch("-f", _release_files(), f"deep-ep-nvshmem=={__version__}+cu{cuda_for_nvshmem()}")
 
 
+def restore_lost_files() -> str | None:
+    """Reinstalls the packages of NVSHMEM that lack files, if there are any. Removing the other CUDA's causes that."""
+
+    def lacks_files(package: importlib.metadata.Distribution) -> bool:
+        rows = csv.reader((package.read_text("RECORD") or "").splitlines())
+        return any(row and row[1] and not Path(str(package.locate_file(row[0]))).exists() for row in rows)
+
+    pins = [
+        f"{name}=={each.version}" for name in _NVSHMEM_PACKAGES if (each := distribution(name)) and lacks_files(each)
+    ]
+    return _pip("install", "--force-reinstall", "--no-deps", *pins) if pins else None
+
+
 def reinstall_nvshmem() -> str:
     """Replaces all of NVSHMEM's packages. Those for CUDA 12 and 13 write the same files, so both must go first."""
-    names = [f"{name}-cu{major}" for name in ("nvidia-nvshmem", "nvshmem4py") for major in OLDEST_DRIVERS]
-    removal = _pip("uninstall", "-y", *filter(distribution, ["deep-ep-nvshmem", *names]))
+    installed = filter(distribution, ["deep-ep-nvshmem", *_NVSHMEM_PACKAGES])
+    removal = _pip("uninstall", *["-y"] * (not _uses_uv()), *installed)
     return f"{removal} && {install_nvshmem()}"

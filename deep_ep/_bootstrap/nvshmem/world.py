@@ -81,7 +81,9 @@ class World:
         loader.nvshmem()
         bindings, members = nvshmem4py().bindings, bootstrap.members
         if members[bootstrap.p2p.rank].gpu is None:
-            raise SetupError("there is no NVIDIA GPU that torch can use", "run deep-ep[nvshmem] on a machine with one")
+            raise SetupError(
+                "there is no NVIDIA GPU that torch can use", "move to a machine with one, and with deep-ep[nvshmem]"
+            )
         one_world = "make all multi-node buffers over one group, since a process has only one NVSHMEM world"
         if (world := cls._current) is not None:
             if _processes(world.members) != _processes(members):

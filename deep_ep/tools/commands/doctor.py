@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from deep_ep._backends.native.remedies import UNKNOWN_RELEASE
 from deep_ep.tools.diagnosis import diagnose
 
 _TITLES = {
@@ -72,7 +74,10 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(report, indent=2))
     else:
-        print(*(f"{label:9}{text}" for label, text in _facts(report)), "", *_features(report), sep="\n")
+        features = "\n".join(_features(report))
+        print(*(f"{label:9}{text}" for label, text in _facts(report)), "", features, sep="\n")
+        if re.search(rf" {UNKNOWN_RELEASE}[ /]", features):
+            print(f"\nIn these commands, replace {UNKNOWN_RELEASE} by the folder or address of the release's files.")
     return 0
 
 
