@@ -1,5 +1,6 @@
 """The package keeps its structure, and the lint that guards its layers can fail."""
 
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -14,6 +15,12 @@ LAYERS, CYCLES = "Imports point down the layers", "No modules import each other 
 def test_at_most_ten_modules_lie_loose():
     modules = [path.name for path in (ROOT / "deep_ep").glob("*.py")]
     assert "__init__.py" in modules and len(modules) <= 10
+
+
+def test_no_kernel_asks_whether_it_runs_across_nodes():
+    """The types in csrc/modules/data_path.cuh hold that difference."""
+    kernels = list((ROOT / "csrc/kernels").rglob("*.cuh"))
+    assert kernels and not [path.name for path in kernels if re.search("kAcrossNodes|ACROSS_NODES", path.read_text())]
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,8 @@ struct Route {
   }
   // The number of this rank's entries. `read` is the kernel's copy of `*summary`.
   __host__ __device__ int entries(const RouteSummary& read) const { return kAcrossNodes ? read.entries : tokens; }
+  // The index that a received token has on its source, given its compact row here and its entry.
+  __host__ __device__ int source_token(int row, int entry) const { return kAcrossNodes ? source_tokens[row] : entry; }
   __host__ __device__ SendEntry* send_entries() const {
     return kAcrossNodes ? reinterpret_cast<SendEntry*>(receive_entries + most_rows)
                         : reinterpret_cast<SendEntry*>(summary + 1);

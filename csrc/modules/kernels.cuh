@@ -12,6 +12,7 @@
 #include "kernels/normal/layout.cuh"
 #include "kernels/normal/ordinals.cuh"
 #include "kernels/normal/place.cuh"
+#include "modules/data_path.cuh"
 
 namespace deep_ep {
 
@@ -25,24 +26,26 @@ static Kernel<Params> kernel(void (*plain)(Params), void (*traced)(Params) = nul
 
 template <class Placement>
 static TransferKernels transfer_kernels() {
-  return {DEEP_EP_TRACEABLE(dispatch_kernel, Placement),
-          {DEEP_EP_TRACEABLE(combine_kernel, __nv_bfloat16, Placement),
-           DEEP_EP_TRACEABLE(combine_kernel, __half, Placement), DEEP_EP_TRACEABLE(combine_kernel, float, Placement)}};
+  return {DEEP_EP_TRACEABLE(dispatch_kernel, Placement, DataPath::RowSource),
+          {DEEP_EP_TRACEABLE(combine_kernel, __nv_bfloat16, Placement, DataPath::SumSink),
+           DEEP_EP_TRACEABLE(combine_kernel, __half, Placement, DataPath::SumSink),
+           DEEP_EP_TRACEABLE(combine_kernel, float, Placement, DataPath::SumSink)}};
 }
 
 const NormalKernels kNormalKernels = {
-    kernel(layout_kernel),
+    kernel(layout_kernel<DataPath::Routing>),
     kernel(ordinal_kernel),
-    kernel(count_kernel),
-    kernel(place_kernel),
+    kernel(count_kernel<DataPath::Routing>),
+    kernel(place_kernel<DataPath::Routing>),
     {transfer_kernels<Compact>(), transfer_kernels<Expanded>()},
 };
 
 const LowLatencyKernels kLowLatencyKernels = {
-    DEEP_EP_TRACEABLE(dispatch_send_kernel, void),
-    {DEEP_EP_TRACEABLE(dispatch_send_kernel, __nv_bfloat16), DEEP_EP_TRACEABLE(dispatch_send_kernel, __half)},
+    DEEP_EP_TRACEABLE(dispatch_send_kernel, void, DataPath::RowSink),
+    {DEEP_EP_TRACEABLE(dispatch_send_kernel, __nv_bfloat16, DataPath::RowSink),
+     DEEP_EP_TRACEABLE(dispatch_send_kernel, __half, DataPath::RowSink)},
     DEEP_EP_TRACEABLE(dispatch_receive_kernel),
-    DEEP_EP_TRACEABLE(combine_send_kernel),
+    DEEP_EP_TRACEABLE(combine_send_kernel, DataPath::RowSink),
     {DEEP_EP_TRACEABLE(combine_receive_kernel, __nv_bfloat16), DEEP_EP_TRACEABLE(combine_receive_kernel, __half)},
     kernel(clean_kernel),
     kernel(mask_kernel),

@@ -54,6 +54,7 @@ struct Group {
   __host__ __device__ int rank() const { return kAcrossNodes ? topology.rank : peers.rank; }
   __host__ __device__ int size() const { return kAcrossNodes ? topology.size : peers.size; }
   __host__ __device__ int largest_node() const { return kAcrossNodes ? topology.most_local_ranks : peers.size; }
+  __host__ __device__ int most_links() const { return kAcrossNodes ? topology.most_links : 1; }
   __host__ __device__ int rank_blocks() const { return kAcrossNodes ? ceil_div(size(), kWarpSize) : 1; }
   __host__ __device__ int rank_block_size(int rank_block) const {
     const int rest = size() - rank_block * kWarpSize;

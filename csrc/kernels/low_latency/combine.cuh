@@ -4,7 +4,6 @@
 // depend on timing.
 #pragma once
 
-#include "device/copy.cuh"
 #include "device/sum.cuh"
 #include "kernels/low_latency/receive.cuh"
 #include "kernels/low_latency/send.cuh"
@@ -12,33 +11,9 @@
 
 namespace deep_ep {
 
-namespace detail {
-
-// Sends whole rows for one warp, in a group that spans nodes. A row for a remote rank is put from the staging area. Of
-// W worker warps in the grid, warp w owns rows w, w + W, ... of that area, so warps need not coordinate.
-class RowSender {
- public:
-  __device__ void send(const LowLatencyCombineParams& p, const LowLatencyCall& call, int target, byte* return_row,
-                       const byte* row) {
-    const Group& group = p.context.group;
-    if (group.is_mapped(target)) return copy_vectors(group.at(target, return_row), row, p.region.row_bytes);
-    if (rows_used_ == p.staged_rows_per_warp) {
-      network::quiet();  // Earlier puts must have read this warp's rows before they are overwritten.
-      rows_used_ = 0;
-    }
-    byte* staged = p.region.staged_row(call.phase, rows_used_++ * gridDim.x * workers() + first_warp_item(gridDim.x));
-    copy_vectors(staged, row, p.region.row_bytes);
-    put_counted(p, call.number, target, return_row, staged, p.region.row_bytes);
-  }
-
- private:
-  unsigned rows_used_ = 0;  // How many of this warp's rows in the staging area a put may still be reading.
-};
-
-}  // namespace detail
-
-// Each worker warp copies one chunk of one pair of the return list at a time. Across nodes a chunk is a whole row.
-template <bool kTraced>
+// Each worker warp copies one chunk of one pair of the return list at a time. RowSink is described in
+// row_sink.cuh.
+template <bool kTraced, class RowSink>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
     combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
   __shared__ ControlChannel channel;
@@ -54,7 +29,7 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
   const unsigned count = p.returns->count;
 
   const LowLatencyCall call = channel.await_call();
-  detail::RowSender sender;
+  RowSink sink;
 #pragma unroll 1
   while (item < count * chunking.chunks_per_row) {
     const unsigned chunk_in_row = item % chunking.chunks_per_row;
@@ -64,12 +39,7 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
     if (!call.ranks.has(pair.source)) continue;
     const byte* row = p.x + size_t{pair.row} * p.region.row_bytes;
     byte* return_row = p.region.return_row(call.phase, pair.index);
-    if constexpr (kAcrossNodes) {
-      sender.send(p, call, pair.source, return_row, row);
-    } else {
-      chunk.load(row);
-      chunk.store(p.context.group.at(pair.source, return_row));
-    }
+    sink.send(p, call, pair.source, return_row, row, chunk);
     if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, pair.source);
   }
   ControlChannel::leave();

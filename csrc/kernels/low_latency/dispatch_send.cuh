@@ -241,11 +241,9 @@ __device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Con
 
 // The work of the worker warps in a block that sends tokens. It loads and casts its first chunk while the control warp
 // is still waiting for the phase.
-template <bool kTraced, class T>
+template <bool kTraced, class T, class RowSink>
 __device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
-  // Across nodes one block takes all chunks of a token, so that the token crosses the network in one put.
-  const unsigned chunks_per_step = kAcrossNodes ? unsigned{p.send_chunking.chunks_per_row} : 1,
-                 first = (blockIdx.x - p.routers) * chunks_per_step;
+  const unsigned chunks_per_step = RowSink::chunks_per_step(p), first = (blockIdx.x - p.routers) * chunks_per_step;
   LowLatencyCall call;
 #pragma unroll 1
   for (unsigned start = first; start < p.tokens * p.send_chunking.chunks_per_row;
@@ -258,18 +256,19 @@ __device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChan
       token_vector.push(p, call);
       if (kTraced) token_vector.trace(p, call);
     }
-    if (kAcrossNodes) token_vector.put(p, call);
+    RowSink::finish_step(p, call, token_vector);
   }
 }
 
 }  // namespace detail
 
-template <bool kTraced, class T>
+// `T` is as in TokenVector, and RowSink is described in row_sink.cuh.
+template <bool kTraced, class T, class RowSink>
 __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxSendWorkers + 1) * kWarpSize, 2)
     dispatch_send_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
   __shared__ ControlChannel channel;
   if (!is_worker()) return control_send<kTraced>(p, channel, nullptr);
-  blockIdx.x < p.routers ? detail::route_tokens(p, channel) : detail::send_tokens<kTraced, T>(p, channel);
+  blockIdx.x < p.routers ? detail::route_tokens(p, channel) : detail::send_tokens<kTraced, T, RowSink>(p, channel);
   ControlChannel::leave();
 }
 

@@ -40,6 +40,9 @@ struct Exchange {
   const byte* ids;       // [tokens][topk] expert ids, int32 or int64.
   ReturnList* returns;   // Written by a dispatch, and read by its combine.
   int64_t* wait_cycles;  // [ranks], or null. The receive adds the cycles that it waited for each rank.
+
+  // Whether the blocks of a send raise the flags together, with atomics. Across nodes the last block raises them alone.
+  __host__ __device__ bool uses_peer_atomics() const { return !kAcrossNodes && peer_atomics; }
 };
 
 // In the shapes below, `rows` is ranks x capacity: the most rows that one expert can receive.

@@ -164,7 +164,7 @@ __device__ void control_send(const Exchange& p, ControlChannel& channel, const R
     call.record->row_bytes = p.region.row_bytes + p.region.scale_words * kWordBytes;
   }
   __syncwarp();
-  if (!kAcrossNodes && p.peer_atomics) {
+  if (p.uses_peer_atomics()) {
     detail::close_by_increments(p, call, record_number);
   } else {
     detail::close_by_last_block(p, call, list, record_number);

@@ -10,11 +10,13 @@
 // an empty one, so that chunks reuse a link slot in order.
 #pragma once
 
-#include "device/pipeline.cuh"
-#include "kernels/normal/handshake.cuh"
+#include "device/claim.cuh"
+#include "kernels/normal/load_rows.cuh"
 #include "kernels/normal/sum_queue.cuh"
 
 namespace deep_ep {
+
+namespace detail {
 
 // Returns by how many chunks the totals trail this node's sums. After loading chunk c of this rank's own tokens, a
 // loader loads the total of chunk c - lag, whose sums have had time to cross the network. The lag must be less than the
@@ -28,13 +30,13 @@ class LinkCredit {
   __device__ LinkCredit(const Transfer& p, const Sum& sum)
       : sum_(sum),
         released_(link_control(p.context.group).released[p.links.slot_of(sum.chunk_index)]),
-        seen_(kAcrossNodes ? load_relaxed(&released_.from[sum.link]) : 0) {}
+        seen_(load_relaxed(&released_.from[sum.link])) {}
 
   // Waits until the token's owner has granted the credit. The first pass through the link's slots needs none. Returns
   // false on failure.
   [[nodiscard]] __device__ bool await(const Transfer& p, const Call& call) const {
     const uint64_t sequence_number = call.sequence_number(sum_.chunk_index);
-    return !kAcrossNodes || sum_.chunk_index < p.links.slots || lanes_where(seen_ >= sequence_number) ||
+    return sum_.chunk_index < p.links.slots || lanes_where(seen_ >= sequence_number) ||
            wait(p.context, released_, RankSet::only(sum_.link), sequence_number, p.context.group.sources());
   }
 
@@ -74,8 +76,6 @@ class LinkCredit {
   return true;
 }
 
-namespace detail {
-
 // Called by a network warp when the total of `chunk_index` is done, which frees its link slot. Grants a credit to each
 // gateway that sends a sum for the slot's next chunk. Lane n signals the gateway on node n.
 __device__ inline void grant_next_credit(const Transfer& p, const Call& call, unsigned chunk_index) {
@@ -106,12 +106,55 @@ __device__ inline void send_sum(const Transfer& p, const Call& call, const Sum& 
 
 }  // namespace detail
 
-// The main loop of a network warp. It sends each finished sum of this node, and grants credits after each finished
-// total. These warps make a warp group's puts and signals, which would otherwise stall the reducers.
-__device__ inline void send_sums(const Transfer& p, const Call& call, const SumQueue& sum_queue) {
-  for (Sum sum; (sum = sum_queue.dequeue()).link != Sum::kNoMore;) {
-    sum.link == Sum::kTotal ? detail::grant_next_credit(p, call, sum.chunk_index) : detail::send_sum(p, call, sum);
+// The SumSink across nodes (see sum_sink.cuh). The sum of a chunk's rows goes to the link of the token's owner, and
+// only the total of the nodes' sums goes to the output.
+struct ToLinks {
+  using Credit = detail::LinkCredit;
+  using Queue = SumQueue;
+
+  // Each chunk of one of this rank's own tokens is followed by the total of an earlier one (see total_lag).
+  template <class Placement>
+  __device__ static void load_terms(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline,
+                                    unsigned total_chunks) {
+    const Group& group = p.context.group;
+    const unsigned own_chunks = p.route.tokens * p.packet.chunks_per_row, lag = min(detail::total_lag(p), own_chunks);
+
+    // The last `lag` totals have no later chunk to follow, so `lag` extra indices are claimed for them.
+    for_each_claim(&group.control().progress.consumer_claims, total_chunks + lag, [&](unsigned chunk_index) {
+      Sum sum{};
+      if (chunk_index >= total_chunks) {
+        sum = {group.topology.own_link, own_chunks + (chunk_index - total_chunks)};
+      } else if (!load_rows<Placement, ToLinks>(p, call, pipeline, chunk_index, total_chunks, sum)) {
+        return false;
+      }
+      const bool total_is_due = sum.link == group.topology.own_link && sum.chunk_index >= lag;
+      return !total_is_due || detail::load_total(p, call, pipeline, sum.chunk_index - lag);
+    });
+    pipeline.push({0, {}, Term::kStop, true});
   }
-}
+
+  __device__ static void address(const Transfer& p, unsigned entry, unsigned chunk_in_row, Sum& sum) {
+    const EntrySource entry_source = p.route.entry_sources()[entry];
+    sum = {uint8_t(entry_source.link), entry_source.token * p.packet.chunks_per_row + chunk_in_row};
+  }
+
+  // The biases are on the token's owner, where load_total adds them.
+  __device__ static int biases(const CombineParams&) { return 0; }
+
+  __device__ static bool is_from_ring(const Term& term) { return term.link != Sum::kTotal; }
+  __device__ static bool is_final(const Term& term) { return term.link == Sum::kTotal; }
+
+  __device__ static bool is_network_warp(const WarpRoles& roles, int warp_in_group) {
+    return warp_in_group > roles.reducers;
+  }
+
+  // Sends each finished sum of this node, and grants credits after each finished total. The network warps make a warp
+  // group's puts and signals, which would otherwise stall the reducers.
+  __device__ static void run_network_warp(const Transfer& p, const Call& call, const SumQueue& sum_queue) {
+    for (Sum sum; (sum = sum_queue.dequeue()).link != Sum::kNoMore;) {
+      sum.link == Sum::kTotal ? detail::grant_next_credit(p, call, sum.chunk_index) : detail::send_sum(p, call, sum);
+    }
+  }
+};
 
 }  // namespace deep_ep

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "kernels/normal/handshake.cuh"
-#include "kernels/normal/layout.cuh"
 
 namespace deep_ep {
 
@@ -28,7 +27,8 @@ __device__ inline void prefetch(const void* start, int64_t bytes) {
 
 // Packs each token's row of the membership matrix into a bit set in the route, and counts the tokens for each rank and
 // node. Called by the whole block, with one thread for each token.
-__device__ inline void pack_membership(const CountParams& p, OwnCounts& own) {
+template <class Routing>
+__device__ void pack_membership(const CountParams& p, OwnCounts& own) {
   const Group& group = p.context.group;
   const int ranks = group.size();
   // The condition keeps all lanes of a warp in the loop together, as count_members requires.
@@ -41,13 +41,9 @@ __device__ inline void pack_membership(const CountParams& p, OwnCounts& own) {
       for (int i = 0; i < group.rank_block_size(rank_block); ++i) bits |= unsigned{row[i]} << i;
       token_ranks.rank_blocks[rank_block] = {bits};
     }
-    const RankSet nodes = count_members(group, token_ranks, own.per_rank, own.per_node);
+    const RankSet nodes = Routing::count_members(group, token_ranks, own.per_rank, own.per_node);
     if (!exists) continue;
-    if constexpr (kAcrossNodes) {
-      p.route.destinations()[token] = {token_ranks, nodes};
-    } else {
-      p.route.send_entries()[token] = {token_ranks.rank_blocks[0], -1};
-    }
+    Routing::store_destinations(p.route, token, token_ranks, nodes);
   }
 }
 
@@ -72,14 +68,13 @@ __device__ void check_expert_ids(const CountParams& p) {
 }
 
 // Writes this rank's token counts into its handshake for `peer`, which open_call then publishes. Called by one warp.
-__device__ inline void write_counts(const CountParams& p, const OwnCounts& own, int peer) {
+template <class Routing>
+__device__ void write_counts(const CountParams& p, const OwnCounts& own, int peer) {
   const Group& group = p.context.group;
   TokenCounts& counts = handshake_for(group, next_call_number(group), peer).counts;
   if (lane() == 0)
     counts.has_bad_input = load_relaxed(&group.control().progress.bad_input_call) == next_call_number(group);
-  if (kAcrossNodes && lane() == 0) {
-    counts.entries = group.is_mapped(peer) ? p.route.tokens : own.per_node[group.topology.node_of[peer]];
-  }
+  Routing::write_entries(p, own.per_node, peer, counts);
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     if (const int rank = lane_rank(rank_block); rank < group.size()) counts.per_rank()[rank] = own.per_rank[rank];
   }
@@ -91,7 +86,8 @@ __device__ inline void write_counts(const CountParams& p, const OwnCounts& own, 
 // Computes the column of `rank_prefix` for the destination `target`, a prefix sum over the sources. If `target` is this
 // rank, it also writes the route's summary and gives the host the totals. All counts are 0 if the call has failed.
 // Called by one warp, with one lane for each source.
-__device__ inline void sum_over_sources(const CountParams& p, const Call& call, Handshake* handshakes, int target) {
+template <class Routing>
+__device__ void sum_over_sources(const CountParams& p, const Call& call, Handshake* handshakes, int target) {
   const Group& group = p.context.group;
   RouteSummary summary{call.number};
   int bad_input_rank = kMaxRanks;
@@ -108,7 +104,7 @@ __device__ inline void sum_over_sources(const CountParams& p, const Call& call, 
     // Rows from a source that this rank is the gateway of, including itself, do not come from another rank's ring.
     const bool is_link = counts && group.gateway_local_rank(source) == group.peers.rank;
     summary.receive_entries += __reduce_add_sync(kAllLanes, is_link ? 0 : rows);
-    if (kAcrossNodes) summary.entries += __reduce_add_sync(kAllLanes, is_link ? handshakes[source].counts.entries : 0);
+    summary.entries += Routing::sum_entries(is_link, handshakes[source].counts);
   }
   bad_input_rank = __reduce_min_sync(kAllLanes, bad_input_rank);
   if (target != group.rank() || lane() != 0) return;
@@ -145,6 +141,7 @@ __device__ inline void group_by_expert(const CountParams& p, const Call& call, H
 
 // Sends every rank the number of tokens that it will get from this one, and adds up the numbers received. Launched as
 // one block.
+template <class Routing>
 __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_constant__ CountParams p) {
   const Group& group = p.context.group;
   const bool traced = p.context.trace;
@@ -155,19 +152,19 @@ __global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_
   if (threadIdx.x < kMaxRanks) own.per_rank[threadIdx.x] = 0;
   if (threadIdx.x < kMaxNodes) own.per_node[threadIdx.x] = 0;
   __syncthreads();
-  detail::pack_membership(p, own);
+  detail::pack_membership<Routing>(p, own);
   p.experts.wide ? detail::check_expert_ids<int64_t>(p) : detail::check_expert_ids<int32_t>(p);
   // The counts in `own` must be complete before they are sent.
   __syncthreads();
 
   for_each_rank(group, [&](int peer) {
-    if (!has_failed(p.context)) detail::write_counts(p, own, peer);
+    if (!has_failed(p.context)) detail::write_counts<Routing>(p, own, peer);
   });
   const Call call = open_call(p.context, {traced, p.route.tokens, 0, 0,
                                           Handshake::bytes_with_counts(group.size(), p.experts.per_rank), start_ns});
 
   Handshake* handshakes = group.control().handshakes[call.number % 2];
-  for_each_rank(group, [&](int target) { detail::sum_over_sources(p, call, handshakes, target); });
+  for_each_rank(group, [&](int target) { detail::sum_over_sources<Routing>(p, call, handshakes, target); });
   const int expert = threadIdx.x;
   int count = 0;
   for (int source = 0; call.ok && expert < p.experts.per_rank && source < group.size(); ++source) {

@@ -8,13 +8,13 @@
 // output, and sets the flag `vacated` on the source. Every block has separate producer and consumer warps, because a
 // warp that did both could wait for a slot that only its own work as a consumer would free.
 //
-// Across nodes a producer reads its tokens from its rank's links instead of x (dispatch_across_nodes.cuh). The rest is
-// the same.
+// Across nodes a producer reads its tokens from its rank's links instead of x. The template parameter RowSource hides
+// that difference (row_source.cuh).
 #pragma once
 
 #include "device/claim.cuh"
 #include "device/stage.cuh"
-#include "kernels/normal/dispatch_across_nodes.cuh"
+#include "kernels/normal/handshake.cuh"
 #include "kernels/normal/placement.cuh"
 #include "kernels/normal/signal_warp.cuh"
 
@@ -24,7 +24,7 @@ namespace detail {
 
 // The main loop of a producer warp. It claims chunks of this rank's entries, and writes each to the ring if another
 // rank needs it. If this rank needs the chunk too, the producer writes it straight to the outputs.
-template <class Placement>
+template <class Placement, class RowSource>
 __device__ void produce_tokens(const DispatchParams& p, const Call& call, SignalQueue& signals, unsigned entries) {
   const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
@@ -39,8 +39,7 @@ __device__ void produce_tokens(const DispatchParams& p, const Call& call, Signal
     const unsigned entry = chunk_index / chunks_per_row, chunk_in_row = chunk_index % chunks_per_row,
                    slot = chunk_index < used_slots ? chunk_index : p.ring.slot_of(chunk_index - used_slots);
     const SendEntry send_entry = chunk_index < total_chunks ? p.route.send_entries()[entry] : SendEntry{};
-    const LinkReader link(
-        p, kAcrossNodes && chunk_index < total_chunks ? p.route.entry_sources()[entry] : EntrySource{}, chunk_in_row);
+    const RowSource chunk(p, entry, chunk_in_row, chunk_index < total_chunks);
     const RankSet ranks = send_entry.ranks, readers = ranks.without(peers.rank);
     // The slot is free when the readers of its previous chunk have acknowledged that chunk. The source also
     // acknowledges its own chunk, so that chunks reuse a slot in order even when no peer reads them.
@@ -50,14 +49,11 @@ __device__ void produce_tokens(const DispatchParams& p, const Call& call, Signal
             : p.route.send_entries()[(chunk_index - used_slots) / chunks_per_row].ranks.with(peers.rank);
 
     // The previous chunk must be signalled before either wait below, because a peer may be waiting for that signal.
-    if (kAcrossNodes && chunk_index < total_chunks && !link.has_arrived(call)) {
+    if (chunk_index < total_chunks && !chunk.has_arrived(p, call)) {
       pending.flush();
-      if (!link.await(call)) return false;
+      if (!chunk.await(p, call)) return false;
     }
-    if (ranks.any()) {
-      kAcrossNodes ? stage.load_packet(p.packet, link.packet(), chunk_in_row, Cache::stream())
-                   : stage.load_row(p.packet, p.in, entry, entry, chunk_in_row);
-    }
+    if (ranks.any()) chunk.load(p, stage, entry, chunk_in_row);
     pending.flush();
     const bool ok =
         wait(p.context, control.vacated[slot], previous_readers, call.sequence_number(chunk_index - used_slots));
@@ -69,9 +65,9 @@ __device__ void produce_tokens(const DispatchParams& p, const Call& call, Signal
 
     if (readers.any()) stage.store_packet(p.packet, p.ring.part(slot), chunk_in_row);
     if (ranks.has(peers.rank))
-      Placement::deliver(p, stage, {send_entry.own_row, link.source(), int(entry)}, chunk_in_row);
+      Placement::deliver(p, stage, {send_entry.own_row, chunk.source(p), int(entry)}, chunk_in_row);
     pending.add(chunk_index, readers);
-    if (kAcrossNodes && chunk_index < total_chunks) link.release(call);
+    if (chunk_index < total_chunks) chunk.release(p, call);
     return true;
   });
 }
@@ -124,7 +120,7 @@ __device__ inline void poison_outputs(const DispatchParams& p, const Matrix& met
 
 // Gives each warp its role (see DispatchParams). Placement is Compact or Expanded. If the call fails, the last block to
 // finish poisons the outputs.
-template <bool kTraced, class Placement>
+template <bool kTraced, class Placement, class RowSource>
 __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchParams p) {
   __shared__ SignalQueue signals;
@@ -145,11 +141,11 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     const int entries = p.route.entries(summary),
               producers = detail::count_producers(p, entries, summary.receive_entries);
     if (warp() < producers) {
-      detail::produce_tokens<Placement>(p, call, signals, entries);
+      detail::produce_tokens<Placement, RowSource>(p, call, signals, entries);
     } else if (warp() < p.stages.count) {
       detail::consume_tokens<Placement>(p, call, summary.receive_entries);
-    } else if (kAcrossNodes && warp() > p.stages.count) {
-      send_tokens_to_gateways(p, call);
+    } else if (RowSource::is_network_warp(p)) {
+      RowSource::run_network_warp(p, call);
     } else {
       signals.run_signal_warp(p, call, producers);
     }

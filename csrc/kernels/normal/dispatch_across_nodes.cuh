@@ -11,50 +11,56 @@
 
 #include "device/claim.cuh"
 #include "device/copy.cuh"
+#include "device/stage.cuh"
 #include "kernels/normal/handshake.cuh"
 
 namespace deep_ep {
 
-// A producer warp's access to the link slot that holds one chunk. On one node only source() is used.
-class LinkReader {
+// The RowSource across nodes (see row_source.cuh). It is one chunk of an entry, in a slot of the entry's link.
+class FromLinks {
  public:
-  __device__ LinkReader(const Transfer& p, EntrySource entry_source, unsigned chunk_in_row)
-      : p_(p),
-        link_(entry_source.link),
-        chunk_index_(entry_source.token * p.packet.chunks_per_row + chunk_in_row),
-        slot_(p.links.slot_of(chunk_index_)) {}
+  __device__ FromLinks(const Transfer& p, unsigned entry, unsigned chunk_in_row, bool exists)
+      : FromLinks(p, exists ? p.route.entry_sources()[entry] : EntrySource{}, chunk_in_row) {}
 
   // Polls once, and returns whether the packet is in the slot. If it is, the acquiring load has made it visible.
-  __device__ bool has_arrived(const Call& call) const {
-    const uint64_t* delivered = &link_control(p_.context.group).delivered[slot_].from[link_];
+  __device__ bool has_arrived(const Transfer& p, const Call& call) const {
+    const uint64_t* delivered = &link_control(p.context.group).delivered[slot_].from[link_];
     return !lanes_where(load_acquire(delivered) < call.sequence_number(chunk_index_));
   }
 
   // Waits until the packet is in the slot. Returns false on failure.
-  [[nodiscard]] __device__ bool await(const Call& call) const {
-    const Group& group = p_.context.group;
+  [[nodiscard]] __device__ bool await(const Transfer& p, const Call& call) const {
+    const Group& group = p.context.group;
     const Flags& delivered = link_control(group).delivered[slot_];
-    return wait(p_.context, delivered, RankSet::only(link_), call.sequence_number(chunk_index_), group.sources());
+    return wait(p.context, delivered, RankSet::only(link_), call.sequence_number(chunk_index_), group.sources());
   }
 
-  // Returns the rank that owns the token.
-  __device__ int source() const {
-    return kAcrossNodes ? p_.context.group.topology.source[link_] : p_.context.group.rank();
-  }
-
-  __device__ const byte* packet() const {
-    return link_ == p_.context.group.topology.own_link ? p_.links.out(0, slot_) : p_.links.in(link_, slot_);
+  __device__ void load(const Transfer& p, Stage& stage, unsigned /*entry*/, unsigned chunk_in_row) const {
+    stage.load_packet(p.packet, packet(p), chunk_in_row, Cache::stream());
   }
 
   // Tells the source that it may reuse the slot. Call it only after the packet has been loaded into shared memory.
-  __device__ void release(const Call& call) const {
-    const Group& group = p_.context.group;
+  __device__ void release(const Transfer& p, const Call& call) const {
+    const Group& group = p.context.group;
     uint64_t* released = &link_control(group).released[slot_].from[group.topology.node];
     if (lane() == 0) signal_word(group, released, group.topology.source[link_], call.sequence_number(chunk_index_));
   }
 
+  __device__ int source(const Transfer& p) const { return p.context.group.topology.source[link_]; }
+
+  __device__ static bool is_network_warp(const DispatchParams& p) { return warp() > p.stages.count; }
+  __device__ static void run_network_warp(const DispatchParams& p, const Call& call);
+
  private:
-  const Transfer& p_;
+  __device__ FromLinks(const Transfer& p, EntrySource entry_source, unsigned chunk_in_row)
+      : link_(entry_source.link),
+        chunk_index_(entry_source.token * p.packet.chunks_per_row + chunk_in_row),
+        slot_(p.links.slot_of(chunk_index_)) {}
+
+  __device__ const byte* packet(const Transfer& p) const {
+    return link_ == p.context.group.topology.own_link ? p.links.out(0, slot_) : p.links.in(link_, slot_);
+  }
+
   int link_;
   unsigned chunk_index_, slot_;
 };
@@ -74,7 +80,7 @@ __device__ inline void write_packet(byte* to, const Packet& packet, const Payloa
 
 // The main loop of a network warp. It claims chunks of this rank's own tokens, writes each to links.out, and puts it
 // from there to the gateway on each of its other destination nodes.
-__device__ inline void send_tokens_to_gateways(const Transfer& p, const Call& call) {
+__device__ inline void FromLinks::run_network_warp(const DispatchParams& p, const Call& call) {
   const Group& group = p.context.group;
   const Topology& topology = group.topology;
   LinkControl& control = link_control(group);

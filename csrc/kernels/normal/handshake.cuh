@@ -144,7 +144,7 @@ __device__ inline Call open_call(const Context& context, const CallInfo& info) {
 // Calls close_call for a dispatch or combine. It reserves one sequence number for each chunk that any rank's ring could
 // carry, so that all ranks advance by the same amount.
 [[nodiscard]] __device__ inline bool close_transfer(const Transfer& p, const Call& call, bool traced) {
-  const uint64_t links = kAcrossNodes ? p.context.group.topology.most_links : 1;
+  const uint64_t links = p.context.group.most_links();
   return close_call(p.context, call, traced, links * call.most_tokens * p.packet.chunks_per_row, kSecondSpan);
 }
 

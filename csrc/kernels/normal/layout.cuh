@@ -7,25 +7,10 @@
 
 namespace deep_ep {
 
-// Adds 32 tokens to the counts for each rank and, across nodes, for each node. Called by a whole warp, in which each
-// lane passes the destination ranks of one token. Returns that token's destination nodes, or an empty set on one node.
-__device__ inline RankSet count_members(const Group& group, const GroupSet& token_ranks, int* per_rank, int* per_node) {
-  RankSet nodes{};
-  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
-    const int count = __popc(transpose(token_ranks.rank_blocks[rank_block].bits, group.rank_block_size(rank_block)));
-    if (count) atomicAdd(&per_rank[lane_rank(rank_block)], count);
-    for (RankSet ranks_left = token_ranks.rank_blocks[rank_block]; kAcrossNodes && ranks_left.any();) {
-      nodes = nodes.with(group.topology.node_of[rank_block * kWarpSize + pop(ranks_left)]);
-    }
-  }
-  if constexpr (kAcrossNodes) {
-    if (const int count = __popc(transpose(nodes.bits, group.topology.nodes))) atomicAdd(&per_node[lane()], count);
-  }
-  return nodes;
-}
-
 // Each thread handles one token. blockIdx.y selects the range of experts that a block counts in shared memory. The
-// blocks with blockIdx.y == 0 also write the membership matrix and count the ranks and nodes.
+// blocks with blockIdx.y == 0 also write the membership matrix and count the ranks and nodes. Routing is described in
+// routing.cuh.
+template <class Routing>
 __global__ void __launch_bounds__(LayoutParams::kThreads) layout_kernel(const __grid_constant__ LayoutParams p) {
   __shared__ int counts[LayoutParams::kExpertsPerBlock];
   const int ranks = p.context.group.size(), experts = ranks * p.experts.per_rank;
@@ -54,7 +39,7 @@ __global__ void __launch_bounds__(LayoutParams::kThreads) layout_kernel(const __
   if (token < p.tokens) {
     for (int rank = 0; rank < ranks; ++rank) p.membership[token * ranks + rank] = token_ranks.has(rank);
   }
-  count_members(p.context.group, token_ranks, p.per_rank, p.per_node);
+  Routing::count_members(p.context.group, token_ranks, p.per_rank, p.per_node);
 }
 
 }  // namespace deep_ep

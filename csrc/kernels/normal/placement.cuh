@@ -30,7 +30,7 @@ __device__ inline void write_source_metadata(const DispatchParams& p, const Rece
   const SourceMetadata& source_metadata = p.source_metadata;
   if (!source_metadata.metadata) return;
   int32_t* metadata = source_metadata.metadata_of(received.row);
-  const int token = kAcrossNodes ? p.route.source_tokens[received.row] : received.entry;
+  const int token = p.route.source_token(received.row, received.entry);
   const int column = lowest_bit(lanes_where(is_local));
   if (lane() < SourceMetadata::kLeadingColumns) {
     metadata[lane()] = lane() == 0 ? received.source * source_metadata.capacity + token

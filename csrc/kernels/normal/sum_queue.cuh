@@ -1,6 +1,5 @@
 // The queue in shared memory through which the reducers of a combine warp group pass finished sums to the group's
-// network warps. A sum is ready when all reducers have enqueued it, and whichever network warp is free dequeues it. On
-// one node there are no network warps, and the queue does nothing.
+// network warps. A sum is ready when all reducers have enqueued it, and whichever network warp is free dequeues it.
 #pragma once
 
 #include "device/barrier.cuh"
@@ -20,7 +19,7 @@ class SumQueue {
 
   // Called by one warp of the warp group. The block must pass a __syncthreads before it uses the queue.
   __device__ void init(int reducers) const {
-    if (!kAcrossNodes || lane() >= kItems) return;
+    if (lane() >= kItems) return;
     storage_.items[lane()].filled.init(reducers);
     storage_.items[lane()].taken.init(kWarpSize);
     if (lane() == 0) storage_.next_position = 0;
@@ -29,7 +28,6 @@ class SumQueue {
   // Called by every reducer warp after it has stored its range of the sum. Its arrival on `filled` releases those
   // stores to the network warp.
   __device__ void enqueue(Sum sum) {
-    if (!kAcrossNodes) return;
     Item& next = storage_.items[enqueued_ % kItems];
     // Wait until the item's previous sum has been dequeued. On the first pass through the queue this returns at once.
     next.taken.wait((enqueued_++ / kItems & 1) ^ 1);
@@ -41,7 +39,7 @@ class SumQueue {
   // Called by every reducer warp when it exits. Enqueues one stop marker for each network warp.
   __device__ void close() {
 #pragma unroll 1
-    for (int i = 0; kAcrossNodes && i != WarpRoles::kNetworkWarps; ++i) enqueue({Sum::kNoMore});
+    for (int i = 0; i != WarpRoles::kNetworkWarps; ++i) enqueue({Sum::kNoMore});
   }
 
   // Called by a network warp. Claims the next position in the queue, and waits for the sum at that position.
@@ -68,7 +66,7 @@ class SumQueue {
     Item items[kItems];
     unsigned next_position;  // The number of positions that the network warps have claimed.
   };
-  static_assert(!kAcrossNodes || sizeof(Storage) <= WarpRoles::kSumQueueBytes);
+  static_assert(sizeof(Storage) <= WarpRoles::kSumQueueBytes);
 
   Storage& storage_;
   bool is_first_reducer_;

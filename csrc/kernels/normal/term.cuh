@@ -32,9 +32,6 @@ struct Term {
   unsigned link_chunk_index;
 
   __device__ Sum sum() const { return {link, link_chunk_index}; }
-  __device__ bool is_from_ring() const { return !kAcrossNodes || link != Sum::kTotal; }
-  // Whether the sum goes to the output tensor rather than to a link.
-  __device__ bool is_final() const { return !kAcrossNodes || link == Sum::kTotal; }
 };
 
 }  // namespace deep_ep
