@@ -8,10 +8,14 @@ import weakref
 import zlib
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from deep_ep._common import checks, settings
 from deep_ep._runtime.endpoint import gather
 from deep_ep.elastic import ElasticBuffer
+from deep_ep.nn import sharding
+
+Group = dist.ProcessGroup | DeviceMesh | ElasticBuffer  # What a layer takes as its `group`.
 
 # Layers and pending backward passes keep a connection alive. These two tables do not.
 _by_token: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
@@ -45,23 +49,25 @@ class Connection:
         _pickled.add(self)
         return self.token
 
-    def job_ranks(self) -> set[int]:
+    def job_ranks(self) -> list[int]:
         """The ranks of the buffer's group, by their numbers in the default group."""
         group = self.buffer.group
         if _exists(group):
-            return set(dist.get_process_group_ranks(group))
+            return dist.get_process_group_ranks(group)
         # torch does not know the members of a stand-in for a group, so only one that spans the job can be told.
         spans_job = dist.is_initialized() and self.buffer.group_size == dist.get_world_size()
-        return set(range(self.buffer.group_size)) if spans_job else set()
+        return list(range(self.buffer.group_size)) if spans_job else []
 
 
 def find(token: int | None) -> Connection | None:
     return None if token is None else _by_token.get(token)
 
 
-def connect_layer(group: dist.ProcessGroup | ElasticBuffer | None, backend: str | None) -> tuple[Connection, int]:
+def connect_layer(group: Group | None, backend: str | None) -> tuple[Connection, int]:
     """Returns the connection for a new layer, and that layer's number, which is the same on all ranks."""
     _pickled.difference_update([each for each in _pickled if not _exists(each.buffer.group)])
+    if isinstance(group, DeviceMesh):
+        group = sharding.one_dimensional("group", group).get_group()
     if isinstance(group, ElasticBuffer):
         connection = _by_source.get(id(group)) or _by_source.setdefault(id(group), Connection(group))
     else:

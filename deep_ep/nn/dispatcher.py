@@ -6,10 +6,8 @@ import copy
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from deep_ep._common import checks, torch_private
-from deep_ep.elastic import ElasticBuffer
 from deep_ep.errors import DeepEPError
 from deep_ep.nn import compiled, connection, operators, registry
 
@@ -37,7 +35,7 @@ class Dispatcher:
     def __init__(
         self,
         num_experts: int,
-        group: dist.ProcessGroup | ElasticBuffer | None = None,
+        group: connection.Group | None = None,
         *,
         num_sms: int = 0,
         backend: str | None = None,
@@ -46,8 +44,9 @@ class Dispatcher:
         """
         Args:
             num_experts: The total over all ranks. Each rank holds an equal, consecutive range of them.
-            group: By default the whole job. All dispatchers of a group share one buffer, which is freed with the last
-                of them. To choose the buffer's time-out or its lifetime, pass an `ElasticBuffer` here.
+            group: A process group or a one-dimensional `DeviceMesh`; by default the whole job. All dispatchers of a
+                group share one buffer, which is freed with the last of them. To choose the buffer's time-out or its
+                lifetime, pass an `ElasticBuffer` here.
             num_sms, backend: As for `ElasticBuffer`.
             average_gradients: Divides by the number of ranks the gradient of everything between `dispatch` and
                 `combine`, as DDP and FSDP do for the other parameters. All ranks must pass the same.

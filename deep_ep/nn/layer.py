@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from deep_ep._common import torch_private
-from deep_ep.elastic import ElasticBuffer
 from deep_ep.nn import operators, sharding
+from deep_ep.nn.connection import Group
 from deep_ep.nn.dispatcher import Dispatcher
 from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder, holds_experts
+from deep_ep.nn.gated import GatedExperts
 from deep_ep.nn.wrappers import WrapperGuard
 
 # Runs all of a rank's experts, given the rows grouped by expert and each expert's number of rows.
@@ -37,7 +37,7 @@ class ExpertParallel(torch.nn.Module):
         self,
         experts: Iterable[torch.nn.Module] | GroupedExperts,
         num_experts: int,
-        group: dist.ProcessGroup | ElasticBuffer | None = None,
+        group: Group | None = None,
         *,
         num_sms: int = 0,
         backend: str | None = None,
@@ -46,13 +46,16 @@ class ExpertParallel(torch.nn.Module):
         """
         Args:
             experts: This rank's experts. Either a list of modules that each map `[rows, hidden]` to
-                `[rows, any width]`, or one module or function for them all. That gets the rows grouped by expert, and
-                a CPU tensor with each expert's number of rows.
-            num_experts, group, num_sms, backend: As for `Dispatcher`.
+                `[rows, any width]`, or one module or function for them all, such as `GatedExperts`. That gets the rows
+                grouped by expert, and a CPU tensor with each expert's number of rows.
+            num_experts, group, num_sms, backend: As for `Dispatcher`. If the experts are `GatedExperts` with a mesh,
+                that is the default group.
             average_gradients: Makes an expert's gradient the mean over the group's ranks, as DDP and FSDP do for the
                 other parameters, and not the sum.
         """
         super().__init__()
+        if group is None and (gated := _gated_experts_in(experts)):
+            group = gated.mesh
         self.dispatcher = dispatcher = Dispatcher(
             num_experts, group, num_sms=num_sms, backend=backend, average_gradients=average_gradients
         )
@@ -63,6 +66,8 @@ class ExpertParallel(torch.nn.Module):
                 raise ValueError(
                     f"experts has {len(experts)} modules; it must have this rank's {expected} of {num_experts}"
                 )
+        elif gated := _gated_experts_in(experts):
+            _check_same_share(gated, dispatcher)
         elif isinstance(experts, torch.nn.Module) and _seems_to_hold_all(experts, dispatcher):
             warnings.warn(
                 f"the experts' weights have {num_experts} in their first dimension, so they seem to hold all experts. "
@@ -120,6 +125,32 @@ class ExpertParallel(torch.nn.Module):
         if peers and parameters and all(sharding.ranks_of(each) >= peers for each in parameters):
             return experts  # DTensors that are spread over the group already say which part each rank has.
         return GroupedExpertsHolder(experts, dispatcher.first_expert, dispatcher.num_local_experts)
+
+
+def _gated_experts_in(experts: object) -> GatedExperts | None:
+    """Also finds them inside a wrapper, such as that of `torch.compile`."""
+    while isinstance(experts, torch.nn.Module) and not isinstance(experts, GatedExperts | Iterable | ExpertParallel):
+        experts = children[0] if len(children := list(experts.children())) == 1 else None
+    return experts if isinstance(experts, GatedExperts) else None
+
+
+def _check_same_share(experts: GatedExperts, dispatcher: Dispatcher) -> None:
+    """Raises unless this rank holds the very experts whose tokens it receives."""
+    total, local = dispatcher.num_experts, dispatcher.num_local_experts
+    if experts.mesh is None:
+        if experts.num_experts != local:
+            raise ValueError(
+                f"experts has all its {experts.num_experts} on this rank, which is to run {local} of {total}. To share "
+                f"them out, give them a mesh: GatedExperts({total}, {experts.hidden}, {experts.width}, mesh)"
+            )
+        return
+    if experts.num_experts != total:
+        raise ValueError(
+            f"num_experts is {total}, but experts has {experts.num_experts}; both are the total of all ranks"
+        )
+    assert dispatcher._layer is not None
+    if (mesh := experts.mesh.mesh.tolist()) != (group := dispatcher._layer.connection.job_ranks()):
+        raise ValueError(f"the experts' mesh has ranks {mesh} and the group {group}; they must be the same, in order")
 
 
 def _seems_to_hold_all(experts: torch.nn.Module, dispatcher: Dispatcher) -> bool:

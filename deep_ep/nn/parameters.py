@@ -26,6 +26,17 @@ def expert_parameters(model: Module) -> Iterator[Parameter]:
     return (parameter for parameter in model.parameters() if parameter in ours)
 
 
+def parameter_groups(model: Module) -> list[dict[str, list[Parameter]]]:
+    """Returns the parameters for an optimizer, with the plain tensors in one group and the DTensors in another.
+
+    The `foreach` and fused optimizers refuse a group that has both, and `foreach` is the default on a GPU.
+    """
+    by_kind = collections.defaultdict(list)
+    for parameter in model.parameters():
+        by_kind[bool(sharding.ranks_of(parameter))].append(parameter)
+    return [{"params": by_kind[is_dtensor]} for is_dtensor in sorted(by_kind)]
+
+
 def exclude_experts_from_ddp(model: Module) -> None:
     """Makes `DistributedDataParallel(model)` leave the experts alone. `model` is the very module to be wrapped.
 

@@ -1,4 +1,4 @@
-"""Says how a DTensor is spread over ranks. A plain tensor is spread over none."""
+"""Device meshes, and how a DTensor is spread over one. A plain tensor is spread over no ranks."""
 
 from __future__ import annotations
 
@@ -6,8 +6,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
-# These look for a `device_mesh` attribute, because importing DTensor takes a second that most programs need not spend.
+# Importing DTensor takes a second that most programs need not spend. So these functions look for a `device_mesh`
+# attribute, and import it only to make one.
+
+
+def one_dimensional(name: str, mesh: object) -> DeviceMesh:
+    """Returns the argument if it is a mesh of one dimension that this rank is in."""
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(
+            f"{name} is a {type(mesh).__name__}; it must be a DeviceMesh. "
+            "DeviceMesh.from_group(group, device_type) makes one of a process group"
+        )
+    if mesh.ndim != 1:
+        example = f", such as mesh[{mesh.mesh_dim_names[-1]!r}]" if mesh.mesh_dim_names else ""
+        raise ValueError(f"{name} has {mesh.ndim} dimensions; pass only the one that shares out the experts{example}")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"{name} has ranks {mesh.mesh.tolist()}; it must include this one, {dist.get_rank()}")
+    return mesh
 
 
 def ranks_of(tensor: torch.Tensor) -> set[int]:
@@ -29,3 +46,26 @@ def shard_groups(tensor: Any) -> tuple[dist.ProcessGroup, ...]:
 
 def local_part(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "device_mesh") else tensor
+
+
+def local_slices(tensor: Any) -> tuple[slice, ...]:
+    """Where this rank's part lies in the whole tensor."""
+    if not hasattr(tensor, "device_mesh"):
+        return tuple(slice(0, size) for size in tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def join_first_dimension(local: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """Returns the DTensor of which each rank holds an equal part of the first dimension. It sends nothing."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    return DTensor.from_local(local, mesh, [Shard(0)])
+
+
+def spread_like(model: Any, whole: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's part of `whole`, as a DTensor that is spread as `model` is. It sends nothing."""
+    from torch.distributed.tensor import DTensor
+
+    local = whole[local_slices(model)].clone(memory_format=torch.contiguous_format)  # A view would hold on to it all.
+    return DTensor.from_local(local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())

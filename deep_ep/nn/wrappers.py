@@ -27,6 +27,7 @@ from deep_ep._common import torch_private
 from deep_ep.errors import DeepEPError, name_ranks
 from deep_ep.nn import registry
 from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder
+from deep_ep.nn.gated import GatedExperts
 
 _HOW_TO_IGNORE = {
     "DDP": "call deep_ep.nn.exclude_experts_from_ddp(model) as the last step before wrapping, or give replicate "
@@ -37,7 +38,7 @@ _HOW_TO_IGNORE = {
 
 _HOW_TO_AVERAGE_COPIES = (
     "First wrap the layer alone over the ranks that hold the same experts, with "
-    "DistributedDataParallel(layer, process_group=copies) or fully_shard(layer, mesh=copies)"
+    "fully_shard(layer, mesh=copies) or, unless they are DTensors, DistributedDataParallel(layer, process_group=copies)"
 )
 
 _guards: weakref.WeakSet[WrapperGuard] = weakref.WeakSet()
@@ -52,7 +53,7 @@ class WrapperGuard:
         self.peers: set[int] = set()  # The other ranks of the layer's group, by their numbers in the default group.
         self._last_seen: object = None
         if registered is not None and registered.connection.buffer.group_size > 1:
-            self.peers = registered.connection.job_ranks() - {dist.get_rank()}
+            self.peers = set(registered.connection.job_ranks()) - {dist.get_rank()}
             # A shallow copy of a layer shares its dispatcher, which goes on asking the original's guard.
             registered.before_dispatch = registered.before_dispatch or self._check_if_wrappers_changed
             _guards.add(self)
@@ -77,9 +78,15 @@ class WrapperGuard:
 
     def prepare_ddp(self, ddp: DistributedDataParallel, module: Module) -> None:
         """Raises if `ddp`, which is being constructed around `module`, would manage the experts' parameters."""
-        if self.peers.isdisjoint(_ranks_in([ddp.process_group])):
-            return
         ours, ignored = set(self._expert_modules()), ddp.parameters_to_ignore
+        if self.peers.isdisjoint(_ranks_in([ddp.process_group])):
+            spread = {each.down_proj for each in ours if isinstance(each, GatedExperts) and each.mesh is not None}
+            if any(each in spread and name not in ignored for name, each in module.named_parameters()):
+                raise DeepEPError(
+                    "DDP cannot manage GatedExperts that have a mesh, since their weights are DTensors. To keep their "
+                    "copies equal, use fully_shard(layer, mesh=copies), which also works inside DDP"
+                )
+            return
         for path, holder in module.named_modules():
             if holder in ours and isinstance(holder, ExpertList | GroupedExpertsHolder):
                 ignored |= _with_global_names(ignored, path, holder)
