@@ -38,4 +38,7 @@ def dequantize_fp8(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtyp
         raise ValueError(
             f"values has shape {list(values.shape)}, but there are {list(scales.shape)} scales of {GROUP} channels"
         )
-    return (values.float().unflatten(-1, (scales.size(-1), GROUP)) * scales[..., None]).flatten(-2).to(dtype)
+    # These types hold every e4m3 value, and torch multiplies in fp32 and rounds once. So no fp32 copy is needed.
+    wide = values.to(dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32)
+    wide.unflatten(-1, (scales.size(-1), GROUP)).mul_(scales[..., None])
+    return wide.to(dtype)

@@ -291,13 +291,13 @@ class ElasticBuffer:
 
     def _dispatch_for_layer(
         self,
-        x: torch.Tensor,
+        x: Rows,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
         experts: int,
         num_sms: int,
         layer: int,
-    ) -> tuple[torch.Tensor, torch.Tensor, EPHandle]:
+    ) -> tuple[Rows, torch.Tensor, EPHandle]:
         """The expanded dispatch of `deep_ep.nn`. Returns the rows, their weights and the handle.
 
         All ranks must pass the same `layer`. Invalid expert ids on any rank raise on all of them, because a rank that
@@ -312,7 +312,8 @@ class ElasticBuffer:
         if route.bad_input_rank is not None:
             raise errors.bad_expert_on(route.bad_input_rank)
         assert out.weights is not None
-        return out.rows, out.weights.view(-1), EPHandle(self._endpoint.id, route, experts, scheduling.num_sms)
+        handle = EPHandle(self._endpoint.id, route, experts, scheduling.num_sms)
+        return arguments.rows_of(out), out.weights.view(-1), handle
 
     def _num_sms(self, requested: object) -> int:
         automatic = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE

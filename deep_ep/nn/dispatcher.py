@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deep_ep._common import checks, torch_private
+from deep_ep._common import cast, checks, torch_private
 from deep_ep.errors import DeepEPError
 from deep_ep.nn import compiled, connection, operators, registry
 
@@ -40,6 +40,7 @@ class Dispatcher:
         num_sms: int = 0,
         backend: str | None = None,
         average_gradients: bool = False,
+        use_fp8_dispatch: bool = False,
     ) -> None:
         """
         Args:
@@ -50,6 +51,8 @@ class Dispatcher:
             num_sms, backend: As for `ElasticBuffer`.
             average_gradients: Divides by the number of ranks the gradient of everything between `dispatch` and
                 `combine`, as DDP and FSDP do for the other parameters. All ranks must pass the same.
+            use_fp8_dispatch: Sends the tokens as FP8, cast by `quantize_fp8`, and casts the rows back on arrival. The
+                combine and all gradients keep their types. All ranks must pass the same.
         """
         shared, number = connection.connect_layer(group, backend)
         ranks = shared.buffer.group_size
@@ -58,11 +61,16 @@ class Dispatcher:
         self.first_expert = shared.buffer.rank * self.num_local_experts
         self.num_sms = checks.integer("num_sms", num_sms)
         self._divisor = ranks if average_gradients else 1
-        self._register(registry.Layer(shared, number))
+        self._use_fp8_dispatch = bool(use_fp8_dispatch)
+        self._register(registry.Layer(shared, number, self._use_fp8_dispatch))
 
     @property
     def average_gradients(self) -> bool:
         return self._divisor > 1
+
+    @property
+    def use_fp8_dispatch(self) -> bool:
+        return self._use_fp8_dispatch
 
     def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> Dispatched:
         """Sends each token to its experts. Ranks may have different numbers of tokens, including zero.
@@ -72,6 +80,8 @@ class Dispatcher:
             topk_idx: `[tokens, top-k]`; -1 is no expert. A token may not name the same expert twice.
             topk_weights: `[tokens, top-k]`, of any float type.
         """
+        if self._use_fp8_dispatch and x.dim() == 2 and x.size(1) % cast.GROUP:
+            raise ValueError(f"x has hidden size {x.size(1)}; use_fp8_dispatch needs a multiple of {cast.GROUP}")
         dispatch = compiled.dispatch if torch.compiler.is_compiling() else operators.dispatch
         rows, weights, counts, key = dispatch(
             x,
@@ -99,7 +109,7 @@ class Dispatcher:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state.get("_version", 1)) > _PICKLE_VERSION:
             raise DeepEPError(f"this Dispatcher was pickled in format {version}; loading it needs a newer deep_ep")
-        vars(self).update({"_divisor": 1} | state)
+        vars(self).update({"_divisor": 1, "_use_fp8_dispatch": False} | state)
         token, original = vars(self).pop("_origin", None) or (None, 0)
         self._register_copy(connection.find(token), original)
 
@@ -114,7 +124,8 @@ class Dispatcher:
         return {name: value for name, value in vars(self).items() if name not in ("_layer", "_key", "_anchor")}
 
     def _register_copy(self, shared: connection.Connection | None, original: int) -> None:
-        self._register(None if shared is None else registry.Layer(shared, shared.number_for_copy(original)))
+        fp8 = self._use_fp8_dispatch
+        self._register(None if shared is None else registry.Layer(shared, shared.number_for_copy(original), fp8))
 
     @torch_private.outside_torch_modes()
     @torch.inference_mode(False)

@@ -42,14 +42,15 @@ class ExpertParallel(torch.nn.Module):
         num_sms: int = 0,
         backend: str | None = None,
         average_gradients: bool = False,
+        use_fp8_dispatch: bool = False,
     ) -> None:
         """
         Args:
             experts: This rank's experts. Either a list of modules that each map `[rows, hidden]` to
                 `[rows, any width]`, or one module or function for them all, such as `GatedExperts`. That gets the rows
                 grouped by expert, and a CPU tensor with each expert's number of rows.
-            num_experts, group, num_sms, backend: As for `Dispatcher`. If the experts are `GatedExperts` with a mesh,
-                that is the default group.
+            num_experts, group, num_sms, backend, use_fp8_dispatch: As for `Dispatcher`. If the experts are
+                `GatedExperts` with a mesh, that is the default group.
             average_gradients: Makes an expert's gradient the mean over the group's ranks, as DDP and FSDP do for the
                 other parameters, and not the sum.
         """
@@ -57,7 +58,12 @@ class ExpertParallel(torch.nn.Module):
         if group is None and (gated := _gated_experts_in(experts)):
             group = gated.mesh
         self.dispatcher = dispatcher = Dispatcher(
-            num_experts, group, num_sms=num_sms, backend=backend, average_gradients=average_gradients
+            num_experts,
+            group,
+            num_sms=num_sms,
+            backend=backend,
+            average_gradients=average_gradients,
+            use_fp8_dispatch=use_fp8_dispatch,
         )
         self._guard = WrapperGuard(self, dispatcher._layer)
         if isinstance(experts, Iterable):
