@@ -9,6 +9,7 @@ from deep_ep.nn.gated import GatedExperts
 from deep_ep.nn.layer import ExpertParallel
 from deep_ep.nn.parameters import clip_grad_norm_, exclude_experts_from_ddp, expert_parameters, parameter_groups
 from deep_ep.nn.selection import select_experts
+from deep_ep.nn.transformers_plugin import register_transformers
 
 __all__ = [
     "Dispatched",
@@ -21,6 +22,7 @@ __all__ = [
     "expert_parameters",
     "parameter_groups",
     "quantize_fp8",
+    "register_transformers",
     "select_experts",
 ]
 

@@ -69,3 +69,22 @@ def spread_like(model: Any, whole: torch.Tensor) -> torch.Tensor:
 
     local = whole[local_slices(model)].clone(memory_format=torch.contiguous_format)  # A view would hold on to it all.
     return DTensor.from_local(local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
+
+
+def own_share(whole: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """Returns this rank's share of the rows of a tensor that all ranks have. Its backward pass gathers the gradient."""
+    if mesh.size() == 1:
+        return whole
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    return DTensor.from_local(whole, mesh, [Replicate()]).redistribute(placements=[Shard(0)]).to_local()
+
+
+def gather_shares(share: torch.Tensor, mesh: DeviceMesh, rows: int) -> torch.Tensor:
+    """Undoes `own_share` for a matrix that has this many rows in all."""
+    if mesh.size() == 1:
+        return share
+    from torch.distributed.tensor import DTensor, Shard
+
+    width = share.size(1)
+    return DTensor.from_local(share, mesh, [Shard(0)], shape=torch.Size((rows, width)), stride=(width, 1)).full_tensor()

@@ -1,5 +1,6 @@
 """A small MoE network, spread over ranks or whole in one process, and the comparison of the two."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -9,6 +10,9 @@ import deep_ep
 
 HIDDEN, EXPERTS, TOPK = 8, 4, 2
 each_kind = ("list", "grouped")
+needs_fsdp_on_the_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this fully_shard does not run on the CPU"
+)
 
 
 def weight(seed, rows=HIDDEN):

@@ -251,7 +251,7 @@ def train_with_two_copies_of_the_experts(rank):
         torch.testing.assert_close(models.expert_weights(layer, gradient), expected, rtol=2e-5, atol=2e-5)
 
 
-@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this fully_shard does not run on the CPU")
+@models.needs_fsdp_on_the_cpu
 def test_wrappers_over_copies_of_the_experts():
     with Pool(4) as pool:  # A mesh needs the whole job.
         pool.run(train_with_two_copies_of_the_experts, 4, PLATFORMS["collective_cpu"])

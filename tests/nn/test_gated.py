@@ -20,7 +20,7 @@ import deep_ep
 from deep_ep import DeepEPError
 from deep_ep.nn import ExpertParallel, GatedExperts, parameter_groups
 from tests.nn import models
-from tests.nn.models import EXPERTS, HIDDEN, Network, full
+from tests.nn.models import EXPERTS, HIDDEN, Network, full, needs_fsdp_on_the_cpu
 from tests.pool import PLATFORMS, Pool, on_ranks
 
 WIDTH = 16
@@ -29,9 +29,6 @@ HAS_GROUPED_GEMM = hasattr(functional, "grouped_mm")
 
 # Tests gather DTensors, which gloo cannot do on a GPU.
 pytestmark = pytest.mark.platforms("collective_cpu", "native_nccl")
-needs_fsdp_on_the_cpu = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this fully_shard does not run on the CPU"
-)
 
 
 class Oracle(nn.Module):
