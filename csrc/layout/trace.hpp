@@ -26,7 +26,8 @@ struct CallRecord {
   uint64_t call_number;
   uint64_t busiest_expert;  // rows << 32 | local expert, so that an atomic maximum finds the one with most rows.
   float waited_ns[kSpans];  // How long each span waited for its slowest peer.
-  uint32_t operation, tokens, row_bytes, failed;
+  uint32_t operation;       // The signature's first word. Its upper half names the layer that made the call, if any.
+  uint32_t tokens, row_bytes, failed;
   // The number of local experts and their total rows. Only a call that routes tokens sets them.
   uint32_t experts, expert_rows;
 

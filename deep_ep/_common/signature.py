@@ -14,6 +14,9 @@ import torch
 from deep_ep._common.cast import Cast
 from deep_ep.errors import MismatchError
 
+_LAYER_SHIFT = 16
+MAX_TRACED_LAYER = (1 << 15) - 1  # The words of a signature are signed.
+
 
 class Operation(enum.IntEnum):
     DISPATCH = 1
@@ -52,7 +55,8 @@ column_dtypes_code = {pair: code for code, pair in enumerate(_COLUMN_DTYPES)}
 class Signature(NamedTuple):
     """A call's operation, sizes and types, as ten 32-bit words. A field is 0 if the call has no such value."""
 
-    operation: int
+    # Kernels copy this word into a call's trace record. Its upper half is 0, unless `in_layer` has set it.
+    operation_and_layer: int
     hidden: int = 0
     dtype: int = 0
     num_experts: int = 0
@@ -63,6 +67,18 @@ class Signature(NamedTuple):
     cast: int = 0  # A `Cast`. ElasticBuffer casts nothing, and uses this field to say whether there are weights.
     # With a handle, the number of the buffer that made it. In a dispatch of `deep_ep.nn`, the number of the layer.
     origin: int = 0
+
+    @property
+    def operation(self) -> int:
+        return self.operation_and_layer % (1 << _LAYER_SHIFT)
+
+    @property
+    def layer(self) -> int:
+        return self.operation_and_layer >> _LAYER_SHIFT
+
+    def in_layer(self, layer: int) -> Signature:
+        """Adds the number that traces have for a layer of `deep_ep.nn`. It is at most `MAX_TRACED_LAYER`; 0 is none."""
+        return self._replace(operation_and_layer=self.operation | layer << _LAYER_SHIFT) if layer else self
 
     @property
     def name(self) -> str:

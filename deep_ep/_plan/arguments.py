@@ -21,6 +21,7 @@ class HeldRoute(NamedTuple):
 
     route: Route
     buffer_id: BufferId
+    traced_layer: int = 0  # As in `Signature.in_layer`.
 
     def open(self, buffer_id: BufferId, device: torch.device) -> Route:
         """Returns the route, if this buffer can use it for tensors on this device."""

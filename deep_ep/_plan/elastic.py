@@ -10,7 +10,7 @@ import torch
 
 from deep_ep._backends.base import Call, Grouping, OutputOptions, Payload, Route
 from deep_ep._common import checks, limits
-from deep_ep._common.signature import Operation, Signature
+from deep_ep._common.signature import MAX_TRACED_LAYER, Operation, Signature
 from deep_ep._common.streams import is_capturing
 from deep_ep._plan import arguments, weights
 from deep_ep._plan.arguments import HeldRoute
@@ -55,6 +55,14 @@ class OutputForm(NamedTuple):
 class ElasticCalls:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._traced_layers: dict[int, int] = {}
+
+    def traced_layer(self, layer: int) -> int:
+        """Turns `Routing.layer` into the number that traces have: its place in the order of the layers' first calls.
+
+        That order is the same on all ranks, provided that a rank asks only once its call can no longer be refused.
+        """
+        return layer and self._traced_layers.setdefault(layer, len(self._traced_layers) % MAX_TRACED_LAYER + 1)
 
     def dispatch(
         self, x: object, topk_weights: object, routing: Routing, form: OutputForm, scheduling: Scheduling
@@ -70,6 +78,7 @@ class ElasticCalls:
         signature = _dispatch_signature(operation, payload, grouping, experts, routing.layer)
 
         with self._scope(payload.rows.device, scheduling) as scope, backend.communicating("dispatch"):
+            signature = signature.in_layer(self.traced_layer(routing.layer))
             call, aligned = Call(signature, scheduling.num_sms, scope.allocate), arguments.aligned_payload(payload)
             indices = _contiguous(grouping.indices, copy=routing.do_handle_copy)
             layout = backend.normal.layout(indices, experts, within_call=True)
@@ -100,7 +109,7 @@ class ElasticCalls:
         signature = _dispatch_signature(operation, payload, grouping, experts, held.buffer_id.number)
 
         with self._scope(payload.rows.device, scheduling) as scope, backend.communicating("dispatch"):
-            call = Call(signature, scheduling.num_sms, scope.allocate)
+            call = Call(signature.in_layer(held.traced_layer), scheduling.num_sms, scope.allocate)
             aligned = arguments.aligned_payload(payload)._replace(indices=None if form.expand else grouping.indices)
             out = backend.normal.dispatch(call, route, aligned, form.options(num_expanded_tokens, first=False))
             scope.tensors += [payload, route.tensors(), out]
@@ -124,7 +133,7 @@ class ElasticCalls:
         signature = signature._replace(cast=int(given is not None), origin=held.buffer_id.number)
 
         with self._scope(rows.device, scheduling) as scope, backend.communicating("combine"):
-            call = Call(signature, scheduling.num_sms, scope.allocate)
+            call = Call(signature.in_layer(held.traced_layer), scheduling.num_sms, scope.allocate)
             own_weights = None if given is None else weights.own_columns(given, groups)
             aligned = Payload(arguments.aligned_rows(rows), weights=own_weights)
             terms = [arguments.aligned_rows(term) for term in biases]

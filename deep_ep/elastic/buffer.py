@@ -312,7 +312,7 @@ class ElasticBuffer:
         if route.bad_input_rank is not None:
             raise errors.bad_expert_on(route.bad_input_rank)
         assert out.weights is not None
-        handle = EPHandle(self._endpoint.id, route, experts, scheduling.num_sms)
+        handle = EPHandle(self._endpoint.id, route, experts, scheduling.num_sms, self._calls.traced_layer(layer))
         return arguments.rows_of(out), out.weights.view(-1), handle
 
     def _num_sms(self, requested: object) -> int:

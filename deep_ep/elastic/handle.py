@@ -34,11 +34,13 @@ class EPHandle:
     token_metadata_at_forward = None
     channel_linked_list = None
 
-    def __init__(self, buffer_id: BufferId, route: Route, num_experts: int, num_sms: int) -> None:
+    def __init__(
+        self, buffer_id: BufferId, route: Route, num_experts: int, num_sms: int, traced_layer: int = 0
+    ) -> None:
         groups = route.groups
         assert groups is not None
         grouping = groups.grouping
-        self._held, self._groups = HeldRoute(route, buffer_id), groups
+        self._held, self._groups = HeldRoute(route, buffer_id, traced_layer), groups
         self.topk_idx = grouping.indices
         self.do_expand = grouping.expanded
         self.num_experts = num_experts

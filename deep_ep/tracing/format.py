@@ -15,13 +15,14 @@ import numpy as np
 from deep_ep._common.signature import Operation
 from deep_ep.tracing.ring import Array, record_type
 
-VERSION = 1
+# In version 1, `operation` also has the two bytes of `layer`. They are 0 in its calls, so one reader serves both.
+VERSION = 2
 MAX_LABEL = 200
 
 # Records with these operations are not calls.
-LOST = 0xFFFF_FFFD  # The ring overflowed: `tokens` calls are missing here.
-STALLED = 0xFFFF_FFFE  # A call is under way, and nothing has happened for `tokens` seconds.
-CLOSED = 0xFFFF_FFFF
+LOST = 0xFFFD  # The ring overflowed: `tokens` calls are missing here.
+STALLED = 0xFFFE  # A call is under way, and nothing has happened for `tokens` seconds.
+CLOSED = 0xFFFF
 
 _MAGIC = b'{"format": "deep-ep trace", '
 _MAX_HEADER_BYTES = 1 << 16
@@ -62,8 +63,8 @@ class Header:
             fields = json.loads(line)
         except ValueError:
             raise TraceError("it is cut short or damaged in its first line") from None
-        if (version := fields.get("version")) != VERSION:
-            raise TraceError(f"it has format {version!r}, and this deep-ep reads format {VERSION}; upgrade deep-ep")
+        if (version := fields.get("version")) not in range(1, VERSION + 1):
+            raise TraceError(f"it has format {version!r}, and this deep-ep reads up to {VERSION}; upgrade deep-ep")
         for field in dataclasses.fields(cls):
             if type(fields.get(field.name)).__name__ != field.type:
                 raise TraceError(f"its first line has no valid {field.name!r}")

@@ -23,7 +23,9 @@ def record_type(ranks: int) -> np.dtype[Any]:
             ("busiest_expert", "<u4"),
             ("busiest_rows", "<u4"),
             ("waited_ns", "<f4", 2),
-            *((name, "<u4") for name in ("operation", "tokens", "row_bytes", "failed", "experts", "expert_rows")),
+            ("operation", "<u2"),
+            ("layer", "<u2"),
+            *((name, "<u4") for name in ("tokens", "row_bytes", "failed", "experts", "expert_rows")),
             ("peers", [("waited_ns", "<f4"), ("rows", "<u4")], (ranks,)),
         ]
     )

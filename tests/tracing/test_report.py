@@ -75,7 +75,7 @@ FLAWS = {
     "missing": (lambda path: path.unlink(), "missing from rank 1 of 4"),
     "shifted": (lambda path: damage(path, b"\n", b"\nabcd"), "damaged after 0 records"),
     "foreign": (lambda path: path.write_bytes(b"\x89PNG\r\n"), "not a deep-ep trace"),
-    "newer": (lambda path: damage(path, b'"version": 1', b'"version": 2'), "format 2, and this deep-ep reads format 1"),
+    "newer": (lambda path: damage(path, b'"version": 2', b'"version": 3'), "format 3, and this deep-ep reads up to 2"),
     "no_rank": (lambda path: damage(path, b'"rank": 1', b'"rank": 4'), "rank 4 out of 4"),
     "bad_field": (lambda path: damage(path, b'"rank": 1', b'"rank": "1"'), "no valid 'rank'"),
     "copied": (lambda path: shutil.copy(path, path.with_name("z")), "z: it is a copy of group1.trace"),
@@ -130,7 +130,7 @@ def test_folders_without_a_trace(tmp_path):
     (path,) = simulate(tmp_path, ranks=1, late=0)
     assert "is not a folder" in refusal(path)
     FLAWS["newer"][0](path)
-    assert "format 2, and this deep-ep reads format 1; upgrade deep-ep" in refusal(tmp_path)
+    assert "format 3, and this deep-ep reads up to 2; upgrade deep-ep" in refusal(tmp_path)
     FLAWS["foreign"][0](path)
     assert "group0.trace: it is not a deep-ep trace" in refusal(tmp_path)
 

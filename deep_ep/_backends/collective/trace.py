@@ -86,6 +86,7 @@ def start_trace(
     if ring is None:
         return UNTRACED
     starts = (start_ns, 0) if span == FIRST_SPAN else (0, start_ns)
-    return _RecordedCallTrace(
-        ring.append(sequence=call_number, operation=signature.operation, tokens=tokens, start_ns=starts), span
+    record = ring.append(
+        sequence=call_number, operation=signature.operation, layer=signature.layer, tokens=tokens, start_ns=starts
     )
+    return _RecordedCallTrace(record, span)

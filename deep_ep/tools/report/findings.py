@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from deep_ep.errors import name_ranks
 from deep_ep.tools.formatting import duration, printable
 from deep_ep.tools.report.hangs import Hang, find_hangs
+from deep_ep.tools.report.layers import Layer, measure_layers, name_layer
 from deep_ep.tools.report.operations import Figures, measure
 from deep_ep.tools.report.patterns import MIN_CALLS, Period
 from deep_ep.tools.report.runs import Run, TracedRank
@@ -24,6 +25,7 @@ class Findings:
     hang: Hang | None  # The latest one.
     conclusion: str
     earlier_hangs: list[Hang]  # The latest first.
+    layers: list[Layer]  # Those of `deep_ep.nn`.
 
 
 def describe_period(period: Period) -> str:
@@ -35,7 +37,7 @@ def describe_period(period: Period) -> str:
 
 def explain_hang(hang: Hang, members: Sequence[TracedRank] = ()) -> str:
     """Says what went wrong. Given the members, it also says which of the absent ones have not closed their files."""
-    call = f"{hang.operation} #{hang.sequence}"
+    call = f"{hang.operation} #{hang.sequence}" + f" of layer {hang.layer}" * bool(hang.layer)
     what = f"{call} {'failed' if hang.failed else 'hangs'} on {name_ranks(hang.stuck)}"
     if hang.other_calls:
         rank, other = next(iter(hang.other_calls.items()))
@@ -65,7 +67,17 @@ def _explain_stragglers(name: str, figures: Figures, operations: dict[str, Figur
     return f"{sentence}."
 
 
-def _conclude(operations: dict[str, Figures]) -> str:
+def _describe_hot_experts(operations: list[Figures], layers: list[Layer]) -> list[tuple[int, str]]:
+    """Returns the numbers of the hot experts, each with a clause about it. The most important comes first."""
+    found = [(figures.experts, "") for figures in operations]
+    if len(layers) > 1:  # The figures of an operation then mix the experts of different layers.
+        ranked = sorted(layers, key=lambda each: -each.combines.waiting_us if each.combines else 0)
+        found = [(each.load.experts, f" in {name_layer(each, layers)}") for each in ranked if each.load]
+    clause = "expert {0.expert} on rank {0.rank} is hot{1}, with {0.times_the_mean:.1f} times the mean load"
+    return [(each.hot.expert, clause.format(each.hot, where)) for each, where in found if each and each.hot]
+
+
+def _conclude(operations: dict[str, Figures], layers: list[Layer]) -> str:
     """Sums up a run that did not hang. The operations that spend the most time waiting are considered first."""
     if not operations:
         return "No call was completed."
@@ -76,9 +88,9 @@ def _conclude(operations: dict[str, Figures]) -> str:
         for name, figures in ranked
         if figures.period
     ][:1] + [
-        f"expert {hot.expert} on rank {hot.rank} is hot, with {hot.times_the_mean:.1f} times the mean load"
-        for _, figures in ranked
-        if figures.experts and (hot := figures.experts.hot) and f"expert {hot.expert} " not in "".join(causes)
+        clause
+        for expert, clause in _describe_hot_experts([figures for _, figures in ranked], layers)
+        if len(layers) > 1 or f"expert {expert} " not in "".join(causes)
     ][:1]
     if notes:
         joined = ", and ".join(notes)
@@ -95,13 +107,13 @@ def _conclude(operations: dict[str, Figures]) -> str:
 
 
 def examine(run: Run) -> Findings:
-    header, operations, hangs = run.header, measure(run), find_hangs(run)
+    header, operations, layers, hangs = run.header, measure(run), measure_layers(run), find_hangs(run)
     hang = hangs[0] if hangs else None
     if hang is None:
-        conclusion = _conclude(operations)
+        conclusion = _conclude(operations, layers)
     elif hang.recovered:
-        conclusion = f"{_conclude(operations)} The job went on after an earlier failure: {explain_hang(hang)}"
+        conclusion = f"{_conclude(operations, layers)} The job went on after an earlier failure: {explain_hang(hang)}"
     else:
         conclusion = explain_hang(hang, run.members)
     label, created, backend = map(printable, (header.label, header.created, header.backend))
-    return Findings(label, created, backend, header.ranks, run.members, operations, hang, conclusion, hangs[1:])
+    return Findings(label, created, backend, header.ranks, run.members, operations, hang, conclusion, hangs[1:], layers)

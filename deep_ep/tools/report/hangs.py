@@ -33,6 +33,7 @@ class LastCall:
 class Hang:
     operation: str
     sequence: int
+    layer: int | None  # The number of the `deep_ep.nn` layer that made the call.
     failed: bool  # False if the call is still waiting.
     stuck: list[int]  # The ranks that made the call and did not complete it.
     absent: list[int]  # The ranks that never made the call.
@@ -115,6 +116,7 @@ def _describe(run: Run, series: Series, place: int, last_calls: list[LastCall]) 
     return Hang(
         operation=str(Operation(operation)),
         sequence=int(calls["sequence"][same][0]),
+        layer=int(calls["layer"][same][0]) or None,
         failed=bool(calls["failed"].any()),
         stuck=ranks[stuck].tolist(),
         absent=[rank for i, rank in enumerate(run.ranks) if not made[i] and _is_absent(run, series, i, place)],

@@ -56,14 +56,21 @@ def calls_of(run: Run, operation: int) -> Array:
     return run.calls.compress(((run.calls["operation"] == operation) & is_complete(run.calls)).any(0), 1)
 
 
+def most_waited_for(run: Run, calls: Array) -> tuple[int | None, float]:
+    """Returns the rank that accounts for the most waiting, by being the last to arrive, and its share of it all."""
+    done = is_complete(calls)
+    waiting = calls["waited_ns"].sum(-1)[done] / 1e3
+    clipped = np.minimum(waiting, clip_limit(waiting))
+    blame = np.bincount(calls["waited_for"][done] + 1, clipped, run.header.ranks + 1)[1:]
+    return (int(blame.argmax()), blame.max() / blame.sum()) if blame.any() else (None, 0.0)
+
+
 def _figures(run: Run, operation: int) -> Figures:
     calls, waits = calls_of(run, operation), run.waits_ns[operation] / 1e3
     latency, done = latencies(calls), is_complete(calls)
     waiting = calls["waited_ns"].sum(-1) / 1e3
     transfer = (latency - waiting).clip(0)
-    blame = np.bincount(
-        calls["waited_for"][done] + 1, np.minimum(waiting[done], clip_limit(waiting[done])), run.header.ranks + 1
-    )[1:]
+    waited_for, waited_for_share = most_waited_for(run, calls)
     has_pattern = calls.shape[1] >= MIN_CALLS
 
     def by_rank(rows: Array) -> dict[int, Any]:
@@ -74,8 +81,8 @@ def _figures(run: Run, operation: int) -> Figures:
         latency_us=Latency(*np.percentile(latency[done], [50, 99, 100]).tolist()),
         transfer_us=float(np.nanmean(clipped_means(transfer, done))),
         waiting_us=float(np.nanmean(clipped_means(waiting, done))),
-        waited_for=int(blame.argmax()) if blame.any() else None,
-        waited_for_share=blame.max() / blame.sum() if blame.any() else 0.0,
+        waited_for=waited_for,
+        waited_for_share=waited_for_share,
         stragglers=find_stragglers(run, calls, waits, float(np.median(transfer[done]))) if has_pattern else [],
         tokens=by_rank((calls["tokens"] * done).sum(1) / done.sum(1).clip(1)),
         sent_bytes=by_rank(run.sent_bytes[operation].round().astype(int)),

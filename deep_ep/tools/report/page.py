@@ -42,7 +42,7 @@ def _add_run(body: Element, run: Run, findings: Findings) -> None:
         add(body, "h2", "Who waits for whom, in one call of each operation")
         charts.heat_map(body, run)
 
-    operations = iter(run.waits_ns)  # Each operation has a section, in this order. A section about a hang may follow.
+    operations = iter(run.waits_ns)  # Each operation has a section, in this order. Other sections may follow.
     for heading, lines in text.sections(findings):
         add(body, "h2", heading)
         table = add(body, "table")

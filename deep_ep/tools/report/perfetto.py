@@ -38,7 +38,7 @@ def _events(number: int, run: Run, findings: Findings) -> Iterator[dict[str, Any
             "tid": each.rank + 1,
             "ts": round(each.start_us - origin, 3),
             "dur": max(round(each.end_us - each.start_us - 0.002, 3), 0),  # Rounding must not make neighbours overlap.
-            "args": {"sequence": each.sequence, "waited_for": each.waited_for},
+            "args": {"sequence": each.sequence, "layer": each.layer or None, "waited_for": each.waited_for},
         }
 
 

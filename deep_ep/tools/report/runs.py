@@ -48,6 +48,7 @@ class FileState(NamedTuple):
 class Series(NamedTuple):
     """The calls that one buffer made in one mode, within one file of each rank and with no reset between them."""
 
+    buffer: int
     columns: slice  # Where they are in `Run.calls`.
     files: dict[int, FileState]  # By rank. A rank whose file is missing has no entry.
 
@@ -179,7 +180,7 @@ class _Builder:
             sent[operation] = np.array([self._bytes[operation, rank] for rank in ranks]) / counts
         bounds = np.searchsorted(keys >> _CALL_NUMBER_BITS, np.arange(len(self._series) + 1)).tolist()
         series = [
-            Series(slice(bounds[number], bounds[number + 1]), self._files[buffer, part])
+            Series(buffer, slice(bounds[number], bounds[number + 1]), self._files[buffer, part])
             for (buffer, part, *_), number in self._series.items()
         ]
         return Run(self._header, [self._members[rank] for rank in ranks], calls, series, waits, sent)

@@ -8,6 +8,7 @@ from deep_ep.errors import name_ranks
 from deep_ep.tools.formatting import duration
 from deep_ep.tools.report.findings import Findings, describe_period, explain_hang
 from deep_ep.tools.report.hangs import LastCall
+from deep_ep.tools.report.layers import Layer, Load, Waiting, name_layer
 from deep_ep.tools.report.operations import Figures
 from deep_ep.tools.report.runs import TracedRank
 
@@ -52,6 +53,32 @@ def _lines(figures: Figures) -> Iterator[tuple[str, str]]:
         yield "period", "none"
 
 
+def _describe_load(load: Load) -> str:
+    most = max(load.rows, key=load.rows.__getitem__)
+    rows = f"{load.rows[most]:.0f} rows on each rank"
+    if round(fewest := min(load.rows.values())) != round(load.rows[most]):
+        rows = f"{fewest:.0f} to {load.rows[most]:.0f} rows, most on rank {most}"
+    hot = f", expert {load.experts.hot.expert} is hot" if load.experts and load.experts.hot else ""
+    return f"{rows} ({load.busiest_over_mean:.1f} times the mean){hot}"
+
+
+def _describe_waiting(call: str, waiting: Waiting) -> str:
+    peer = f" ({waiting.waited_for_share:.0%} for rank {waiting.waited_for})" * (waiting.waited_for is not None)
+    return f"{duration(waiting.waiting_us)} a {call}{peer}"
+
+
+def _layer_sections(layers: list[Layer]) -> Iterator[tuple[str, Lines]]:
+    if loads := [(name_layer(each, layers), _describe_load(each.load)) for each in layers if each.load]:
+        yield "load by layer", loads
+    waits = []
+    for layer in layers:
+        calls = ("dispatch", layer.dispatches), ("combine", layer.combines)
+        if parts := [_describe_waiting(call, waiting) for call, waiting in calls if waiting]:
+            waits.append((name_layer(layer, layers), ", ".join(parts)))
+    if waits:
+        yield "waiting by layer", waits
+
+
 def _last_call(member: TracedRank, call: LastCall) -> tuple[str, str]:
     where = member.host + f", the job's rank {member.job_rank}" * (member.job_rank != member.rank)
     what = f"{call.operation} #{call.sequence}, {call.state}" if call.operation else "none"
@@ -66,6 +93,7 @@ def _last_call(member: TracedRank, call: LastCall) -> tuple[str, str]:
 def sections(findings: Findings) -> Iterator[tuple[str, Lines]]:
     for name, figures in findings.operations.items():
         yield f"{name}, {_count(figures.calls, 'call')}", list(_lines(figures))
+    yield from _layer_sections(findings.layers)
     if findings.hang:
         yield "each rank's last call", list(map(_last_call, findings.members, findings.hang.last_calls))
     if earlier := findings.earlier_hangs:
@@ -74,6 +102,7 @@ def sections(findings: Findings) -> Iterator[tuple[str, Lines]]:
 
 def as_text(findings: Findings) -> str:
     blocks = [
-        "\n".join([heading, *(f"  {label:12}{line}" for label, line in lines)]) for heading, lines in sections(findings)
+        "\n".join([heading, *(f"  {label:11} {line}" for label, line in lines)])
+        for heading, lines in sections(findings)
     ]
     return "\n\n".join([title(findings), *blocks, findings.conclusion])

@@ -25,6 +25,7 @@ class Interval(NamedTuple):
     rank: int
     call: str
     sequence: int
+    layer: int  # 0 if no layer of `deep_ep.nn` made the call.
     start_us: float
     end_us: float
     waiting: bool
@@ -78,11 +79,11 @@ class Timeline:
         for rank, (calls, (starts, ends)) in zip(self._run.ranks, members, strict=True):
             released = np.minimum(starts + calls["waited_ns"] / 1e3, ends)
             bounds = np.stack([starts, *np.nan_to_num([released, ends], nan=horizon)], -1).tolist()
-            about = calls[["operation", "sequence", "waited_for"]].tolist()
-            for (operation, sequence, waited_for), spans in zip(about, bounds, strict=True):
+            about = calls[["operation", "sequence", "layer", "waited_for"]].tolist()
+            for (operation, sequence, layer, waited_for), spans in zip(about, bounds, strict=True):
                 name, peer = _NAMES[operation], None if waited_for < 0 else waited_for
                 for start, release, end in spans:  # The start of an absent span is NaN.
                     if start < release:
-                        yield Interval(rank, name, sequence, start, release, True, peer)
+                        yield Interval(rank, name, sequence, layer, start, release, True, peer)
                     if start <= release < end:
-                        yield Interval(rank, name, sequence, release, end, False, None)
+                        yield Interval(rank, name, sequence, layer, release, end, False, None)
