@@ -1,0 +1,144 @@
+"""The kernels get the caller's tensors, in the fields, strides and types that they expect."""
+
+import pytest
+import torch
+
+import deep_ep
+from deep_ep._common.signature import Operation
+from tests.host.mock_gpu import EXPERTS, HIDDEN, LOCAL_EXPERTS, RANKS, TOKENS, TOPK, on_mock_gpus
+
+LAYOUT = "memset", "memset", "layout"
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, device="cuda")
+
+
+def matrix(launch, name):
+    return tuple(launch[f"{name}.{field}"] for field in ("row_bytes", "row_stride", "word_stride"))
+
+
+def dispatch(buffer, x, indices, weights, **options):
+    per_rank, _, per_expert, membership, _ = buffer.get_dispatch_layout(indices, EXPERTS)
+    layout = {"num_tokens_per_rank": per_rank, "is_token_in_rank": membership, "num_tokens_per_expert": per_expert}
+    return buffer.dispatch(x, topk_idx=indices, topk_weights=weights, **layout, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@on_mock_gpus
+def test_layout(gpu, dtype):
+    indices = zeros(TOKENS, TOPK, dtype=dtype)
+    per_rank, _, per_expert, membership, _ = gpu.buffer().get_dispatch_layout(indices, EXPERTS)
+    *clears, layout = gpu.take(*LAYOUT)
+    assert [(each["&memory"], each["bytes"]) for each in clears] == [
+        (each.data_ptr(), each.nbytes) for each in (per_rank, per_expert)
+    ]
+    layout.points_to(ids=indices, per_rank=per_rank, per_expert=per_expert, membership=membership)
+    sizes = [layout[name] for name in ("tokens", "topk", "local_experts", "id_bytes")]
+    assert sizes == [TOKENS, TOPK, LOCAL_EXPERTS, dtype.itemsize]
+
+
+@on_mock_gpus
+def test_a_normal_dispatch_of_a_slice_and_its_combine(gpu):
+    buffer, (_, indices, weights) = gpu.buffer(), gpu.batch()
+    x = zeros(TOKENS, 3 * HIDDEN)[:, HIDDEN : 2 * HIDDEN]
+    rows, row_indices, row_weights, counts, handle, _ = dispatch(buffer, x, indices, weights, config=deep_ep.Config(6))
+    sent = gpu.take()[-1]
+    assert (sent.kernel, sent["blocks"], sent["out_rows"]) == ("dispatch", 6, gpu.rows)
+    assert (rows.shape, counts) == ((gpu.rows, HIDDEN), gpu.per_expert)
+    sent.points_to(in__rows=x, in__indices=indices, in__weights=weights, in__scales=None)
+    sent.points_to(out__rows=rows, out__indices=row_indices, out__weights=row_weights)
+    assert (matrix(sent, "in.rows"), matrix(sent, "out.rows")) == ((512, 3 * 512, 4), (512, 512, 4))
+
+    for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16"), (torch.float32, "fp32")):
+        y, bias = zeros(gpu.rows, 64, dtype=dtype), zeros(TOKENS, 64, dtype=dtype)
+        out, out_weights, _ = buffer.combine(y, handle, row_weights, bias)
+        (summed,) = gpu.take(f"combine {name}")
+        summed.points_to(in__rows=y, in__weights=row_weights, out__rows=out, out__weights=out_weights, bias0=bias)
+        assert all(summed[part] == sent[part] for part in ("&outbound", "&inbound", "tokens"))
+        assert summed["shared_bytes"] <= 99 << 10
+
+
+@on_mock_gpus
+def test_a_route_is_placed_again_only_if_its_rows_exceed_twice_the_last(gpu):
+    buffer = gpu.buffer()
+    for gpu.rows, rooms in ((5, [0, 5]), (10, [10]), (3, [20]), (7, [6, 7])):
+        dispatch(buffer, *gpu.batch())
+        *_, sent = launches = gpu.take(*LAYOUT, "count", *["place"] * len(rooms), "dispatch")
+        places = [each for each in launches if each.kernel == "place"]
+        assert [(each["most_rows"], each["is_guess"]) for each in places] == list(zip(rooms, (1, 0), strict=False))
+        assert (sent["&inbound"], sent["out_rows"]) == (places[-1]["&inbound"], gpu.rows)
+
+
+@on_mock_gpus
+def test_an_expanded_fp8_dispatch_with_column_major_scales(gpu):
+    buffer, (_, indices, weights) = gpu.elastic_buffer(), gpu.batch()
+    x, scales = zeros(TOKENS, HIDDEN, dtype=torch.float8_e4m3fn), zeros(TOKENS, 2, dtype=torch.float32)
+    totals = zeros(LOCAL_EXPERTS, dtype=torch.int32)
+    options = {"expert_alignment": 4, "do_expand": True, "use_tma_aligned_col_major_sf": True, "num_sms": 4}
+    (rows, row_scales), _, row_weights, handle, _ = buffer.dispatch(
+        (x, scales), indices, weights, totals, EXPERTS, **options
+    )
+    *_, ordinal, count, _, _, sent = gpu.take(*LAYOUT, "ordinal", "count", "place", "place", "expanded dispatch")
+    assert handle.num_recv_tokens_per_expert_list == [4, 0, 4, 4] and len(rows) == sent["out_rows"] == 12
+    count.points_to(total_counts=totals, prefix=handle.psum_num_recv_tokens_per_expert)
+    sent.points_to(in__rows=x, in__scales=scales, out__rows=rows, out__scales=row_scales, out__weights=row_weights)
+    assert sent["&in.indices"] == ordinal["&choices"] and ordinal["&ids"] == handle.topk_idx.data_ptr()
+    assert (matrix(sent, "out.scales"), sent["alignment"], sent["blocks"]) == ((8, 4, 4 * 12), 4, 4)
+
+    out, _, _ = buffer.combine(y := zeros(12, HIDDEN), handle)
+    (summed,) = gpu.take("expanded combine bf16")
+    summed.points_to(in__rows=y, out__rows=out, metadata=handle.recv_src_metadata)
+
+
+@on_mock_gpus
+def test_without_a_wait_the_outputs_have_room_for_the_worst_case(gpu):
+    rows, *_ = gpu.elastic_buffer().dispatch(*gpu.batch(), num_experts=EXPERTS, do_cpu_sync=False)
+    *_, count, place, sent = gpu.take(*LAYOUT, "count", "place", "dispatch")
+    assert (count["request_id"], place["is_guess"]) == (0, 0)
+    assert len(rows) == place["most_rows"] == sent["out_rows"] == RANKS * TOKENS
+
+
+@pytest.mark.parametrize("use_fp8", [False, True])
+@on_mock_gpus
+def test_a_low_latency_round_trip(gpu, use_fp8):
+    buffer, (x, indices, weights) = gpu.buffer(), gpu.batch()
+    totals, waits = zeros(LOCAL_EXPERTS, dtype=torch.int32), zeros(RANKS, dtype=torch.int64)
+    received, counts, handle, _, _ = buffer.low_latency_dispatch(x, indices, 8, EXPERTS, totals, waits, use_fp8=use_fp8)
+    rows, scales = received if use_fp8 else (received, None)
+    for each in (dispatches := gpu.take("dispatch send" + " bf16 to FP8" * use_fp8, "dispatch receive")):
+        each.points_to(x=x, ids=indices, out=rows, scales=scales, counts=counts, total_counts=totals, wait_cycles=waits)
+        each.points_to(source_tokens=handle[0], ranges=handle[1])
+
+    y = zeros(LOCAL_EXPERTS, RANKS * 8, HIDDEN)
+    out, _, _ = buffer.low_latency_combine(y, indices, weights, handle)
+    for each in gpu.take("combine send", "combine receive bf16"):
+        each.points_to(x=y, ids=indices, weights=weights, out=out, wait_cycles=None)
+        assert each["&returns"] == dispatches[0]["&returns"] and each["tokens"] == TOKENS
+
+
+@on_mock_gpus
+def test_masks(gpu):
+    buffer, status = gpu.buffer(enable_shrink=True), zeros(RANKS, dtype=torch.int32)
+    buffer.low_latency_update_mask_buffer(1, True)
+    buffer.low_latency_query_mask_buffer(status)
+    buffer.low_latency_clean_mask_buffer()
+    launches = gpu.take("mask", "mask", "mask")
+    assert [(each["mask.0"], each["mask.1"]) for each in launches] == [(0, 1), (0, 0), (-1, -1)]
+    launches[1].points_to(mask_status=status)
+
+
+@on_mock_gpus
+def test_the_calls_of_a_traced_layer_name_it(gpu, tmp_path):
+    buffer, (x, indices, weights) = gpu.elastic_buffer(), gpu.batch()
+    buffer._dispatch_for_layer(x, indices, weights, EXPERTS, 0, layer=70)
+    assert not gpu.take()[-1]["traced"]
+    with deep_ep.trace(tmp_path):
+        fp8 = deep_ep.nn.quantize_fp8(x)
+        (values, scales), _, handle = buffer._dispatch_for_layer(fp8, indices, weights, EXPERTS, 0, layer=30)
+        buffer.combine(rows := deep_ep.nn.dequantize_fp8(values, scales), handle)
+        buffer.dispatch(x, handle=handle, do_expand=True)
+    assert rows.shape == (sum(gpu.per_expert), HIDDEN)
+    calls = [(each.signature.operation, each.signature.layer, each["traced"]) for each in gpu.take()[-5:]]
+    operations = [*[Operation.EXPANDED_DISPATCH] * 3, Operation.EXPANDED_COMBINE, Operation.CACHED_EXPANDED_DISPATCH]
+    assert calls == [(operation, 2, True) for operation in operations]
