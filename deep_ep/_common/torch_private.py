@@ -213,6 +213,12 @@ def fsdp2_ranks_for(modules: Collection[torch.nn.Module]) -> set[int]:
     return {rank for mesh in meshes.values() for rank in mesh.mesh.flatten().tolist()}
 
 
+def fsdp2_ranks_around(module: torch.nn.Module) -> set[int]:
+    """The ranks over which FSDP2 shards or replicates the other parameters of any model that contains this module."""
+    outer = [each for each in list(_composable_states()) if module in each.modules()]
+    return fsdp2_ranks_for({inner for each in outer for inner in each.modules()})
+
+
 def fsdp1_modules_and_groups(wrapper: Any) -> tuple[set[torch.nn.Module], list[dist.ProcessGroup]]:
     """For an FSDP1 wrapper, the modules whose parameters it manages, and its groups. For anything else, nothing."""
     try:

@@ -50,6 +50,8 @@ class GatedExperts(torch.nn.Module):
         self.num_experts = checks.expert_count("num_experts", num_experts, ranks)
         self.num_local_experts = self.num_experts // ranks
         self.hidden, self.width = checks.integer("hidden", hidden, 1), checks.integer("width", width, 1)
+        if isinstance(activation, type) or not callable(activation):
+            raise TypeError(f"activation is {activation!r}; it must be a function or a module, such as torch.nn.GELU()")
         self.mesh, self.activation = mesh, activation
         if mesh is not None and not torch.empty(0, device=device).is_meta:
             device = mesh.device_type
@@ -84,7 +86,7 @@ class GatedExperts(torch.nn.Module):
         gate_up, down = sharding.local_part(self.gate_up_proj), sharding.local_part(self.down_proj)
         if torch.is_autocast_enabled(device := rows.device.type):  # Autocast does not know the grouped GEMM.
             rows, gate_up, down = (each.to(torch.get_autocast_dtype(device)) for each in (rows, gate_up, down))
-        checks.tensor("rows", rows, ("rows", self.hidden), (gate_up.dtype,))
+        _check_rows(rows, gate_up)
         checks.tensor("counts", counts, (self.num_local_experts,), checks.INDEX_TYPES)
         # The grouped GEMM would leave surplus rows unwritten. The compiler cannot compare numbers of rows.
         if counts.is_cpu and not torch.compiler.is_compiling() and (total := int(counts.sum())) != len(rows):
@@ -104,6 +106,22 @@ class GatedExperts(torch.nn.Module):
             if sharding.ranks_of(weight) and not sharding.ranks_of(given):
                 state_dict[prefix + name] = sharding.spread_like(weight, given)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _check_rows(rows: Tensor, weights: Tensor) -> None:
+    """The messages speak of tokens, since the user of a layer never sees its rows."""
+    if rows.dim() != 2 or rows.size(1) != weights.size(2):
+        raise ValueError(
+            f"the experts got tokens of shape {list(rows.shape)}, but were made with hidden={weights.size(2)}"
+        )
+    if rows.device != weights.device:
+        fix = "call to_empty, and then reset_parameters or load a state dict" if weights.is_meta else "move one of them"
+        raise ValueError(f"the experts got tokens on {rows.device}, but their weights are on {weights.device}; {fix}")
+    if rows.dtype != weights.dtype:
+        raise TypeError(
+            f"the experts got tokens of {rows.dtype}, but their weights are {weights.dtype}; cast one of them, or use "
+            "torch.autocast"
+        )
 
 
 def _grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

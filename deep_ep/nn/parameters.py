@@ -31,6 +31,7 @@ def parameter_groups(model: Module) -> list[dict[str, list[Parameter]]]:
 
     The `foreach` and fused optimizers refuse a group that has both, and `foreach` is the default on a GPU.
     """
+    _check_is_model(model)
     by_kind = collections.defaultdict(list)
     for parameter in model.parameters():
         by_kind[bool(sharding.ranks_of(parameter))].append(parameter)
@@ -63,8 +64,7 @@ def clip_grad_norm_(
     It takes a module where torch's function takes parameters, because it needs the layers' groups. All ranks must call
     it, once the gradients have been all-reduced. Parameters may be plain tensors, or DTensors on any meshes.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model is a {type(model).__name__}; pass the model itself, and not its parameters")
+    _check_is_model(model)
     if not (norm_type := float(norm_type)) > 0:
         raise ValueError(f"norm_type is {norm_type}; it must be above 0, or inf")
     parts = _Part()
@@ -125,6 +125,11 @@ class _Part:
                 term = _all_reduce(term, group, largest)
             terms.append(term)
         return torch.cat(terms).max() if largest else torch.cat(terms).sum()
+
+
+def _check_is_model(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass the model itself, and not its parameters")
 
 
 def _expert_tensors(model: Module) -> set[torch.Tensor]:

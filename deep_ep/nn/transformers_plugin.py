@@ -5,9 +5,11 @@ transformers shards the experts, runs them, scales their gradients and saves the
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
@@ -20,6 +22,10 @@ from deep_ep.nn.dispatcher import Dispatched, Dispatcher
 LocalExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _OLDEST_TRANSFORMERS = "5.23"
+_FP16_WARNING = (
+    "the experts' weights are fp16, and ep_size is the number of ranks. The FSDP2 of torch 2.13 then makes their "
+    "gradients too small by a factor of fsdp_size, with any ep_implementation. Train in bf16 or fp32"
+)
 
 
 def register_transformers(*, num_sms: int = 0, backend: str | None = None, use_fp8_dispatch: bool = False) -> None:
@@ -45,6 +51,9 @@ def register_transformers(*, num_sms: int = 0, backend: str | None = None, use_f
 
         def __init__(self, experts: torch.nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
             super().__init__(experts, ep_mesh, tp_mesh)
+            # FSDP2 then has the experts on a mesh of one rank, where it divides an fp16 gradient twice.
+            self.misscales_fp16 = tp_mesh.size() < ep_mesh.size() == dist.get_world_size()
+            self.experts = experts
             self.dispatcher = Dispatcher(
                 self.num_local_experts * ep_mesh.size(),
                 ep_mesh,
@@ -54,9 +63,15 @@ def register_transformers(*, num_sms: int = 0, backend: str | None = None, use_f
             )
 
         def __call__(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+            if self.misscales_fp16 and self.experts.training and any(map(_trains_in_fp16, self.experts.parameters())):
+                warnings.warn(_FP16_WARNING, stacklevel=1)
             return _run_layer(self.dispatcher, self.experts_forward, self.tp_mesh, x, indices, weights)
 
     EPImplementationInterface.register("deep_ep", DeepEP)
+
+
+def _trains_in_fp16(weight: Tensor) -> bool:
+    return weight.requires_grad and weight.dtype == torch.float16
 
 
 def _run_layer(

@@ -94,9 +94,12 @@ class WrapperGuard:
                 ignored |= {name for name, _ in holder.named_buffers(path, recurse=False)}
         if problem := self._problem_with_ddp(ddp, module):
             raise DeepEPError(problem)
-        if self._has_copies_among(_ranks_in([ddp.process_group])) and self._is_unwrapped_in(module):
+        self._warn_of_unwrapped_copies("DDP", _ranks_in([ddp.process_group]), module)
+
+    def _warn_of_unwrapped_copies(self, wrapper: str, ranks: set[int], model: Module) -> None:
+        if self._has_copies_among(ranks) and self._is_unwrapped_in(model):
             warnings.warn(
-                "DDP spans more ranks than an ExpertParallel layer's group, and ignores the experts. Unless you "
+                f"{wrapper} spans more ranks than an ExpertParallel layer's group, and ignores the experts. Unless you "
                 f"all-reduce their gradients yourself, their copies will drift apart. {_HOW_TO_AVERAGE_COPIES}",
                 stacklevel=1,
             )
@@ -120,6 +123,8 @@ class WrapperGuard:
             if ddp is not None:
                 self.damage = self.damage or self._problem_with_ddp(ddp, ddp.module)
             self.check()
+            if (layer := self._layer()) is not None and not torch_private.fsdp2_ranks_for(self._expert_modules()):
+                self._warn_of_unwrapped_copies("FSDP2", torch_private.fsdp2_ranks_around(layer), ddp or layer)
             self._last_seen = seen
         elif self.damage is not None:
             raise DeepEPError(self.damage)

@@ -190,6 +190,19 @@ def test_the_options_reach_the_layers(on_all_ranks, saved, tmp_path):
     assert sum(forward) / sum(backward) == (128 + 4) / 256
 
 
+def step_in_fp16(rank, path):
+    model, whole, tokens = load(path, dtype=torch.float16), load_whole(path), batches(RANKS)
+    with pytest.warns(UserWarning, match="too small by a factor of fsdp_size"):
+        backward(model, tokens[rank.index])
+    backward(whole, tokens.flatten(0, 1))
+    ours, right = (full(each.model.layers[0].mlp.experts.down_proj.grad).float().norm() for each in (model, whole))
+    assert right / ours == pytest.approx(RANKS, rel=0.1), "torch has fixed this, so the warning needs a last version"
+
+
+def test_a_warning_of_the_wrong_gradients_in_fp16(on_all_ranks, saved):
+    on_all_ranks(step_in_fp16, path=saved / "mixtral")
+
+
 def test_mistakes():
     with pytest.raises(ValueError, match="backend is 'fast'"):
         deep_ep.nn.register_transformers(backend="fast")

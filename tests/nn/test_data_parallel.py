@@ -223,7 +223,9 @@ def train_with_two_copies_of_the_experts(rank):
         network = make_network(rank, kind, group, average_gradients=True)
         fully_shard(network.moe, mesh=mesh["copies"])
         fully_shard(network, mesh=mesh_of(rank))
-        check_gradients_and_clipping(rank, network, network, group)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*drift apart")
+            check_gradients_and_clipping(rank, network, network, group)
 
         network = make_network(rank, kind, group, average_gradients=True)
         network.moe = DistributedDataParallel(network.moe, process_group=copies)
@@ -239,6 +241,11 @@ def train_with_two_copies_of_the_experts(rank):
         deep_ep.nn.exclude_experts_from_ddp(network)
         with pytest.warns(UserWarning, match="copies will drift apart"):
             DistributedDataParallel(network)
+
+        network = make_network(rank, kind, group, average_gradients=True)
+        fully_shard(network, mesh=mesh_of(rank), ignored_params=set(deep_ep.nn.expert_parameters(network)))
+        with pytest.warns(UserWarning, match="FSDP2 spans more ranks.*copies will drift apart"):
+            network(models.batch(rank, rank.index))
 
         layer, whole = models.make_layer(rank, kind, group, average_gradients=True), models.AllExperts()
         fully_shard(layer, mesh=mesh["copies"])

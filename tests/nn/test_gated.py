@@ -295,8 +295,16 @@ def make_mistakes(rank):
         r"mesh has ranks \[., .\] and the group \[., .\]": lambda: ExpertParallel(
             checkpoint_wrapper(ours), EXPERTS, mesh["copies"], **options
         ),
-        r"rows has shape \[3, 4\]; it must be \[rows, 8\]": lambda: ours(torch.ones(3, 4), torch.tensor([1, 2])),
-        "rows has dtype torch.float16": lambda: ours(torch.ones(3, 8).half(), torch.tensor([1, 2])),
+        r"tokens of shape \[3, 4\], but were made with hidden=8": lambda: ours(torch.ones(3, 4), torch.tensor([1, 2])),
+        "activation is 'silu'": lambda: new_experts(activation="silu"),
+        "activation is <class": lambda: new_experts(activation=nn.SiLU),
+        "pass the model itself": lambda: parameter_groups(ours.parameters()),
+        "weights are on meta; call to_empty": lambda: new_experts(device="meta")(
+            torch.ones(0, 8), torch.zeros(4).long()
+        ),
+        "tokens of torch.float16, but their weights are torch.float32.*autocast": lambda: ours(
+            torch.ones(3, 8).half(), torch.tensor([1, 2])
+        ),
         r"counts has shape \[4\]; it must be \[2\]": lambda: ours(torch.ones(3, 8), torch.tensor([1, 2, 0, 0])),
         "counts add up to 2, but there are 3 rows": lambda: ours(torch.ones(3, 8), torch.tensor([1, 1])),
     }.items():
