@@ -1,6 +1,7 @@
 """Calls are ordered with each other and with the caller's work, and no memory is reused while a kernel needs it."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -74,6 +75,17 @@ def test_calls_from_two_streams_run_one_after_the_other(gpu, mode):
                 buffer.low_latency_dispatch(*gpu.batch()[:2], 8, EXPERTS)
         launches = gpu.take()
         assert all(each.stream is stream and each.after.issuperset(lasts) for each in launches)
+        lasts.append(launches[-1])
+
+
+@on_mock_gpus
+def test_calls_stay_in_order_however_each_is_scheduled(gpu):
+    buffer, batch, lasts = gpu.elastic_buffer(), gpu.batch(), []
+    ways = {}, {"async_with_compute_stream": True}, {"previous_event": buffer.capture()}
+    for options in itertools.chain(*itertools.product(ways, repeat=2)):
+        buffer.dispatch(*batch, num_experts=EXPERTS, **options)
+        launches = gpu.take()
+        assert launches[0].after.issuperset(lasts)
         lasts.append(launches[-1])
 
 
