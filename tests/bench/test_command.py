@@ -13,7 +13,9 @@ import pytest
 import torch
 
 from deep_ep import cli
-from deep_ep.tools.bench import machine
+from deep_ep.tools.bench import machine, text
+from deep_ep.tools.bench.batch import BatchShape
+from deep_ep.tools.bench.results import Figure, Results, Table
 from tests.bench.runs import SMALL, Outcome, bench
 from tests.installed.test_demo import BACKEND, TORCHRUN, run
 
@@ -60,6 +62,23 @@ def test_the_text_has_a_row_for_each_call(world):
     assert heading.endswith("expanded: 24 tokens per rank, hidden 256, top-3 of 12 experts, skewed")
     assert re.search(r"time .*GB/s +of limit +baseline +speed-up$", columns) and "all_to_all_single" in about
     assert [re.fullmatch(r"  (.+?)  +\d.* [um]?s .* \d+% .* \d+\.\d\d", row)[1] for row in rows] == LOW_LATENCY
+
+
+@pytest.mark.parametrize(
+    ("device", "mode", "operations", "expected"),
+    [
+        ("a GPU", "normal", NORMAL, ["-", "-", "42 us", "43 us"]),
+        ("a GPU", "low-latency", LOW_LATENCY, ["40 us", "41 us", "42 us"]),
+        ("CPU", "normal", NORMAL, [None] * 4),
+    ],
+)
+def test_the_text_has_the_host_time_of_each_call_that_does_not_wait(device, mode, operations, expected):
+    figures = [Figure(name, None, 900, 40 + index, 3, 1, 1, 1, 1) for index, name in enumerate(operations)]
+    table = Table(mode, mode, "Buffer", "compact", BatchShape(24, 256, 3, 12, "uniform"), figures, None)
+    results = Results("1", "2", "cuda", device, 2, 1, "gloo", 1, [], [table])
+    _, columns, *rows = text.as_text(results).split("\n\n")[1].splitlines()
+    cells = [dict(zip(re.split("  +", columns), re.split("  +", row.strip()), strict=False)) for row in rows]
+    assert [row.get("host") for row in cells] == expected
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable
 
 from deep_ep.tools.bench.batch import BatchShape
+from deep_ep.tools.bench.callers import CallKind
 from deep_ep.tools.bench.results import NEAR_ENOUGH, Figure, Results, Table, recommend
 from deep_ep.tools.formatting import duration
 
@@ -17,12 +18,18 @@ def describe(shape: BatchShape) -> str:
     return f"{tokens}, hidden {shape.hidden}, top-{shape.topk} of {shape.experts} experts, {shape.routing}"
 
 
+def _host_time(table: Table, figure: Figure) -> str:
+    """A dispatch that waits for its counts also waits for the GPU, so its time does not show what the host spends."""
+    waits = table.mode == "normal" and CallKind(figure.operation) in (CallKind.DISPATCH, CallKind.FP8_DISPATCH)
+    return "-" if waits else duration(figure.host_us)
+
+
 def _table(table: Table, on_gpu: bool) -> str:
     enough = {operation: recommend(figures) for operation, figures in table.by_operation().items()}
     columns: dict[str, Callable[[Figure], str]] = {
         "SMs": lambda f: f"{'*' * (f.sms == enough[f.operation])}{f.sms}",
         "time": lambda f: duration(f.us),
-        "host": lambda f: duration(f.host_us),
+        "host": lambda f: _host_time(table, f),
         "GB/s": lambda f: f"{f.gb_per_s:.0f}" if f.gb_per_s >= 100 else f"{f.gb_per_s:.3g}",
         "of limit": lambda f: f"{f.share_of_copy_limit:.0%}",
         "baseline": lambda f: duration(f.baseline_us),
@@ -30,7 +37,7 @@ def _table(table: Table, on_gpu: bool) -> str:
     }
     if table.figures[0].sms is None:
         del columns["SMs"]
-    if not on_gpu or table.mode == "normal":  # In these cases the host waits for the call, so its time adds nothing.
+    if not on_gpu:  # The host does all the work, so the two times are the same.
         del columns["host"]
     rows = [("", list(columns)), *((f.operation, [cell(f) for cell in columns.values()]) for f in table.figures)]
     lines = [f"  {name:16}" + "".join(f"{cell:>10}" for cell in cells) for name, cells in rows]
