@@ -8,6 +8,7 @@ from types import ModuleType
 
 import torch
 
+from deep_ep.balance import BalancePlan, plan_balance
 from deep_ep.buffer import Buffer
 from deep_ep.build import build_info
 from deep_ep.config import Config
@@ -21,6 +22,7 @@ from deep_ep.version import __version__
 topk_idx_t = torch.int64
 
 __all__ = [
+    "BalancePlan",
     "Buffer",
     "Config",
     "DeepEPError",
@@ -36,6 +38,7 @@ __all__ = [
     "build_info",
     "get_logical_domain_size",
     "get_physical_domain_size",
+    "plan_balance",
     "topk_idx_t",
     "trace",
 ]

@@ -1,0 +1,113 @@
+"""Plans which experts are copied to other ranks for one batch, so that no rank has many more rows than the others."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deep_ep._common import checks, limits
+from deep_ep.balance.search import choose_moves
+
+# Copying an expert takes as long as training it on this many rows. Both times grow with the expert's size, so the
+# number is the GPU's FLOP/s over the link's bytes/s, for any expert.
+MIN_ROWS_ON_NVLINK, MIN_ROWS_ON_PCIE = 1500, 12_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BalancePlan:
+    """What `plan_balance` returns. Its tensors are on the device of the counts.
+
+    Attributes:
+        counts, nodes: What it was made from.
+        experts: int32 `[ranks, spare_slots]`: the expert that each slot holds. A rank's unused slots come last, as -1.
+        rows: int64 `[ranks, spare_slots]`: the rows that each slot serves.
+    """
+
+    counts: Tensor
+    nodes: tuple[int, ...]
+    experts: Tensor
+    rows: Tensor
+
+    def loads(self) -> Tensor:
+        """Returns the rows that each rank serves under this plan, as int64 `[ranks]`."""
+        return self._rows_by_place().sum(1)
+
+    def redundancy_mapping(self, rank: int) -> Tensor:
+        """Returns `experts` for this rank's node, with ranks and experts numbered within it, as DeepEP takes it."""
+        ranks, local = len(self.nodes), self.counts.size(1) // len(self.nodes)
+        node = self.nodes[checks.integer("rank", rank, 0, ranks - 1)]
+        members = torch.tensor([each for each in range(ranks) if self.nodes[each] == node], device=self.experts.device)
+        experts = self.experts[members]
+        within_node = torch.searchsorted(members, experts // local) * local + experts % local
+        return within_node.where(experts >= 0, -1).int()
+
+    def reroute(self, topk_idx: Tensor, rank: int) -> Tensor:
+        """Returns the indices for a dispatch in which each rank has its own experts, and then its spare slots.
+
+        `topk_idx` must be what this rank's row of the counts was taken from. The host does not wait for its device.
+
+        An expert's tokens are numbered by source rank and then token. The ranks that hold the expert take consecutive
+        ranges of those numbers, in rank order.
+        """
+        checks.tensor("topk_idx", topk_idx, ("tokens", "top-k"), checks.INDEX_TYPES)
+        checks.integer("rank", rank, 0, len(self.nodes) - 1)
+        # All ranks' pairs of a token and an expert are put in one line, by expert. Each place serves one range of it.
+        totals, own = self.counts.sum(0), self.counts[rank]
+        places = torch.cat([self._own_experts(), self.experts], 1).flatten().argsort(stable=True)
+        ends = self._rows_by_place().flatten()[places].cumsum(0)
+        # This much lies between a pair's position among this rank's pairs, and its position in that line.
+        shifts = (totals.cumsum(0) - totals + self.counts[:rank].sum(0)) - (own.cumsum(0) - own)
+        places, ends, shifts = (each.to(topk_idx.device, non_blocking=True) for each in (places, ends, shifts))
+
+        experts, order = topk_idx.flatten().sort(stable=True)
+        is_routed = experts >= 0
+        positions = is_routed.cumsum(0) - 1 + shifts[experts.clamp(0, len(shifts) - 1)]
+        targets = places[torch.searchsorted(ends, positions, right=True).clamp(max=len(places) - 1)]
+        # An invalid id stays invalid, so that the dispatch reports it.
+        targets = targets.where(experts < len(shifts), len(places)).where(is_routed, experts)
+        return torch.empty_like(experts).scatter_(0, order, targets.to(experts.dtype)).view(topk_idx.shape)
+
+    def _own_experts(self) -> Tensor:
+        return torch.arange(self.counts.size(1), device=self.counts.device).view(len(self.nodes), -1)
+
+    def _rows_by_place(self) -> Tensor:
+        """`[ranks, local experts + spare slots]`. An unused slot has no rows, so it takes none from expert 0."""
+        kept = self.counts.sum(0).index_add(0, self.experts.flatten().clamp(min=0), self.rows.flatten(), alpha=-1)
+        return torch.cat([kept.view(len(self.nodes), -1), self.rows], 1)
+
+
+def plan_balance(
+    counts: Tensor, spare_slots: int, *, min_rows: int = MIN_ROWS_ON_NVLINK, nodes: Sequence[int] | None = None
+) -> BalancePlan:
+    """Chooses copies of experts that lower the load of the busiest rank. Equal arguments give equal plans.
+
+    It does not communicate. It runs on the host, and so waits for the counts if they are on a GPU.
+
+    Args:
+        counts: int64 or int32 `[ranks, experts]`: how many of each rank's tokens have chosen each expert.
+        spare_slots: How many copies each rank has room for.
+        min_rows: The cost of a copy, in rows. Each copy serves at least this many, and there are none unless the
+            busiest rank gains this many. The default is for NVLink; PCIe needs about 12,000.
+        nodes: Each rank's node, by default the same for all. Copies stay within their node.
+    """
+    counts = checks.tensor("counts", counts, ("ranks", "experts"), checks.INDEX_TYPES).to(torch.int64, copy=True)
+    ranks, experts = counts.shape
+    checks.expert_count("counts.size(1)", experts, checks.integer("counts.size(0)", ranks, 1))
+    slots = checks.integer("spare_slots", spare_slots, 0, limits.MAX_LOCAL_EXPERTS - experts // ranks)
+    least = checks.integer("min_rows", min_rows, 1)
+    if nodes is not None and not isinstance(nodes, Sequence):
+        raise TypeError(f"nodes is a {type(nodes).__name__}; it must be a list with each rank's node")
+    nodes = (0,) * ranks if nodes is None else tuple(checks.integer("an entry of nodes", each) for each in nodes)
+    if len(nodes) != ranks:
+        raise ValueError(f"nodes has {len(nodes)} entries; it must have one for each of the {ranks} ranks of counts")
+    on_host = counts.cpu()
+    checks.integer("the lowest of counts", on_host.min())
+
+    held, rows, used = [[-1] * slots for _ in nodes], [[0] * slots for _ in nodes], [0] * ranks
+    for expert, rank, moved in choose_moves(on_host.sum(0).tolist(), nodes, slots, least):
+        held[rank][used[rank]], rows[rank][used[rank]] = expert, moved
+        used[rank] += 1
+    return BalancePlan(counts, nodes, counts.new_tensor(held, dtype=torch.int32), counts.new_tensor(rows))
