@@ -21,7 +21,7 @@ from deep_ep._common.limits import round_up
 from deep_ep._common.signature import Signature
 from deep_ep._common.tensors import empty, is_out_of_memory
 from deep_ep.errors import DeepEPError
-from deep_ep.tracing.format import Header
+from deep_ep.tracing.format import LOADS, Header
 from deep_ep.tracing.ranges import Range
 from deep_ep.tracing.ring import TraceRing
 from deep_ep.tracing.writer import Writer, warn_of_tracing
@@ -229,6 +229,7 @@ class Backend(abc.ABC):
     def __init__(self) -> None:
         self._failure: DeepEPError | None = None
         self.writer: Writer | None = None  # Writes the trace file. It is None while tracing is off.
+        self._loads: TraceRing | None = None  # What the host adds to that file.
 
     @property
     @abc.abstractmethod
@@ -255,14 +256,20 @@ class Backend(abc.ABC):
         """Closes the current trace file. Given a folder and a header, it then starts a new one."""
         if self.writer is not None:
             self.writer.flush(close=True)
-        self.writer = None
+        self.writer = self._loads = None
         self.record(False)
         if file is not None:
             try:
-                self.writer = Writer(*file, self.record(True), weakref.ref(self))
+                loads = TraceRing(len(self.node_of))
+                self.writer, self._loads = Writer(*file, [*self.record(True), loads], weakref.ref(self)), loads
             except Exception as error:  # A lack of disk space, memory or threads costs the trace, but not the job.
                 self.record(False)
                 warn_of_tracing(f"cannot trace to {file[0]}, and goes on without", error)
+
+    def trace_loads(self, layer: int, loads: Sequence[int], copies: int) -> None:
+        """Records the rows that each rank would have had without balancing, and the number of copies that were made."""
+        if self._loads is not None:
+            self._loads.append(operation=LOADS, layer=layer, tokens=copies, peers=[(0, rows) for rows in loads])
 
     def range(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Returns a context that marks a call with an NVTX range while tracing is on, and otherwise does nothing."""

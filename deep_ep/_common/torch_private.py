@@ -44,6 +44,8 @@ ddp_in_forward: Callable[[], torch.nn.parallel.DistributedDataParallel | None]
 COMPILES_SIDE_EFFECTS = torch.__version__ >= "2.6"
 FSDP_MARK = "_is_fsdp_managed_module"  # The attribute that FSDP sets on the modules that it manages.
 FSDP1_CHILD = "_fsdp_wrapped_module"
+# The attributes through which a module runs a function that is bound to that very module, as after `torch.compile`.
+OWN_FORWARD_NAMES = ("forward", "_compiled_call_impl")
 # What DDP, `torch.compile`, `checkpoint_wrapper` and FSDP1 add to the path of the module that they wrap.
 WRAPPER_NAMES = ("module", "_orig_mod", "_checkpoint_wrapped_module", FSDP1_CHILD)
 
@@ -161,14 +163,29 @@ def may_be_compiling_a_checkpoint() -> bool:
 vars(may_be_compiling_a_checkpoint)["_dynamo_marked_constant"] = True
 
 
+def _saved_tensor_hooks() -> tuple[object, object] | None:
+    """The active pair of hooks on saved tensors. If torch cannot tell, it is a pair of which nothing is known."""
+    try:
+        return operator.attrgetter("_C._autograd._top_saved_tensors_default_hooks")(torch)(True)
+    except (AttributeError, TypeError):
+        return None, None
+
+
+def saved_tensors_have_hooks() -> bool:
+    """Whether any hooks on saved tensors are active. True if torch cannot tell."""
+    return _saved_tensor_hooks() is not None
+
+
 def saved_tensors_may_be_copied() -> bool:
     """Whether hooks on saved tensors, such as those of `save_on_cpu`, are active. True if torch cannot tell."""
-    try:
-        hooks = operator.attrgetter("_C._autograd._top_saved_tensors_default_hooks")(torch)(True)
-    except (AttributeError, TypeError):
-        return True
+    hooks = _saved_tensor_hooks()
     # Recomputation also uses such hooks, but it makes its tensors again and copies none.
     return hooks is not None and getattr(hooks[1], "__module__", None) != "torch.utils.checkpoint"
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that grows whenever the tensor is changed in place."""
+    return getattr(tensor, "_version", 0)
 
 
 def autograd_node_in_forward() -> object | None:
@@ -193,6 +210,11 @@ def make_ddp_ignore(model: torch.nn.Module, names: list[str]) -> None:
 def _composable_states() -> Any:
     """Maps each module that `fully_shard` has wrapped to its state. It is empty until torch loads that code."""
     return getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+
+
+def is_fsdp_wrapper(module: torch.nn.Module) -> bool:
+    """Whether FSDP1 or FSDP2 gathers parameters when this very module is called."""
+    return module in _composable_states() or FSDP1_CHILD in module._modules
 
 
 def count_composable_wrappers() -> int:

@@ -65,16 +65,22 @@ class ElasticCalls:
         return layer and self._traced_layers.setdefault(layer, len(self._traced_layers) % MAX_TRACED_LAYER + 1)
 
     def dispatch(
-        self, x: object, topk_weights: object, routing: Routing, form: OutputForm, scheduling: Scheduling
+        self,
+        x: object,
+        topk_weights: object,
+        routing: Routing,
+        form: OutputForm,
+        scheduling: Scheduling,
+        operation: Operation | None = None,
     ) -> tuple[Payload, Route, EventOverlap]:
-        """Makes a new route, and sends the tokens along it."""
+        """Makes a new route, and sends the tokens along it. In all three calls, `operation` replaces the usual name."""
         backend, payload = self._endpoint.backend, arguments.rows_payload(x)
         backend.accept("x", payload.rows.device)
         experts = checks.expert_count("num_experts", routing.num_experts, self._endpoint.ranks)
         grouping = self._grouping(payload.rows, routing, experts, form.expand)
         fixed_rows = self._fixed_rows(grouping, experts, routing.do_cpu_sync)
         payload = self._with_weights(payload, topk_weights, grouping)
-        operation = Operation.EXPANDED_DISPATCH if form.expand else Operation.COMPACT_DISPATCH
+        operation = operation or (Operation.EXPANDED_DISPATCH if form.expand else Operation.COMPACT_DISPATCH)
         signature = _dispatch_signature(operation, payload, grouping, experts, routing.layer)
 
         with self._scope(payload.rows.device, scheduling) as scope, backend.communicating("dispatch"):
@@ -96,6 +102,7 @@ class ElasticCalls:
         num_expanded_tokens: int,
         form: OutputForm,
         scheduling: Scheduling,
+        operation: Operation | None = None,
     ) -> tuple[Payload, EventOverlap]:
         """Sends other rows along the route of an earlier dispatch."""
         backend, payload = self._endpoint.backend, arguments.rows_payload(x)
@@ -105,7 +112,7 @@ class ElasticCalls:
         grouping, experts = route.groups.grouping, route.local_experts * self._endpoint.ranks
         arguments.check_same_tokens(payload.rows, route)
         payload = self._with_weights(payload, topk_weights, grouping)
-        operation = Operation.CACHED_EXPANDED_DISPATCH if form.expand else Operation.CACHED_DISPATCH
+        operation = operation or (Operation.CACHED_EXPANDED_DISPATCH if form.expand else Operation.CACHED_DISPATCH)
         signature = _dispatch_signature(operation, payload, grouping, experts, held.buffer_id.number)
 
         with self._scope(payload.rows.device, scheduling) as scope, backend.communicating("dispatch"):
@@ -116,7 +123,13 @@ class ElasticCalls:
         return out, scope.event
 
     def combine(
-        self, x: object, held: HeldRoute, topk_weights: object, bias: object, scheduling: Scheduling
+        self,
+        x: object,
+        held: HeldRoute,
+        topk_weights: object,
+        bias: object,
+        scheduling: Scheduling,
+        operation: Operation | None = None,
     ) -> tuple[Payload, EventOverlap]:
         backend = self._endpoint.backend
         rows = checks.tensor("x", x, ("rows", "hidden"), arguments.SUMMABLE_TYPES)
@@ -129,7 +142,8 @@ class ElasticCalls:
         given = None if topk_weights is None else weights.check(topk_weights, rows, groups)
         biases = arguments.biases(bias, rows, route.tokens)
         self._check_room(payload, groups.grouping)
-        signature = arguments.signature(Operation.EXPANDED_COMBINE if expanded else Operation.COMBINE, payload)
+        operation = operation or (Operation.EXPANDED_COMBINE if expanded else Operation.COMBINE)
+        signature = arguments.signature(operation, payload)
         signature = signature._replace(cast=int(given is not None), origin=held.buffer_id.number)
 
         with self._scope(rows.device, scheduling) as scope, backend.communicating("combine"):

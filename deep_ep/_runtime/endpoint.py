@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import itertools
 import socket
 import weakref
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 from deep_ep._backends.base import Backend, Options
 from deep_ep._backends.point_to_point import PointToPoint
-from deep_ep._bootstrap import topology
+from deep_ep._bootstrap import ipc, topology
 from deep_ep._bootstrap.group import Bootstrap
 from deep_ep._common import checks, settings
 from deep_ep._common.streams import this_thread_captures
@@ -107,6 +108,8 @@ class Endpoint:
         bootstrap = topology.connect_ranks(PointToPoint(group, self.timeout), requested, options)
         chosen = topology.open_backend(bootstrap, requested, options)
         self.id = BufferId(bootstrap.number, bootstrap.group_id, chosen.name, tuple(chosen.node_of))
+        nodes = zip(bootstrap.members, chosen.node_of, strict=True)
+        self._node_members = [member for member, node in nodes if node == chosen.node_of[self.rank]]
         self.scheduler = Scheduler()
         self._owner = BackendOwner(chosen, self.scheduler)
         weakref.finalize(self, self._owner.drop, explicitly_destroy).atexit = False
@@ -122,6 +125,12 @@ class Endpoint:
         if self._owner.backend is None:
             raise destroyed()
         return self._owner.backend
+
+    @functools.cached_property
+    def has_nvlink(self) -> bool:
+        """Whether our kernels reach the node's other ranks over NVLink. Over PCIe, GPUs lack atomics on each other."""
+        backend = self.backend
+        return backend.name != "collective" and ipc.has_peer_atomics(backend.device.index, self._node_members)
 
     def destroy(self) -> None:
         self.plans.clear()

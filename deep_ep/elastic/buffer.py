@@ -8,9 +8,11 @@ import torch.distributed as dist
 from deep_ep import errors
 from deep_ep._backends.base import Options
 from deep_ep._common import checks, limits, settings
+from deep_ep._common.signature import Operation
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import arguments
 from deep_ep._plan.arguments import Rows
+from deep_ep._plan.balancing import BalancingCalls
 from deep_ep._plan.elastic import ElasticCalls, OutputForm, Routing, Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.config import Config
@@ -297,6 +299,7 @@ class ElasticBuffer:
         experts: int,
         num_sms: int,
         layer: int,
+        operation: Operation = Operation.EXPANDED_DISPATCH,
     ) -> tuple[Rows, torch.Tensor, EPHandle]:
         """The expanded dispatch of `deep_ep.nn`. Returns the rows, their weights and the handle.
 
@@ -307,13 +310,17 @@ class ElasticBuffer:
         bound = limits.MAX_ROWS // limits.MAX_TOPK // self.group_size
         routing = Routing(topk_idx, experts, bound, 1, None, do_handle_copy=True, do_cpu_sync=True, layer=layer)
         scheduling = Scheduling(self._num_sms(num_sms), None, None, asynchronous=False)
-        out, route, _ = self._calls.dispatch(x, topk_weights, routing, OutputForm(True, False, False), scheduling)
+        form = OutputForm(expand=True, zero_padding=False, column_major_scales=False)
+        out, route, _ = self._calls.dispatch(x, topk_weights, routing, form, scheduling, operation)
         self._endpoint.finish(None)
         if route.bad_input_rank is not None:
             raise errors.bad_expert_on(route.bad_input_rank)
         assert out.weights is not None
         handle = EPHandle(self._endpoint.id, route, experts, scheduling.num_sms, self._calls.traced_layer(layer))
         return arguments.rows_of(out), out.weights.view(-1), handle
+
+    def _balancing_calls(self, layer: int, num_sms: int) -> BalancingCalls:
+        return BalancingCalls(self._endpoint, self._calls, layer, self._num_sms(num_sms))
 
     def _num_sms(self, requested: object) -> int:
         automatic = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from deep_ep._common import cast, checks, torch_private
+from deep_ep._plan import arguments
+from deep_ep._plan.balancing import BalancingCalls
 from deep_ep.errors import DeepEPError
 from deep_ep.nn import compiled, connection, operators, registry
 
@@ -62,7 +64,7 @@ class Dispatcher:
         self.num_sms = checks.integer("num_sms", num_sms)
         self._divisor = ranks if average_gradients else 1
         self._use_fp8_dispatch = bool(use_fp8_dispatch)
-        self._register(registry.Layer(shared, number, self._use_fp8_dispatch))
+        self._register(registry.Layer(shared, number, self.num_experts, self._use_fp8_dispatch))
 
     @property
     def average_gradients(self) -> bool:
@@ -80,8 +82,19 @@ class Dispatcher:
             topk_idx: `[tokens, top-k]`; -1 is no expert. A token may not name the same expert twice.
             topk_weights: `[tokens, top-k]`, of any float type.
         """
-        if self._use_fp8_dispatch and x.dim() == 2 and x.size(1) % cast.GROUP:
-            raise ValueError(f"x has hidden size {x.size(1)}; use_fp8_dispatch needs a multiple of {cast.GROUP}")
+        return self._dispatch(x, topk_idx, topk_weights, spare_slots=0)
+
+    def combine(self, rows: torch.Tensor, handle: tuple[torch.Tensor, int]) -> torch.Tensor:
+        """Returns the sum of each token's rows. Weight them first. Their width may differ from the dispatch's."""
+        combine = compiled.combine if torch.compiler.is_compiling() else operators.combine
+        return combine(rows, *handle, self._divisor)
+
+    def _dispatch(
+        self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, spare_slots: int
+    ) -> Dispatched:
+        """Each rank's spare slots count as further experts, after its own."""
+        self._check_fp8_size(x)
+        ranks, places = self.num_experts // self.num_local_experts, self.num_local_experts + spare_slots
         dispatch = compiled.dispatch if torch.compiler.is_compiling() else operators.dispatch
         rows, weights, counts, key = dispatch(
             x,
@@ -90,16 +103,25 @@ class Dispatcher:
             self._divisor,
             topk_idx,
             self._key,
-            self.num_experts,
-            self.num_local_experts,
+            ranks * places,
+            places,
             self.num_sms,
         )
         return Dispatched(rows, weights, counts, (key, x.size(0)))
 
-    def combine(self, rows: torch.Tensor, handle: tuple[torch.Tensor, int]) -> torch.Tensor:
-        """Returns the sum of each token's rows. Weight them first. Their width may differ from the dispatch's."""
-        combine = compiled.combine if torch.compiler.is_compiling() else operators.combine
-        return combine(rows, *handle, self._divisor)
+    def _balancing_calls(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> BalancingCalls:
+        """Those calls come before the dispatch. So this checks its arguments, while the rank has still sent nothing."""
+        layer = registry.layers[self._key]
+        if layer.before_dispatch is not None:
+            layer.before_dispatch()
+        self._check_fp8_size(x)
+        layer.connection.buffer._endpoint.backend.accept("x", arguments.rows_payload(x).rows.device)
+        checks.tensor("topk_weights", topk_weights, checks.topk_idx(topk_idx, len(x), x.device).shape, None, x.device)
+        return layer.connection.buffer._balancing_calls(layer.number, self.num_sms)
+
+    def _check_fp8_size(self, x: torch.Tensor) -> None:
+        if self._use_fp8_dispatch and x.dim() == 2 and x.size(1) % cast.GROUP:
+            raise ValueError(f"x has hidden size {x.size(1)}; use_fp8_dispatch needs a multiple of {cast.GROUP}")
 
     def __getstate__(self) -> dict[str, Any]:
         layer = self._layer
@@ -124,8 +146,8 @@ class Dispatcher:
         return {name: value for name, value in vars(self).items() if name not in ("_layer", "_key", "_anchor")}
 
     def _register_copy(self, shared: connection.Connection | None, original: int) -> None:
-        fp8 = self._use_fp8_dispatch
-        self._register(None if shared is None else registry.Layer(shared, shared.number_for_copy(original), fp8))
+        settings = self.num_experts, self._use_fp8_dispatch
+        self._register(None if shared is None else registry.Layer(shared, shared.number_for_copy(original), *settings))
 
     @torch_private.outside_torch_modes()
     @torch.inference_mode(False)

@@ -87,7 +87,7 @@ class GatedExperts(torch.nn.Module):
         if torch.is_autocast_enabled(device := rows.device.type):  # Autocast does not know the grouped GEMM.
             rows, gate_up, down = (each.to(torch.get_autocast_dtype(device)) for each in (rows, gate_up, down))
         _check_rows(rows, gate_up)
-        checks.tensor("counts", counts, (self.num_local_experts,), checks.INDEX_TYPES)
+        checks.tensor("counts", counts, (gate_up.size(0),), checks.INDEX_TYPES)
         # The grouped GEMM would leave surplus rows unwritten. The compiler cannot compare numbers of rows.
         if counts.is_cpu and not torch.compiler.is_compiling() and (total := int(counts.sum())) != len(rows):
             raise ValueError(f"counts add up to {total}, but there are {len(rows)} rows")

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from deep_ep._common import torch_private
-from deep_ep.nn import operators, sharding
+from deep_ep.nn import balancing, operators, sharding
 from deep_ep.nn.connection import Group
-from deep_ep.nn.dispatcher import Dispatcher
+from deep_ep.nn.copyable import Copyable, copyable
+from deep_ep.nn.dispatcher import Dispatched, Dispatcher
 from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder, holds_experts
 from deep_ep.nn.gated import GatedExperts
 from deep_ep.nn.wrappers import WrapperGuard
@@ -32,6 +33,8 @@ class ExpertParallel(torch.nn.Module):
     """
 
     experts: GroupedExperts
+    spare_slots: int = 0  # The defaults are for a pickle of release 1.3.
+    min_rows: int | None = None
 
     def __init__(
         self,
@@ -43,6 +46,8 @@ class ExpertParallel(torch.nn.Module):
         backend: str | None = None,
         average_gradients: bool = False,
         use_fp8_dispatch: bool = False,
+        spare_slots: int = 0,
+        min_rows: int | None = None,
     ) -> None:
         """
         Args:
@@ -53,8 +58,12 @@ class ExpertParallel(torch.nn.Module):
                 `GatedExperts` with a mesh, that is the default group.
             average_gradients: Makes an expert's gradient the mean over the group's ranks, as DDP and FSDP do for the
                 other parameters, and not the sum.
+            spare_slots: Balances each batch: a rank may run copies of this many experts of busier ranks on its node.
+            min_rows: The fewest rows for which a copy is made. By default it follows from the link between the GPUs.
         """
         super().__init__()
+        balancing.checked_options(spare_slots, min_rows)
+        self.spare_slots, self.min_rows = spare_slots, min_rows
         if group is None and (gated := _gated_experts_in(experts)):
             group = gated.mesh
         self.dispatcher = dispatcher = Dispatcher(
@@ -82,23 +91,21 @@ class ExpertParallel(torch.nn.Module):
             )
         self.experts = experts
         self._guard.check()
+        if spare_slots:
+            self._what_to_balance()
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """Returns each token's weighted sum of its experts. `x` is `[..., hidden]`, and the others `[..., top-k]`."""
         _check_same_token_order(x=x, topk_idx=topk_idx, topk_weights=topk_weights)
-        rows, weights, counts, handle = self.dispatcher.dispatch(
-            *(torch.atleast_2d(each).flatten(0, -2) for each in (x, topk_idx, topk_weights))
-        )
-        y = self.experts(rows, counts)
-        # The product below would broadcast a wrong shape. The compiler cannot compare numbers of rows.
-        if y.dim() != 2:
-            raise ValueError(f"the experts returned {y.dim()} dimensions; they must return [rows, any width]")
-        if not torch.compiler.is_compiling():
-            operators.check_row_count(y.size(0), rows.size(0))
-        combined = self.dispatcher.combine((y * weights[:, None]).to(y.dtype), handle)
+        batch = [torch.atleast_2d(each).flatten(0, -2) for each in (x, topk_idx, topk_weights)]
+        if self.spare_slots:
+            combined = self._run_balanced(*batch)
+        else:
+            dispatched = self.dispatcher.dispatch(*batch)
+            combined = self.dispatcher.combine(_run_and_weight(self.experts, dispatched), dispatched.handle)
         # If the result counted as a view, adding to it in place would remove the hook that FSDP2 puts on it.
         reshape = torch.reshape if torch.compiler.is_compiling() else torch_private.view_as_new_tensor
-        return reshape(combined, (*x.shape[:-1], y.size(1)))
+        return reshape(combined, (*x.shape[:-1], combined.size(1)))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Raises if a wrapper has mixed the experts, so that they are never saved in that state."""
@@ -117,6 +124,15 @@ class ExpertParallel(torch.nn.Module):
         torch.nn.Module.__setstate__(self, state)
         self._guard = WrapperGuard(self, self.dispatcher._layer, damage=state.get("_guard"))
 
+    @torch_private.never_compiled
+    def _run_balanced(self, *batch: torch.Tensor) -> torch.Tensor:
+        return balancing.run_balanced(self.dispatcher, *self._what_to_balance(), self.experts, _run_and_weight, *batch)
+
+    def _what_to_balance(self) -> tuple[balancing.Options, Copyable]:
+        """Checks the options and the experts. Both may change between calls."""
+        local = self.dispatcher.num_local_experts
+        return balancing.checked_options(self.spare_slots, self.min_rows, local), copyable(self.experts, local)
+
     def _with_global_names(self, experts: Any) -> Any:
         """Returns the experts in a form in which their tensors' names differ from those of other ranks' experts."""
         dispatcher, peers = self.dispatcher, self._guard.peers
@@ -131,6 +147,17 @@ class ExpertParallel(torch.nn.Module):
         if peers and parameters and all(sharding.ranks_of(each) >= peers for each in parameters):
             return experts  # DTensors that are spread over the group already say which part each rank has.
         return GroupedExpertsHolder(experts, dispatcher.first_expert, dispatcher.num_local_experts)
+
+
+def _run_and_weight(experts: GroupedExperts, dispatched: Dispatched) -> torch.Tensor:
+    rows, weights, counts, _ = dispatched
+    y = experts(rows, counts)
+    # The product below would broadcast a wrong shape. The compiler cannot compare numbers of rows.
+    if y.dim() != 2:
+        raise ValueError(f"the experts returned {y.dim()} dimensions; they must return [rows, any width]")
+    if not torch.compiler.is_compiling():
+        operators.check_row_count(y.size(0), rows.size(0))
+    return (y * weights[:, None]).to(y.dtype)
 
 
 def _gated_experts_in(experts: object) -> GatedExperts | None:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from deep_ep._common import torch_private
+from deep_ep._common.signature import Operation
 from deep_ep.fp8 import dequantize_fp8, quantize_fp8
 from deep_ep.nn import registry
 
@@ -30,7 +31,8 @@ def send_tokens(
         layer.before_dispatch()
     connection, buffer = layer.connection, layer.connection.buffer
     sent = quantize_fp8(x) if layer.use_fp8_dispatch else x
-    arrived, row_weights, handle = buffer._dispatch_for_layer(sent, indices, weights, experts, sms, layer.number)
+    name = Operation.EXPANDED_DISPATCH if experts == layer.num_experts else Operation.BALANCED_DISPATCH
+    arrived, row_weights, handle = buffer._dispatch_for_layer(sent, indices, weights, experts, sms, layer.number, name)
     connection.calls += 1
     rows = arrived if isinstance(arrived, Tensor) else dequantize_fp8(*arrived, x.dtype)
     counts = torch.tensor(handle.num_recv_tokens_per_expert_list, device="cpu")

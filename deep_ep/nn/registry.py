@@ -50,6 +50,7 @@ class Table(Generic[Value]):
 class Layer:
     connection: Connection
     number: int  # The same on all ranks.
+    num_experts: int
     use_fp8_dispatch: bool
     before_dispatch: Callable[[], None] | None = None  # May raise. It runs inside the operator, so also when compiled.
 

@@ -63,6 +63,15 @@ def join_first_dimension(local: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     return DTensor.from_local(local, mesh, [Shard(0)])
 
 
+def wrap_like(model: Any, local: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor whose `local_part` is `local`. It is a DTensor if `model` is one. It sends nothing."""
+    if not hasattr(model, "device_mesh"):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(local, model.device_mesh, model.placements)
+
+
 def spread_like(model: Any, whole: torch.Tensor) -> torch.Tensor:
     """Returns this rank's part of `whole`, as a DTensor that is spread as `model` is. It sends nothing."""
     from torch.distributed.tensor import DTensor

@@ -5,8 +5,10 @@ transformers shards the experts, runs them, scales their gradients and saves the
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +16,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
-from deep_ep._common import checks, settings
-from deep_ep.nn import sharding
+from deep_ep._common import checks, settings, torch_private
+from deep_ep.nn import balancing, sharding
+from deep_ep.nn.copyable import Apply, StackedExperts
 from deep_ep.nn.dispatcher import Dispatched, Dispatcher
 
 # How transformers runs a rank's experts: from tokens, local expert ids and weights, to each token's weighted sum.
@@ -28,14 +31,22 @@ _FP16_WARNING = (
 )
 
 
-def register_transformers(*, num_sms: int = 0, backend: str | None = None, use_fp8_dispatch: bool = False) -> None:
+def register_transformers(
+    *,
+    num_sms: int = 0,
+    backend: str | None = None,
+    use_fp8_dispatch: bool = False,
+    spare_slots: int = 0,
+    min_rows: int | None = None,
+) -> None:
     """Makes `DistributedConfig(ep_implementation="deep_ep")` available in transformers.
 
-    Call it on all ranks before `from_pretrained`. The options are those of `Dispatcher`, and apply to the models that
-    are loaded from then on.
+    Call it on all ranks before `from_pretrained`. The options are those of `ExpertParallel`, and apply to the models
+    that are loaded from then on.
     """
     checks.integer("num_sms", num_sms)
     settings.backend(backend)
+    options = balancing.checked_options(spare_slots, min_rows)
     import transformers
 
     try:
@@ -65,7 +76,16 @@ def register_transformers(*, num_sms: int = 0, backend: str | None = None, use_f
         def __call__(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
             if self.misscales_fp16 and self.experts.training and any(map(_trains_in_fp16, self.experts.parameters())):
                 warnings.warn(_FP16_WARNING, stacklevel=1)
-            return _run_layer(self.dispatcher, self.experts_forward, self.tp_mesh, x, indices, weights)
+            # The ranks of `tp_mesh` have the same tokens. If each sent them all, the gradients would be too large.
+            batch = [sharding.own_share(each, self.tp_mesh) for each in (x, indices, weights)]
+            if options.spare_slots:
+                y = _run_balanced(self.dispatcher, options, self.experts, self.experts_forward, *batch)
+            else:
+                dispatched = self.dispatcher.dispatch(*batch)
+                y = self.dispatcher.combine(
+                    _run_experts(self.experts_forward, dispatched, weights.dtype), dispatched.handle
+                )
+            return sharding.gather_shares(y, self.tp_mesh, x.size(0))
 
     EPImplementationInterface.register("deep_ep", DeepEP)
 
@@ -74,13 +94,23 @@ def _trains_in_fp16(weight: Tensor) -> bool:
     return weight.requires_grad and weight.dtype == torch.float16
 
 
-def _run_layer(
-    dispatcher: Dispatcher, experts: LocalExperts, tp_mesh: DeviceMesh, x: Tensor, indices: Tensor, weights: Tensor
+class _Experts(StackedExperts):
+    """The `forward` of transformers' module is the whole exchange by now, so copies run that of its class."""
+
+    def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
+        def with_own_forward(module: Any) -> Tensor:
+            module.num_experts = count  # The module is a snapshot, so this does not last.
+            return apply(functools.partial(type(module).forward, module))
+
+        return super().run_copies(copies, count, with_own_forward)
+
+
+@torch_private.never_compiled
+def _run_balanced(
+    dispatcher: Dispatcher, options: balancing.Options, module: torch.nn.Module, own: LocalExperts, *batch: Tensor
 ) -> Tensor:
-    # The ranks of `tp_mesh` have the same tokens. If each sent them all, the experts' gradients would be too large.
-    dispatched = dispatcher.dispatch(*(sharding.own_share(each, tp_mesh) for each in (x, indices, weights)))
-    y = _run_experts(experts, dispatched, weights.dtype).to(x.dtype)
-    return sharding.gather_shares(dispatcher.combine(y, dispatched.handle), tp_mesh, x.size(0))
+    run = functools.partial(_run_experts, weight_dtype=batch[-1].dtype)
+    return balancing.run_balanced(dispatcher, options, _Experts(module, dispatcher.num_local_experts), own, run, *batch)
 
 
 def _run_experts(experts: LocalExperts, dispatched: Dispatched, weight_dtype: torch.dtype) -> Tensor:
@@ -91,5 +121,5 @@ def _run_experts(experts: LocalExperts, dispatched: Dispatched, weight_dtype: to
     # The experts fail without rows, but must run, so that FSDP finds their gradients on all ranks. They then get one
     # row of zeros. They always get it in a compiled graph, which cannot depend on the number of rows.
     if torch.compiler.is_compiling() or not len(rows):
-        return experts(*(functional.pad(each, (0, 0, 1, 0)) for each in arguments))[1:]
-    return experts(*arguments)
+        return experts(*(functional.pad(each, (0, 0, 1, 0)) for each in arguments))[1:].to(rows.dtype)
+    return experts(*arguments).to(rows.dtype)

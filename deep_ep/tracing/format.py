@@ -20,6 +20,7 @@ VERSION = 2
 MAX_LABEL = 200
 
 # Records with these operations are not calls.
+LOADS = 0xFFFC  # A layer has planned `tokens` copies. `peers` has the rows that each rank would have without them.
 LOST = 0xFFFD  # The ring overflowed: `tokens` calls are missing here.
 STALLED = 0xFFFE  # A call is under way, and nothing has happened for `tokens` seconds.
 CLOSED = 0xFFFF
@@ -101,6 +102,7 @@ class Contents(NamedTuple):
     closed: bool
     stalled_seconds: int
     flaws: list[str]  # What is wrong with the file, in words for the user.
+    loads: Array  # The LOADS records.
 
 
 def read_contents(path: Path) -> Contents:
@@ -116,7 +118,7 @@ def read_contents(path: Path) -> Contents:
     records = np.frombuffer(body, dtype, whole)
 
     closed = CLOSED in records["operation"][-1:]
-    if len(unknown := np.flatnonzero(~np.isin(records["operation"], [*Operation, LOST, STALLED, CLOSED]))):
+    if len(unknown := np.flatnonzero(~np.isin(records["operation"], [*Operation, LOADS, LOST, STALLED, CLOSED]))):
         records = records[: unknown[0]]
         flaws.append(f"it is damaged after {len(records)} records, and the rest is left out")
     elif surplus:
@@ -126,7 +128,7 @@ def read_contents(path: Path) -> Contents:
     lost, stalled = (int(records["tokens"][records["operation"] == kind].sum()) for kind in (LOST, STALLED))
     if lost:
         flaws.append(f"{lost} calls are missing, which came faster than they could be written")
-    is_call = records["operation"] < LOST
+    is_call = records["operation"] < LOADS
     # Markers usually come last. A slice then removes them without copying the calls.
     calls = records[: is_call.sum()] if is_call[: is_call.sum()].all() else records.compress(is_call)
-    return Contents(calls, closed, stalled, flaws)
+    return Contents(calls, closed, stalled, flaws, records.compress(records["operation"] == LOADS))

@@ -68,8 +68,8 @@ def load_whole(path, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(path, **options).train()
 
 
-def load(path, tp_size=1, ep_size=RANKS, use_fp8_dispatch=False, **options):
-    deep_ep.nn.register_transformers(use_fp8_dispatch=use_fp8_dispatch)
+def load(path, tp_size=1, ep_size=RANKS, use_fp8_dispatch=False, spare_slots=0, **options):
+    deep_ep.nn.register_transformers(use_fp8_dispatch=use_fp8_dispatch, spare_slots=spare_slots, min_rows=1)
     config = transformers.distributed.DistributedConfig(
         tp_size=tp_size, fsdp_size=RANKS // tp_size, ep_size=ep_size, ep_implementation="deep_ep"
     )
@@ -148,6 +148,25 @@ def train_with_frozen_experts_and_recomputation(rank, path):
 
 def test_frozen_experts_and_recomputation(on_all_ranks, saved):
     on_all_ranks(train_with_frozen_experts_and_recomputation, path=saved / "mixtral")
+
+
+def train_with_spare_slots(rank, path, out, tp_size, experts):
+    model, whole = load(path, tp_size, spare_slots=2, experts_implementation=experts), load_whole(path)
+    tokens = batches(RANKS // tp_size) % 2  # Few different tokens make a few experts hot.
+    with deep_ep.trace(out):
+        assert_same_step(rank, model, whole, tokens)
+        model.gradient_checkpointing_enable()
+        assert_same_step(rank, model, whole, tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "tp_size", "experts"),
+    [("mixtral", 1, "grouped_mm"), ("qwen3_moe", 2, "eager"), ("deepseek_v3", 1, "batched_mm")],
+)
+def test_spare_slots(on_all_ranks, saved, tmp_path, family, tp_size, experts):
+    on_all_ranks(train_with_spare_slots, path=saved / family, out=tmp_path, tp_size=tp_size, experts=experts)
+    first, second = findings(tmp_path)["balancing"]
+    assert all(not each["is_estimate"] and each["after"] < each["before"] for each in (first, second))
 
 
 def run_compiled(rank, path):

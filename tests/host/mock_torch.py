@@ -125,6 +125,8 @@ class OnMockGpu(TorchFunctionMode):
             return GPU
         if on_gpu and function == torch.Tensor.is_cuda.__get__:
             return True
+        if function == torch.Tensor.to and arguments[1:] == (GPU,):
+            arguments, keywords = arguments[:1], keywords | {"device": GPU, "copy": not on_gpu}
         if (device := keywords.get("device")) is not None and (on_gpu := torch.device(device).type == "cuda"):
             keywords["device"] = "cpu"
 

@@ -32,7 +32,7 @@ def own_calls(rank, folder):
 
     Buffers that other tests have left behind have empty files.
     """
-    ((calls, closed, stalled, flaws),) = (each for each in own_files(rank, folder) if len(each.calls))
+    ((calls, closed, stalled, flaws, _),) = (each for each in own_files(rank, folder) if len(each.calls))
     assert closed and not stalled and not flaws
     return calls[np.where(calls["start_ns"] > 0, calls["start_ns"], 2**62).min(1).argsort()]
 

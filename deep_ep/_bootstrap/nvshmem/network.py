@@ -55,7 +55,7 @@ def warn_of_risks(hosts: int) -> None:
 
 def _uses_nic_for_atomics(bootstrap: Bootstrap) -> bool:
     """Whether the ranks of one host should use its NIC, because their GPUs lack atomics on each other, as over PCIe."""
-    if all(bootstrap.run_on_all(lambda: ipc.has_peer_atomics(torch.cuda.current_device(), bootstrap))):
+    if all(bootstrap.run_on_all(lambda: ipc.has_peer_atomics(torch.cuda.current_device(), bootstrap.members))):
         return False
 
     def has_nic() -> bool:

@@ -41,7 +41,7 @@ def _walk(folder: Path, warnings: list[str]) -> Iterator[Path]:
 
 def _completeness(file: TraceFile) -> tuple[int, ...]:
     """Orders copies of one file. Size cannot: a copy may be compressed, and the last records change in place."""
-    calls, closed, stalled_seconds, flaws = read_contents(file.path)
+    calls, closed, stalled_seconds, flaws, _ = read_contents(file.path)
     latest = max(calls["start_ns"].max(initial=0), calls["end_ns"].max(initial=0))
     return len(calls), latest, closed, stalled_seconds, -len(flaws)
 

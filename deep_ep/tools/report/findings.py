@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from deep_ep.errors import name_ranks
 from deep_ep.tools.formatting import duration, printable
+from deep_ep.tools.report.balancing import Balancing, measure_balancing
 from deep_ep.tools.report.hangs import Hang, find_hangs
 from deep_ep.tools.report.layers import Layer, measure_layers, name_layer
 from deep_ep.tools.report.operations import Figures, measure
@@ -26,6 +27,7 @@ class Findings:
     conclusion: str
     earlier_hangs: list[Hang]  # The latest first.
     layers: list[Layer]  # Those of `deep_ep.nn`.
+    balancing: list[Balancing]
 
 
 def describe_period(period: Period) -> str:
@@ -115,5 +117,8 @@ def examine(run: Run) -> Findings:
         conclusion = f"{_conclude(operations, layers)} The job went on after an earlier failure: {explain_hang(hang)}"
     else:
         conclusion = explain_hang(hang, run.members)
+    balancing = measure_balancing(run, layers)
     label, created, backend = map(printable, (header.label, header.created, header.backend))
-    return Findings(label, created, backend, header.ranks, run.members, operations, hang, conclusion, hangs[1:], layers)
+    return Findings(
+        label, created, backend, header.ranks, run.members, operations, hang, conclusion, hangs[1:], layers, balancing
+    )

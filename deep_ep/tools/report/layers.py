@@ -13,6 +13,8 @@ from deep_ep.tools.report.patterns import Experts, weigh_experts
 from deep_ep.tools.report.runs import Run, clipped_means, is_complete
 from deep_ep.tracing.ring import Array
 
+FORWARD_DISPATCHES = Operation.EXPANDED_DISPATCH, Operation.BALANCED_DISPATCH
+
 
 @dataclass
 class Load:
@@ -43,8 +45,19 @@ class Layer:
     combines: Waiting | None
 
 
-def _completed(calls: Array, *operations: Operation) -> Array:
+def completed(calls: Array, *operations: Operation) -> Array:
     return calls.compress((np.isin(calls["operation"], operations) & is_complete(calls)).any(0), 1)
+
+
+def follows_counts(calls: Array) -> Array:
+    """For each call of a layer, whether the one before it has shared the counts for a plan."""
+    return np.concatenate([[False], (calls["operation"] == Operation.EXPERT_COUNTS).any(0)[:-1]])
+
+
+def _first_calls(calls: Array) -> Array:
+    """The calls that open a layer's passes, in which ranks wait for what the others did before the layer."""
+    opening = Operation.EXPERT_COUNTS, Operation.EXPANDED_DISPATCH, Operation.CACHED_EXPANDED_DISPATCH
+    return completed(calls.compress(~follows_counts(calls), 1), *opening)
 
 
 def _load(run: Run, calls: Array) -> Load | None:
@@ -63,7 +76,7 @@ def _waiting(run: Run, calls: Array) -> Waiting | None:
     return Waiting(calls.shape[1], float(np.nanmean(means)), *most_waited_for(run, calls))
 
 
-def _calls_by_layer(run: Run) -> Iterator[tuple[int, int, Array]]:
+def calls_by_layer(run: Run) -> Iterator[tuple[int, int, Array]]:
     numbers, buffers = run.calls["layer"].max(0), np.zeros(run.calls.shape[1], int)
     for series in run.series:
         buffers[series.columns] = series.buffer
@@ -76,11 +89,11 @@ def measure_layers(run: Run) -> list[Layer]:
         Layer(
             buffer,
             number,
-            _load(run, _completed(calls, Operation.EXPANDED_DISPATCH)),
-            _waiting(run, _completed(calls, Operation.EXPANDED_DISPATCH, Operation.CACHED_EXPANDED_DISPATCH)),
-            _waiting(run, _completed(calls, Operation.EXPANDED_COMBINE)),
+            _load(run, completed(calls, *FORWARD_DISPATCHES)),
+            _waiting(run, _first_calls(calls)),
+            _waiting(run, completed(calls, Operation.EXPANDED_COMBINE)),
         )
-        for buffer, number, calls in _calls_by_layer(run)
+        for buffer, number, calls in calls_by_layer(run)
     ]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deep_ep.tools.report.runs import Run, clipped_means, first_start, is_complete
+from deep_ep.tools.report.runs import Run, clipped_means, first_start, is_complete, routes_to_experts
 from deep_ep.tracing.ring import Array
 
 MAX_PERIOD = 128  # The longest period to look for, in calls. A model's layers are the usual cause of one.
@@ -74,7 +74,8 @@ def find_stragglers(run: Run, calls: Array, waits: Array, transfer: float) -> li
 
 
 def weigh_experts(run: Run, calls: Array) -> Experts | None:
-    calls = calls[["experts", "expert_rows", "busiest_rows", "busiest_expert"]][:, calls["expert_rows"].any(0)]
+    chosen = routes_to_experts(calls)
+    calls = calls[["experts", "expert_rows", "busiest_rows", "busiest_expert"]][:, chosen]
     if not calls.size:
         return None
     mean = calls["expert_rows"].sum(0) / calls["experts"].sum(0).clip(1)

@@ -64,6 +64,7 @@ class Run:
     # Both map an operation to its mean for one call, as an array of shape [members, ranks].
     waits_ns: dict[int, Array]
     sent_bytes: dict[int, Array]
+    loads: dict[int, Array]  # The LOADS records of each buffer.
 
     @property
     def ranks(self) -> list[int]:
@@ -73,6 +74,12 @@ class Run:
 def is_complete(calls: Array) -> Array:
     routed, moved = (calls["end_ns"][..., span] > 0 for span in (FIRST_SPAN, SECOND_SPAN))
     return (moved | routed & (calls["operation"] == Operation.BARRIER)) & (calls["failed"] == 0)
+
+
+def routes_to_experts(calls: Array) -> Array:
+    """For each call of all ranks, whether it has routed rows to the model's own experts, and not to spare slots."""
+    routes = (calls["expert_rows"] > 0) & (calls["operation"] < Operation.EXPERT_COUNTS)
+    return np.asarray(routes.any(0))
 
 
 def first_start(calls: Array) -> Array:
@@ -123,9 +130,11 @@ class _Builder:
         # For each (operation, rank), the wait for each peer and the bytes sent to it, summed over calls.
         self._waits: dict[tuple[int, int], Array] = collections.defaultdict(lambda: np.zeros(header.ranks))
         self._bytes: dict[tuple[int, int], Array] = collections.defaultdict(lambda: np.zeros(header.ranks))
+        # The LOADS records of each (buffer, part). All ranks write the same, so one file's are enough.
+        self._loads: dict[tuple[int, int], Array] = {}
 
     def add(self, path: Path, header: Header) -> list[str]:
-        records, closed, stalled_seconds, flaws = read_contents(path)
+        records, closed, stalled_seconds, flaws, loads = read_contents(path)
         member = self._members.setdefault(header.rank, TracedRank(header.rank, header.job_rank, printable(header.host)))
         member.closed &= closed
         member.stalled_seconds = max(member.stalled_seconds, stalled_seconds)
@@ -133,6 +142,8 @@ class _Builder:
         self._files[header.buffer, header.part][header.rank] = FileState(closed, stalled_seconds)
         if len(records):
             self._used.add((header.buffer, header.part))
+        if len(loads) > len(self._loads.get((header.buffer, header.part), ())):
+            self._loads[header.buffer, header.part] = loads
 
         calls = _summarize(records)
         self._parts[header.rank].append((self._keys(header, calls), calls))
@@ -183,7 +194,11 @@ class _Builder:
             Series(buffer, slice(bounds[number], bounds[number + 1]), self._files[buffer, part])
             for (buffer, part, *_), number in self._series.items()
         ]
-        return Run(self._header, [self._members[rank] for rank in ranks], calls, series, waits, sent)
+        loads = {
+            buffer: np.concatenate([records for (each, _), records in self._loads.items() if each == buffer])
+            for buffer, _ in self._loads
+        }
+        return Run(self._header, [self._members[rank] for rank in ranks], calls, series, waits, sent, loads)
 
 
 def read_runs(folder: Path, progress: Progress) -> tuple[list[Run], list[str]]:

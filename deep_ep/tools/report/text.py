@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from deep_ep.errors import name_ranks
 from deep_ep.tools.formatting import duration
+from deep_ep.tools.report.balancing import ESTIMATED_SLOTS, Balancing
 from deep_ep.tools.report.findings import Findings, describe_period, explain_hang
 from deep_ep.tools.report.hangs import LastCall
 from deep_ep.tools.report.layers import Layer, Load, Waiting, name_layer
@@ -79,6 +80,13 @@ def _layer_sections(layers: list[Layer]) -> Iterator[tuple[str, Lines]]:
         yield "waiting by layer", waits
 
 
+def _describe_balancing(balancing: Balancing) -> str:
+    before, after = f"{balancing.before:.2f} times the mean", f"{balancing.after:.2f}"
+    if balancing.is_estimate:
+        return f"the busiest rank has {before}; with {ESTIMATED_SLOTS} spare slots it would have about {after}"
+    return f"the busiest rank goes from {before} to {after}, with {balancing.copies:.1f} copies a call"
+
+
 def _last_call(member: TracedRank, call: LastCall) -> tuple[str, str]:
     where = member.host + f", the job's rank {member.job_rank}" * (member.job_rank != member.rank)
     what = f"{call.operation} #{call.sequence}, {call.state}" if call.operation else "none"
@@ -94,6 +102,8 @@ def sections(findings: Findings) -> Iterator[tuple[str, Lines]]:
     for name, figures in findings.operations.items():
         yield f"{name}, {_count(figures.calls, 'call')}", list(_lines(figures))
     yield from _layer_sections(findings.layers)
+    if shown := [each for each in findings.balancing if each.is_worth_showing]:
+        yield "balancing", [(each.name, _describe_balancing(each)) for each in shown]
     if findings.hang:
         yield "each rank's last call", list(map(_last_call, findings.members, findings.hang.last_calls))
     if earlier := findings.earlier_hangs:

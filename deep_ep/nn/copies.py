@@ -1,0 +1,160 @@
+"""The copies of experts in a rank's spare slots, from the forward pass to the backward pass.
+
+Copies live only while their layer runs. The backward pass fetches them again, and then returns their gradients. Every
+rank must make those two calls, in one order, whether it holds copies or not. So autograd gets this chain, in which each
+step depends on the one before:
+
+    the dispatch's key -> _Fetch -> the experts -> _Join -> the combine
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from deep_ep._common import torch_private
+from deep_ep._plan.balancing import WeightTransfer
+from deep_ep.errors import DeepEPError
+from deep_ep.nn.copyable import Apply, Copyable
+
+_NOT_THROUGH_THE_OUTPUT = (
+    "with spare_slots, a backward pass must reach the experts through the layer's output. That rules out a loss that "
+    "an expert keeps for itself, and a checkpoint with use_reentrant=True inside the layer"
+)
+
+
+class _PartOfCopy(NamedTuple):
+    """What autograd saves in place of a copy, or of a view of one."""
+
+    place: int
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+class Copies:
+    """The copies for one call of a layer."""
+
+    def __init__(self, transfer: WeightTransfer, experts: Copyable, trained: Sequence[int], fetch_again: bool) -> None:
+        """`trained` has the places of the tensors that any rank trains. `fetch_again` is equal on all ranks."""
+        self._transfer, self._experts, self.trained, self.fetches_again = transfer, experts, trained, fetch_again
+        self._fetched_again: list[Tensor] | None = None
+
+    def run(self, key: Tensor, run_own: Callable[[], Tensor], apply: Apply) -> Tensor:
+        """Returns the results of this rank's own experts, and then those that `apply` gets from the copies."""
+        link, *copies = _Fetch.apply(self, key, *self._experts.tensors)  # type: ignore[no-untyped-call]
+        results = [run_own()]
+        if count := self._transfer.used_slots:
+            with self._without_saving(copies) if can_drop_copies() else contextlib.nullcontext():
+                results.append(self._experts.run_copies(copies, count, apply))
+        return _Join.apply(self, link, *results)  # type: ignore[no-untyped-call]
+
+    @torch_private.outside_torch_modes()
+    def fetch(self) -> list[Tensor]:
+        experts = self._experts
+        return self._transfer.send([experts.tensors_of(each) for each in self._transfer.sent], experts.tensors_of(0))
+
+    def begin_backward(self) -> None:
+        if self.fetches_again:
+            self._fetched_again = self.fetch()
+
+    @torch_private.outside_torch_modes()
+    def end_backward(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+        """Takes the gradients of the trained copies, and returns what their owner's tensors get from all of them."""
+        self._fetched_again = None
+        found: dict[int, Tensor] = {}
+        if gradients:
+            dtype = functools.reduce(torch.promote_types, (each.dtype for each in gradients))
+            sums, sent = self._transfer.return_gradients(gradients, dtype), self._transfer.sent
+            for place, values in zip(self.trained, sums, strict=True) if sent else ():
+                found |= self._experts.gradients(place, sent, values)
+        return [found.get(index) if each.requires_grad else None for index, each in enumerate(self._experts.tensors)]
+
+    def _without_saving(self, copies: Sequence[Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
+        """Has autograd save the place of a copy, and not its memory."""
+        places = {each.untyped_storage().data_ptr(): place for place, each in enumerate(copies) if each.numel()}
+
+        def pack(tensor: Tensor) -> _PartOfCopy | tuple[Tensor, int]:
+            is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+            if is_plain and (place := places.get(tensor.untyped_storage().data_ptr())) is not None:
+                return _PartOfCopy(place, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+            return tensor.detach(), torch_private.version_of(tensor)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
+
+    def _unpack(self, saved: _PartOfCopy | tuple[Tensor, int]) -> Tensor:
+        if not isinstance(saved, _PartOfCopy):
+            tensor, version = saved
+            if torch_private.version_of(tensor) != version:  # Autograd does not check this for tensors under hooks.
+                raise RuntimeError(
+                    "a tensor that an expert needs for its gradient was modified by an inplace operation"
+                )
+            return tensor
+        if self._fetched_again is None:
+            raise DeepEPError(_NOT_THROUGH_THE_OUTPUT)
+        memory = self._fetched_again[saved.place]
+        return memory.new_empty(0, dtype=saved.dtype).set_(memory.untyped_storage(), *saved[2:])
+
+
+def can_drop_copies() -> bool:
+    """Whether this rank does without its copies until the backward pass.
+
+    Recomputation and offloading have their own hooks on saved tensors, and keep no copy on the device either.
+    """
+    return torch.is_grad_enabled() and not torch_private.saved_tensors_have_hooks()
+
+
+def _take_copies(ctx: Any) -> Copies:
+    """A node lives as long as the loss. So it lets go of the copies, and their buffer, as it does of saved tensors."""
+    if (copies := ctx.copies) is None:
+        raise RuntimeError("trying to backward through the graph a second time; pass retain_graph=True the first time")
+    if not torch_private.backward_keeps_graph():
+        ctx.copies = None
+    return copies
+
+
+class _Fetch(torch.autograd.Function):
+    """Returns an empty tensor for `_Join`, and the copies. Its backward pass sends their gradients to the owners."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: Copies, key: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.copies, tensors = copies, copies.fetch()
+        ctx.zeros = [
+            functools.partial(torch.zeros, each.shape, dtype=each.dtype, device=each.device) for each in tensors
+        ]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(each for place, each in enumerate(tensors) if place not in copies.trained))
+        return torch.empty(0, device=weights[0].device if weights else "cpu"), *tensors
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, link: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if link is None:
+            raise DeepEPError(_NOT_THROUGH_THE_OUTPUT)
+        copies = _take_copies(ctx)
+        own = copies.end_backward(
+            [ctx.zeros[at]() if (each := gradients[at]) is None else each for at in copies.trained]
+        )
+        return None, torch.zeros((), dtype=torch.float64, device="cpu"), *own
+
+
+class _Join(torch.autograd.Function):
+    """Joins the results of the rank's own experts and its copies. Its backward pass fetches the copies again."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: Copies, link: Tensor, *results: Tensor) -> Tensor:
+        ctx.copies, ctx.sizes, ctx.link_device = copies, [len(each) for each in results], link.device
+        return torch.cat(results) if len(results) > 1 else results[0].detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _take_copies(ctx).begin_backward()
+        return None, torch.empty(0, device=ctx.link_device), *gradient.split(ctx.sizes)

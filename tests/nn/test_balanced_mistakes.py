@@ -1,0 +1,146 @@
+"""What a layer with spare slots refuses, and what its errors say."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from deep_ep import DeepEPError, MismatchError
+from deep_ep.nn import ExpertParallel
+from tests.nn import balanced
+from tests.nn.balanced import EXPERTS, HIDDEN, batch, make_layer, whole_weights
+from tests.pool import on_ranks
+
+pytestmark = pytest.mark.platforms("collective_cpu", "native")
+
+
+def with_attributes(module, **attributes):
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
+def assert_works(rank, layer, weights):
+    inputs = batch(rank, rank.index)
+    balanced.assert_close(layer(*inputs), balanced.in_one_process(weights, *inputs))
+
+
+@on_ranks(2)
+def test_experts_that_cannot_be_copied(rank):
+    def linears(last=None):
+        return [*(nn.Linear(HIDDEN, HIDDEN) for _ in range(3)), last or nn.Linear(HIDDEN, HIDDEN)]
+
+    def stacked():
+        return balanced.Stacked(*(each[:4] for each in whole_weights("cpu")))
+
+    for message, experts in {
+        "they are a function, whose weights the layer cannot find": lambda rows, counts: rows,
+        r"weight has shape \[8, 8\] on this rank.*the 4 local experts as its first": nn.Linear(HIDDEN, HIDDEN),
+        "out_features is 8 in the first local expert, and 4 in local expert 3": linears(nn.Linear(HIDDEN, 4)),
+        r"bias is torch.float32 \[8\] in the first local expert, and absent": linears(nn.Linear(8, 8, bias=False)),
+        "scale is a tensor, but no parameter or buffer": with_attributes(stacked(), scale=torch.ones(4)),
+        "gate_up is torch.float64": stacked().double(),
+        "Make torch.compile the outermost": checkpoint_wrapper(torch.compile(stacked())),
+    }.items():
+        with pytest.raises(ValueError, match=f"spare_slots is set, but the experts cannot be copied.*{message}"):
+            ExpertParallel(experts, EXPERTS, rank.group, backend=rank.backend, spare_slots=2)
+
+
+@on_ranks(1)
+def test_wrappers_in_the_wrong_place(rank):
+    wrap = functools.partial(DistributedDataParallel, process_group=rank.group)
+    with pytest.raises(ValueError, match=r"DDP or FSDP wraps them.*Wrap the whole layer instead"):
+        make_layer(rank, "stacked", whole_weights(rank.device), wrap=wrap)
+    layer = make_layer(rank, "list", whole_weights(rank.device))
+    layer.experts = checkpoint_wrapper(layer.experts)
+    with pytest.raises(ValueError, match="their list is inside a wrapper"):
+        layer(*batch(rank, 0))
+
+
+@on_ranks(2)
+def test_bad_options_and_arguments_leave_the_layer_usable(rank):
+    weights = whole_weights(rank.device)
+    for message, options in {
+        "spare_slots is -1": {"spare_slots": -1},
+        "spare_slots is True; it must be an integer": {"spare_slots": True},
+        "spare_slots is 1000000": {"spare_slots": 10**6},
+        "min_rows is 0": {"min_rows": 0},
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            make_layer(rank, "list", weights, **options)
+
+    layer, (x, indices, scores) = make_layer(rank, "list", weights), batch(rank, rank.index)
+    if rank.index == 0:
+        for message, arguments in {
+            "topk_idx has dtype": (x, scores, scores),
+            "topk_weights has shape": (x, indices, scores[:, :1]),
+            "rows must be a multiple of": (x[:, :3], indices, scores),
+        }.items():
+            with pytest.raises((TypeError, ValueError), match=message):
+                layer(*arguments)
+    assert_works(rank, layer, weights)
+
+
+@pytest.mark.parametrize("ids", [(0, EXPERTS), (0, -2), (0, 0)])
+@on_ranks(2)
+def test_a_bad_expert_id_gives_the_error_that_it_gives_without_slots(rank, ids):
+    (x, indices, scores), errors = batch(rank, rank.index), []
+    if rank.index == 1:
+        indices[-1] = indices.new_tensor(ids)
+    for slots in (0, 2):
+        buffer = balanced.new_buffer(rank)
+        with pytest.raises((ValueError, DeepEPError), match="expert") as error:
+            make_layer(rank, "list", whole_weights(rank.device), buffer, spare_slots=slots)(x, indices, scores)
+        errors.append((error.type, str(error.value)))
+    assert errors[0] == errors[1]
+
+
+@on_ranks(2)
+def test_ranks_that_disagree(rank):
+    layer = make_layer(rank, "stacked", weights := whole_weights(rank.device))
+    for message, owner, name, values in [
+        ("spare_slots is 2 on rank 0 and 3 on rank 1", layer, "spare_slots", (2, 3)),
+        ("min_rows is 1 on rank 0 and None on rank 1", layer, "min_rows", (1, None)),
+        ("the experts of ranks 0 and 1 are not alike", layer.experts, "limit", (7.0, 8.0)),
+    ]:
+        setattr(owner, name, values[rank.index])
+        with pytest.raises(MismatchError, match=message):
+            layer(*batch(rank, rank.index))
+        setattr(owner, name, values[0])
+    assert_works(rank, layer, weights)
+
+
+@on_ranks(2)
+def test_slots_on_only_one_rank(rank):
+    layer = make_layer(rank, "list", whole_weights(rank.device), balanced.new_buffer(rank), spare_slots=rank.index)
+    with pytest.raises(MismatchError, match="expert counts"):
+        layer(*batch(rank, rank.index))
+
+
+@on_ranks(2)
+def test_a_reentrant_checkpoint_inside_the_layer(rank):
+    wrap = functools.partial(checkpoint_wrapper, checkpoint_fn=checkpoint, use_reentrant=True)
+    layer = make_layer(rank, "list", whole_weights(rank.device), balanced.new_buffer(rank, timeout=2), wrap)
+    loss = layer(*batch(rank, rank.index)).sum()
+    with pytest.raises(DeepEPError, match="use_reentrant=True" if rank.index == 1 else "rank 1"):
+        loss.backward()
+    rank.barrier()
+
+
+class InPlace(balanced.Expert):
+    def forward(self, rows):
+        return super().forward(rows).sigmoid().add_(1)
+
+
+@on_ranks(2)
+def test_a_copy_that_overwrites_what_autograd_has_saved(rank):
+    buffer = balanced.new_buffer(rank, timeout=2)
+    layer = make_layer(rank, "list", whole_weights(rank.device), buffer, lambda each: InPlace(each.gate_up, each.down))
+    loss = layer(*batch(rank, rank.index)).sum()
+    with pytest.raises(RuntimeError, match="an expert needs.*inplace" if rank.index == 1 else "inplace"):
+        loss.backward()
+    rank.barrier()
