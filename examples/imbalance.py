@@ -1,11 +1,14 @@
-"""Why does combine take 2 ms, 70 us, 70 us, over and over, although the experts are perfectly balanced?
+"""Why does combine take 2 ms, 70 us, 70 us, over and over? Two causes, and the cure for each.
 
     torchrun --nproc-per-node 8 examples/imbalance.py traces
     deep-ep report traces --html
 
-One rank in four has 256 tokens, and the others 16. Each scenario adds work that grows with a rank's own tokens, such as
-a shared expert, and is traced under its name. docs/troubleshooting.md goes through the results. Ranks that share a GPU
-need benchmarks/with_mps.sh. With DEEP_EP_RANKS_PER_NODE=4 all traffic goes through NVSHMEM.
+In the first scenarios the experts are perfectly balanced, but one rank in four has 256 tokens, and the others 16. Each
+scenario adds work that grows with a rank's own tokens, such as a shared expert. docs/troubleshooting.md goes through
+the results. In the last scenario one layer has a hot expert, and halfway through it gets spare slots, as in
+docs/balancing.md. Each scenario is traced under its name.
+
+Ranks that share a GPU need benchmarks/with_mps.sh. With DEEP_EP_RANKS_PER_NODE=4 all traffic goes through NVSHMEM.
 """
 
 import argparse
@@ -16,10 +19,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-import deep_ep
+import deep_ep.nn
 
 HEAVY, LIGHT, LOCAL_EXPERTS, TOPK, LAYERS = 256, 16, 8, 8, 3
 SECONDS_PER_TOKEN = 8e-6
+TRAINING_TOKENS = 4096
 
 
 class Scenario(NamedTuple):
@@ -70,6 +74,30 @@ def run(buffer: deep_ep.Buffer, scenario: Scenario, hidden: int, steps: int) -> 
     return (time.perf_counter() - start) / steps
 
 
+class SlowExpert(torch.nn.Linear):
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        work(rows)
+        return super().forward(rows)
+
+
+def run_with_a_hot_expert(layers: list[deep_ep.nn.ExpertParallel], steps: int) -> float:
+    """In the first layer all tokens choose expert 0, and in the others they are spread evenly."""
+    x, weights = torch.randn(TRAINING_TOKENS, 8), torch.ones(TRAINING_TOKENS, 1)
+    even = torch.arange(TRAINING_TOKENS)[:, None] % dist.get_world_size()
+    dist.barrier()
+    start = time.perf_counter()
+    for layer in layers * steps:
+        y = layer(x, torch.zeros_like(even) if layer is layers[0] else even, weights)
+    y.cpu()  # Waits for the GPU.
+    return (time.perf_counter() - start) / steps
+
+
+def show(name: str, seconds: float) -> None:
+    if dist.get_rank() == 0:
+        print(f"{name:52}{seconds * 1e3:7.2f} ms a step", flush=True)
+
+
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", help="for the traces")
@@ -89,9 +117,16 @@ def main() -> None:
         run(buffer, scenario, hidden, steps=1)
         with deep_ep.trace(options.folder, label=scenario.name):
             seconds = run(buffer, scenario, hidden, options.steps)
-        if buffer.rank == 0:
-            print(f"{buffer.backend}: {scenario.name:40}{seconds * 1e3:6.2f} ms a step", flush=True)
+        show(f"{buffer.backend}: {scenario.name}", seconds)
     buffer.destroy()
+
+    layers = [deep_ep.nn.ExpertParallel([SlowExpert(8, 8)], group.size(), min_rows=1500) for _ in range(LAYERS)]
+    run_with_a_hot_expert(layers, steps=1)
+    with deep_ep.trace(options.folder, label="a hot expert, and then spare slots"):
+        for slots in (0, 1):
+            layers[0].spare_slots = slots
+            seconds = run_with_a_hot_expert(layers, max(1, options.steps // 8))
+            show(f"a hot expert, with spare_slots={slots}", seconds)
     dist.destroy_process_group()
 
 

@@ -38,10 +38,11 @@ def test_train_resumes_on_other_ranks_as_if_it_had_not_stopped(tmp_path):
 
 
 def test_imbalance(tmp_path):
-    assert output_of(tmp_path, "imbalance.py", "traces", "--steps=4").count("ms a step") == 5
+    assert output_of(tmp_path, "imbalance.py", "traces", "--steps=4").count("ms a step") == 7
     text = report(tmp_path / "traces")[1]
     assert text.count("16 to 256, most on rank 0") == 8 and text.count("136 on each rank") == 2
-    assert text.count("the busiest has 1.0 times the mean load") == 5
+    assert text.count("the busiest has 1.0 times the mean load") == 6
+    assert "the busiest rank goes from 2.00 times the mean to 1.00, with 1.0 copies a call" in text
 
 
 @pytest.mark.skipif(
