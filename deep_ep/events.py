@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -61,16 +62,27 @@ class EventOverlap:
         self.extra_tensors = extra_tensors
 
     @never_compiled
-    def current_stream_wait(self, release_handle: bool = False) -> None:
-        """Makes the current stream wait for the call. With `release_handle` it then drops the event and the tensors."""
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Makes the current stream wait for the call. With `release_handle` it then drops the event and the tensors.
+
+        It then runs the registered hooks, and returns the first of their results that is not None.
+        """
         if self.event is None:
             raise DeepEPError("there is no event to wait for: only a call with async_finish=True returns one")
         self.event.current_stream_wait()
         hooks, self._hooks = self._hooks, ()
-        for hook in hooks:
-            hook()
+        results = [hook() for hook in hooks]
         if release_handle:
             self.event = self.extra_tensors = None
+        elif (
+            hooks and self.event is not None and self.event._event is not None
+        ):  # A later wait, on another stream, must cover the hooks' work.
+            self.event = EventHandle.recorded_on(current_stream(), self.event._held)
+        return next((each for each in results if each is not None), None)
+
+    def wait(self) -> Any:
+        """The same as `current_stream_wait()`."""
+        return self.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
         """Registers a function to be called once, after the next `current_stream_wait`."""

@@ -192,9 +192,12 @@ class NormalMode(abc.ABC):
         """Exchanges token counts with all ranks, and returns the route. `indices` are only checked for bad ids.
 
         Given `fixed_rows`, the outputs have that many rows, so the host need not wait to learn how many arrive.
-        Otherwise the host waits, but without a `grouping` the backend may put that wait off until the first `dispatch`,
+        Otherwise the host waits, but the backend may put that wait off until `await_counts` or the first `dispatch`,
         which then sets the route's `rows` and `per_expert`.
         """
+
+    def await_counts(self, call: Call, route: Route) -> None:  # noqa: B027
+        """Completes a route with groups. It must come before the route's first dispatch."""
 
     @abc.abstractmethod
     def dispatch(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:

@@ -13,13 +13,14 @@ MAX_BUFFER_BYTES = 2**40
 HEARTBEATS_PER_TIMEOUT = 16
 MAX_TIMEOUTS = 3
 ROW_ALIGNMENT = 16  # The size and the address of a row are multiples of this many bytes.
+EXPERT_ALIGNMENT = 32  # The same for the size of a redundant expert's tensor.
 
 # These repeat constants of the kernels, so that sizes can be checked without a native module.
+MAX_CHUNK_BYTES = 16 << 10
 _LINE_BYTES = 128
 _STATE_BYTES = 8192
 _PHASES = 3
 _STAGED_SEGMENTS = 32
-_MAX_CHUNK_BYTES = 16 << 10
 _MAX_ROUTING_BYTES = MAX_TOPK * (8 + 4)  # An int64 index and an fp32 weight for each top-k column.
 
 
@@ -32,7 +33,7 @@ def min_nvl_bytes(row_bytes: int, scale_columns: int, ranks: int) -> int:
 
     For each rank, it must hold one chunk of a row together with the token's indices, weights and scales.
     """
-    return ranks * round_up(min(row_bytes, _MAX_CHUNK_BYTES) + _MAX_ROUTING_BYTES + 4 * scale_columns, _LINE_BYTES)
+    return ranks * round_up(min(row_bytes, MAX_CHUNK_BYTES) + _MAX_ROUTING_BYTES + 4 * scale_columns, _LINE_BYTES)
 
 
 def min_rdma_bytes(capacity: int, hidden: int, ranks: int, experts: int, across_nodes: bool) -> int:

@@ -31,12 +31,14 @@ class Operation(enum.IntEnum):
     CACHED_EXPANDED_DISPATCH = 9
     EXPANDED_COMBINE = 10
     BARRIER = 11
-    # Only a layer with spare slots makes the calls below. Each is an expanded call under another name.
+    # The calls below are for balancing and for HybridEPBuffer. Each is one of those above under another name.
     EXPERT_COUNTS = 12
     BALANCED_DISPATCH = 13  # Its experts include the spare slots.
     WEIGHT_DISPATCH = 14
     CACHED_WEIGHT_DISPATCH = 15
     WEIGHT_GRADIENT_COMBINE = 16
+    ROUTING_MAP_DISPATCH = 17
+    PROBS_COMBINE = 18
 
     def __str__(self) -> str:
         return self.name.lower() if "LOW_LATENCY" in self.name else self.name.lower().replace("_", " ")
@@ -108,7 +110,7 @@ class Signature(NamedTuple):
             values["(use_fp8, round_scale, use_ue8m0)"] = switches
         else:
             values["num_max_tokens_per_rank (pass the maximum over all ranks)"] = self.capacity
-            values["the number of topk_weights tensors"] = self.cast
+            values["the number of topk_weights or probs tensors"] = self.cast
         if self.operation in (Operation.EXPANDED_DISPATCH, Operation.EXPERT_COUNTS):
             layer = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"
             values[layer] = f"number {self.origin}"

@@ -184,8 +184,8 @@ def saved_tensors_may_be_copied() -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """A number that grows whenever the tensor is changed in place."""
-    return getattr(tensor, "_version", 0)
+    """A number that grows whenever the tensor is changed in place. An inference tensor has none."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
 def autograd_node_in_forward() -> object | None:

@@ -46,9 +46,9 @@ def check_room(name: str, size: int, payload: Payload, parts: int, hint: str) ->
         )
 
 
-def check_same_tokens(rows: torch.Tensor, route: Route) -> None:
+def check_same_tokens(rows: torch.Tensor, route: Route, name: str = "x") -> None:
     if len(rows) != route.tokens:
-        raise ValueError(f"x has {len(rows)} tokens; it must have {route.tokens}, as in the handle's dispatch")
+        raise ValueError(f"{name} has {len(rows)} tokens; it must have {route.tokens}, as in the handle's dispatch")
 
 
 def rows_of(payload: Payload) -> Rows:
@@ -58,23 +58,26 @@ def rows_of(payload: Payload) -> Rows:
 
 def rows_payload(x: object) -> Payload:
     """Checks a dispatch's `x`, which is a tensor or a pair of values and scales, and returns it as a payload."""
-    has_scales = isinstance(x, tuple | list)
-    if isinstance(x, tuple | list) and len(x) != 2:
+    if not isinstance(x, tuple | list):
+        return named_payload("x", x)
+    if len(x) != 2:
         raise ValueError(f"x has {len(x)} items; it must be a tensor, or a pair of FP8 values and their scales")
-    values, scales = x if isinstance(x, tuple | list) else (x, None)
+    return with_scales(named_payload("x", x[0]), "x[0]", "x[1], the scales,", x[1])
 
-    rows = checks.tensor("x", values, ("tokens", "hidden"))
-    checks.hidden_size("x", rows.size(1), rows.element_size())
-    payload = Payload(rows)
-    if has_scales:
-        if rows.element_size() != 1:
-            raise TypeError(
-                f"x[0] has dtype {rows.dtype}; with scales it must be a one-byte type, such as float8_e4m3fn"
-            )
-        name = "x[1], the scales,"
-        checked = checks.tensor(name, scales, (len(rows), "groups"), (torch.float32, torch.int32), rows.device)
-        payload = payload._replace(scales=checks.columns(name, checked, limits.MAX_SCALE_COLUMNS))
-    return payload
+
+def named_payload(name: str, values: object) -> Payload:
+    rows = checks.tensor(name, values, ("tokens", "hidden"))
+    checks.hidden_size(name, rows.size(1), rows.element_size())
+    return Payload(rows)
+
+
+def with_scales(payload: Payload, rows_name: str, name: str, scales: object) -> Payload:
+    if (rows := payload.rows).element_size() != 1:
+        raise TypeError(
+            f"{rows_name} has dtype {rows.dtype}; with scales it must be a one-byte type, such as float8_e4m3fn"
+        )
+    checked = checks.tensor(name, scales, (len(rows), "groups"), (torch.float32, torch.int32), rows.device)
+    return payload._replace(scales=checks.columns(name, checked, limits.MAX_SCALE_COLUMNS))
 
 
 def dispatch_payload(x: object, topk_idx: object, topk_weights: object) -> Payload:

@@ -20,7 +20,6 @@ from deep_ep._plan.elastic import ElasticCalls, OutputForm, Routing, Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 
 _EXPANDED = OutputForm(expand=True, zero_padding=False, column_major_scales=False)
-_WEIGHT_ROW_BYTES = 16 << 10  # The most that the kernels move as one chunk.
 _WIDTH_UNIT = 128  # A row has a multiple of this many elements, and so starts on a cache line.
 
 
@@ -83,7 +82,7 @@ class WeightTransfer:
         `like` has the shapes and types of one expert's tensors. A repeated call does not make the host wait.
         """
         size = sum(each.nbytes for each in like)
-        self._rows_per_expert = count = max(1, -(-size // _WEIGHT_ROW_BYTES))
+        self._rows_per_expert = count = max(1, -(-size // limits.MAX_CHUNK_BYTES))
         experts = [[each.reshape(-1).view(torch.uint8) for each in expert] for expert in weights]
         rows = self._rows_of(experts, size, torch.uint8)
         calls = self._calls

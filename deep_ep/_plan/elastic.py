@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -52,10 +53,22 @@ class OutputForm(NamedTuple):
         return OutputOptions(expanded_rows if self.expand else None, self.zero_padding, self.column_major_scales, first)
 
 
+class _Dispatch(NamedTuple):
+    """A dispatch along a new route, once its arguments are checked."""
+
+    payload: Payload
+    grouping: Grouping
+    copies_indices: bool
+    fixed_rows: int | None
+    form: OutputForm
+    signature: Signature
+
+
 class ElasticCalls:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._traced_layers: dict[int, int] = {}
+        self._deferred: Callable[[], object] | None = None  # Moves the rows of a dispatch that has only its route.
 
     def traced_layer(self, layer: int) -> int:
         """Turns `Routing.layer` into the number that traces have: its place in the order of the layers' first calls.
@@ -74,25 +87,48 @@ class ElasticCalls:
         operation: Operation | None = None,
     ) -> tuple[Payload, Route, EventOverlap]:
         """Makes a new route, and sends the tokens along it. In all three calls, `operation` replaces the usual name."""
-        backend, payload = self._endpoint.backend, arguments.rows_payload(x)
-        backend.accept("x", payload.rows.device)
-        experts = checks.expert_count("num_experts", routing.num_experts, self._endpoint.ranks)
-        grouping = self._grouping(payload.rows, routing, experts, form.expand)
-        fixed_rows = self._fixed_rows(grouping, experts, routing.do_cpu_sync)
-        payload = self._with_weights(payload, topk_weights, grouping)
-        operation = operation or (Operation.EXPANDED_DISPATCH if form.expand else Operation.COMPACT_DISPATCH)
-        signature = _dispatch_signature(operation, payload, grouping, experts, routing.layer)
-
-        with self._scope(payload.rows.device, scheduling) as scope, backend.communicating("dispatch"):
-            signature = signature.in_layer(self.traced_layer(routing.layer))
-            call, aligned = Call(signature, scheduling.num_sms, scope.allocate), arguments.aligned_payload(payload)
-            indices = _contiguous(grouping.indices, copy=routing.do_handle_copy)
-            layout = backend.normal.layout(indices, experts, within_call=True)
-            route = backend.normal.route(call, layout, None, fixed_rows, grouping._replace(indices=indices))
-            aligned = aligned._replace(indices=None if form.expand else indices)
-            out = backend.normal.dispatch(call, route, aligned, form.options(expanded_rows(route), first=True))
-            scope.tensors += [payload, (grouping.indices, grouping.total_counts), route.tensors(), out]
+        checked = self._checked_dispatch(x, topk_weights, routing, form, operation)
+        with (
+            self._scope(checked.payload.rows.device, scheduling) as scope,
+            self._endpoint.backend.communicating("dispatch"),
+        ):
+            route = self._route(checked, scope, scheduling.num_sms)
+            out = self._move_rows(checked, route, scope, scheduling.num_sms)
         return out, route, scope.event
+
+    def deferred_dispatch(
+        self, x: object, topk_weights: object, routing: Routing, form: OutputForm, scheduling: Scheduling
+    ) -> tuple[EventOverlap, Callable[[], tuple[Payload, Route, EventOverlap]]]:
+        """Only launches the route. Returns its event, and a function that gives the results of the whole dispatch.
+
+        The rows move when that function is first called, or before the next call, whichever comes first.
+        """
+        checked, endpoint = self._checked_dispatch(x, topk_weights, routing, form, None), self._endpoint
+        device, lock = checked.payload.rows.device, endpoint.scheduler.lock
+
+        @functools.cache
+        def move_rows() -> tuple[Payload, Route, EventOverlap]:
+            self._deferred = None
+            with endpoint.scheduler.scope(device, routed, True) as scope, endpoint.backend.communicating("dispatch"):
+                out = self._move_rows(checked, route, scope, scheduling.num_sms)
+            return out, route, scope.event
+
+        def results() -> tuple[Payload, Route, EventOverlap]:
+            with lock:
+                return move_rows()
+
+        with lock:
+            with self._scope(device, scheduling) as scope, endpoint.backend.communicating("dispatch"):
+                route = self._route(checked, scope, scheduling.num_sms)
+                if route.per_expert:  # This backend has waited for the counts, so there is nothing to put off.
+                    done = self._move_rows(checked, route, scope, scheduling.num_sms), route, scope.event
+                    return scope.event, lambda: done
+            routed, self._deferred = scope.event.event, results
+        return scope.event, results
+
+    def finish_deferred(self) -> None:
+        if (deferred := self._deferred) is not None:
+            deferred()
 
     def cached_dispatch(
         self,
@@ -159,10 +195,48 @@ class ElasticCalls:
         """Makes a route for no tokens. That needs every rank, so it is a barrier."""
         endpoint, backend = self._endpoint, self._endpoint.backend
         backend.accept("the barrier", backend.device)
+        self.finish_deferred()
         with endpoint.scheduler.scope(backend.device, None, False), backend.communicating("barrier"):
             no_tokens = torch.empty(0, 1, dtype=torch.int64, device=backend.device)
             layout = backend.normal.layout(no_tokens, endpoint.ranks)
             backend.normal.route(Call(Signature(Operation.BARRIER), 1), layout, None, fixed_rows=1)
+
+    def _checked_dispatch(
+        self, x: object, topk_weights: object, routing: Routing, form: OutputForm, operation: Operation | None
+    ) -> _Dispatch:
+        payload = arguments.rows_payload(x)
+        self._endpoint.backend.accept("x", payload.rows.device)
+        experts = checks.expert_count("num_experts", routing.num_experts, self._endpoint.ranks)
+        grouping = self._grouping(payload.rows, routing, experts, form.expand)
+        fixed_rows = self._fixed_rows(grouping, experts, routing.do_cpu_sync)
+        payload = self._with_weights(payload, topk_weights, grouping)
+        operation = operation or (Operation.EXPANDED_DISPATCH if form.expand else Operation.COMPACT_DISPATCH)
+        signature = _dispatch_signature(operation, payload, grouping, experts, routing.layer)
+        signature = signature.in_layer(self.traced_layer(routing.layer))
+        return _Dispatch(payload, grouping, routing.do_handle_copy, fixed_rows, form, signature)
+
+    def _route(self, dispatch: _Dispatch, scope: CallScope, num_sms: int) -> Route:
+        normal, grouping = self._endpoint.backend.normal, dispatch.grouping
+        indices = _contiguous(grouping.indices, copy=dispatch.copies_indices)
+        layout = normal.layout(indices, dispatch.signature.num_experts, within_call=True)
+        call = Call(dispatch.signature, num_sms, scope.allocate)
+        route = normal.route(call, layout, None, dispatch.fixed_rows, grouping._replace(indices=indices))
+        scope.tensors += [(grouping.indices, grouping.total_counts)]
+        return route
+
+    def _move_rows(self, dispatch: _Dispatch, route: Route, scope: CallScope, num_sms: int) -> Payload:
+        assert route.groups is not None
+        normal, call, form = (
+            self._endpoint.backend.normal,
+            Call(dispatch.signature, num_sms, scope.allocate),
+            dispatch.form,
+        )
+        aligned = arguments.aligned_payload(dispatch.payload)
+        aligned = aligned._replace(indices=None if form.expand else route.groups.grouping.indices)
+        normal.await_counts(call, route)
+        out = normal.dispatch(call, route, aligned, form.options(expanded_rows(route), first=True))
+        scope.tensors += [dispatch.payload, route.tensors(), out]
+        return out
 
     def _grouping(self, rows: torch.Tensor, routing: Routing, experts: int, expand: bool) -> Grouping:
         """Checks the routing arguments, and returns the grouping to ask the backend for."""
@@ -208,6 +282,7 @@ class ElasticCalls:
     def _scope(self, device: torch.device, scheduling: Scheduling) -> Iterator[CallScope]:
         """Opens the call scope, and has the call's stream also wait for `previous_event_before_epilogue`."""
         second_event = event_in(scheduling.previous_event_before_epilogue, "previous_event_before_epilogue")
+        self.finish_deferred()
         with self._endpoint.scheduler.scope(device, scheduling.previous_event, scheduling.asynchronous) as scope:
             if second_event is not None:
                 second_event.current_stream_wait()

@@ -1,4 +1,4 @@
-"""One rank's end of a buffer, from construction until it is freed. `Buffer` and `ElasticBuffer` each hold one."""
+"""One rank's end of a buffer, from construction until it is freed. Each of the interfaces holds one."""
 
 from __future__ import annotations
 
@@ -150,6 +150,8 @@ class Endpoint:
 
         The call has run to its end either way, so no peer is left waiting. The error carries the result.
         """
+        if self._owner.backend is None:  # A deferred call may be waited for after `destroy`, which has raised for it.
+            return result
         try:
             self.backend.raise_bad_input()
         except ValueError as error:

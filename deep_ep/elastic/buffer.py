@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep import errors
-from deep_ep._backends.base import Options
+from deep_ep._backends.base import Options, Payload, Route
 from deep_ep._common import checks, limits, settings
 from deep_ep._common.signature import Operation
 from deep_ep._common.torch_private import never_compiled
@@ -17,6 +17,7 @@ from deep_ep._plan.elastic import ElasticCalls, OutputForm, Routing, Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.config import Config
 from deep_ep.elastic import domains
+from deep_ep.elastic.base import BufferBase
 from deep_ep.elastic.handle import EPHandle, route_in
 from deep_ep.events import EventHandle, EventOverlap
 
@@ -25,15 +26,17 @@ from deep_ep.events import EventHandle, EventOverlap
 _SMS_BESIDE_COMPUTE, _SMS_ALONE = 16, 32
 _QUEUE_PAIRS = 1  # What callers are told. NVSHMEM chooses its own queues.
 
+_Dispatched = tuple[Rows, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]
+
 
 class _Unset(int):
     """Marks a default time-out. `DEEP_EP_TIMEOUT` overrides a default, but not the same number from the caller."""
 
 
-_CPU_SECONDS, _GPU_SECONDS = _Unset(300), _Unset(100)
+CPU_SECONDS, GPU_SECONDS = _Unset(300), _Unset(100)
 
 
-class ElasticBuffer:
+class ElasticBuffer(BufferBase):
     """Sends tokens to the ranks that hold their experts, and brings the results back.
 
     All ranks of the group construct it together, and then make the same calls in the same order.
@@ -60,8 +63,8 @@ class ElasticBuffer:
         prefer_overlap_with_compute: bool = True,
         sl_idx: int = 3,
         num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: float = _CPU_SECONDS,
-        num_gpu_timeout_secs: float = _GPU_SECONDS,
+        num_cpu_timeout_secs: float = CPU_SECONDS,
+        num_gpu_timeout_secs: float = GPU_SECONDS,
         explicitly_destroy: bool = False,
         *,
         backend: str | None = None,
@@ -96,13 +99,8 @@ class ElasticBuffer:
             settings.seconds(name, value) for name, value in limits_given.items() if not isinstance(value, _Unset)
         ]
         timeout = min(seconds, default=None) if timeout is None else timeout
-        self._endpoint = endpoint = Endpoint(group, Options(self.num_bytes), explicitly_destroy, backend, timeout)
-        self.group, self.rank, self.group_size = group, endpoint.rank, endpoint.ranks
-        self.explicitly_destroy, self.timeout, self.backend = (
-            explicitly_destroy,
-            endpoint.timeout,
-            endpoint.backend.name,
-        )
+        super().__init__(endpoint := Endpoint(group, Options(self.num_bytes), explicitly_destroy, backend, timeout))
+        self.group, self.explicitly_destroy = group, explicitly_destroy
         self._calls = ElasticCalls(endpoint)
 
         # DeepEP's names for the rank, and for the shape of the group.
@@ -133,7 +131,7 @@ class ElasticBuffer:
         do_expand: bool = False,
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
-    ) -> tuple[Rows, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
+    ) -> _Dispatched:
         """Sends each token once to every rank that has one of its experts.
 
         Args:
@@ -161,27 +159,13 @@ class ElasticBuffer:
             self._num_sms(num_sms), previous_event, previous_event_before_epilogue, async_with_compute_stream
         )
         form = OutputForm(bool(do_expand), bool(do_zero_padding), bool(use_tma_aligned_col_major_sf))
-        if handle is None:
-            routing = Routing(
-                topk_idx,
-                num_experts,
-                self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank,
-                1 if expert_alignment is None else expert_alignment,
-                cumulative_local_expert_recv_stats,
-                do_handle_copy,
-                do_cpu_sync in (None, True),
-            )
-            out, route, event = self._calls.dispatch(x, topk_weights, routing, form, scheduling)
-            handle = EPHandle(self._endpoint.id, route, route.local_experts * self.group_size, scheduling.num_sms)
-        else:
-            held = route_in(handle)
-            if topk_idx is not None:
-                raise ValueError("topk_idx was given; with a handle it must be None")
-            out, event = self._calls.cached_dispatch(
-                x, topk_weights, held, handle.num_expanded_tokens, form, scheduling
-            )
-        weights = out.weights.view(-1) if form.expand and out.weights is not None else out.weights
-        return self._endpoint.finish((arguments.rows_of(out), out.indices, weights, handle, event))
+        if handle is not None:
+            return self._cached_dispatch(x, topk_idx, topk_weights, handle, form, scheduling)
+        sizes = num_experts, num_max_tokens_per_rank, expert_alignment
+        routing = self._routing(topk_idx, *sizes, cumulative_local_expert_recv_stats, do_handle_copy, do_cpu_sync)
+        return self._dispatch_results(
+            *self._calls.dispatch(x, topk_weights, routing, form, scheduling), form, scheduling
+        )
 
     @never_compiled
     def combine(
@@ -224,19 +208,6 @@ class ElasticBuffer:
         self._calls.barrier()
         if with_cpu_sync:
             self.check()
-
-    @never_compiled
-    def destroy(self) -> None:
-        """Frees the buffer once this rank's calls have ended, and raises any error of theirs that is not yet raised.
-
-        It does not involve peers, and can be repeated.
-        """
-        self._endpoint.destroy()
-
-    @never_compiled
-    def check(self) -> None:
-        """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
-        self._endpoint.check()
 
     @never_compiled
     def get_comm_stream(self) -> torch.cuda.Stream | None:
@@ -291,6 +262,44 @@ class ElasticBuffer:
         """The physical size or, with `allow_hybrid_mode=False`, one domain that holds all ranks."""
         return self.get_physical_domain_size() if self.allow_hybrid_mode else (1, self.group_size)
 
+    def _routing(
+        self,
+        topk_idx: torch.Tensor | None,
+        experts: int | None,
+        tokens: int | None,
+        alignment: int | None,
+        totals: torch.Tensor | None,
+        do_handle_copy: bool,
+        do_cpu_sync: bool | None,
+    ) -> Routing:
+        """Fills in the defaults of `dispatch`."""
+        tokens, alignment = (
+            self.num_max_tokens_per_rank if tokens is None else tokens,
+            1 if alignment is None else alignment,
+        )
+        return Routing(topk_idx, experts, tokens, alignment, totals, do_handle_copy, do_cpu_sync in (None, True))
+
+    def _dispatch_results(
+        self, out: Payload, route: Route, event: EventOverlap, form: OutputForm, scheduling: Scheduling
+    ) -> _Dispatched:
+        handle = EPHandle(self._endpoint.id, route, route.local_experts * self.group_size, scheduling.num_sms)
+        return self._endpoint.finish((*_tensors_of(out, form), handle, event))
+
+    def _cached_dispatch(
+        self,
+        x: Rows,
+        topk_idx: object,
+        topk_weights: object,
+        handle: EPHandle,
+        form: OutputForm,
+        scheduling: Scheduling,
+    ) -> _Dispatched:
+        held = route_in(handle)
+        if topk_idx is not None:
+            raise ValueError("topk_idx was given; with a handle it must be None")
+        out, event = self._calls.cached_dispatch(x, topk_weights, held, handle.num_expanded_tokens, form, scheduling)
+        return self._endpoint.finish((*_tensors_of(out, form), handle, event))
+
     def _dispatch_for_layer(
         self,
         x: Rows,
@@ -325,3 +334,8 @@ class ElasticBuffer:
     def _num_sms(self, requested: object) -> int:
         automatic = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE
         return checks.integer("num_sms", requested, 0, limits.MAX_ROWS) or automatic
+
+
+def _tensors_of(out: Payload, form: OutputForm) -> tuple[Rows, torch.Tensor | None, torch.Tensor | None]:
+    weights = out.weights.view(-1) if form.expand and out.weights is not None else out.weights
+    return arguments.rows_of(out), out.indices, weights

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from deep_ep._backends.base import Route
-from deep_ep._common import checks, limits
+from deep_ep._common import checks, limits, torch_private
 from deep_ep._plan.arguments import HeldRoute
 from deep_ep._plan.elastic import expanded_rows
 from deep_ep._runtime.endpoint import BufferId
@@ -41,7 +41,7 @@ class EPHandle:
         assert groups is not None
         grouping = groups.grouping
         self._held, self._groups = HeldRoute(route, buffer_id, traced_layer), groups
-        self.topk_idx = grouping.indices
+        self.topk_idx, self._topk_version = grouping.indices, torch_private.version_of(grouping.indices)
         self.do_expand = grouping.expanded
         self.num_experts = num_experts
         self.expert_alignment = alignment = grouping.alignment

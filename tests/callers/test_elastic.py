@@ -1,7 +1,5 @@
 """The calls that each framework makes on `ElasticBuffer`, in its order and with its arguments."""
 
-import importlib.util
-
 import torch
 
 import deep_ep
@@ -22,7 +20,7 @@ def is_modest(sms):
 
 def test_probes_find_what_we_have_and_nothing_else():
     assert isinstance(deep_ep.EPHandle, type) and hasattr(deep_ep, "ElasticBuffer")
-    assert not hasattr(deep_ep, "HybridEPBuffer") and not importlib.util.find_spec("deep_ep.hybrid_ep_buffer")
+    assert not [name for name in ("EngramBuffer", "PPBuffer", "BucketBuffer") if hasattr(deep_ep, name)]
     assert not [name for name in dir(ElasticBuffer) if name.startswith(("engram", "pp_", "all_gather", "agrs"))]
 
 

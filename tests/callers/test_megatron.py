@@ -1,4 +1,4 @@
-"""megatron-core's own autograd functions, forward and backward, on both interfaces."""
+"""megatron-core's own autograd functions, forward and backward, on all three interfaces that it calls."""
 
 import importlib.metadata
 import importlib.util
@@ -13,6 +13,7 @@ from deep_ep import ElasticBuffer
 from tests import oracle
 from tests.cases import Case, Combination
 from tests.elastic_cases import Batch
+from tests.hybrid_cases import HybridBatch
 from tests.oracle import assert_identical
 from tests.pool import on_ranks
 
@@ -25,11 +26,10 @@ except importlib.metadata.PackageNotFoundError:
 def load_fused_a2a():
     """Loads megatron-core's fused_a2a module alone, because the package around it needs Python 3.12 and triton."""
     module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("fused_a2a", SOURCE))
-    with mock.patch.dict(
-        sys.modules, {f"megatron.core.{name}": mock.MagicMock() for name in ("parallel_state", "utils")}
-    ):
+    utils = mock.MagicMock(internal_api=lambda function: function)
+    with mock.patch.dict(sys.modules, {"megatron.core.parallel_state": mock.MagicMock(), "megatron.core.utils": utils}):
         module.__spec__.loader.exec_module(module)
-    assert module.HAVE_DEEP_EP and module.HAVE_DEEP_EP_V2 and not module.HAVE_HYBRIDEP
+    assert module.HAVE_DEEP_EP and module.HAVE_DEEP_EP_V2 and module.HAVE_HYBRIDEP_DENSE_ROUTING
     return module
 
 
@@ -79,3 +79,38 @@ def test_forward_and_backward(rank, interface, asynchronous):
         parts = batch.expert_outputs(4, torch.float32, 5)[1]
         owned = [part * (indices[batch.memberships[me][:, r]] // 4 == r) for r, part in enumerate(parts)]
         assert torch.equal(weights.grad, oracle.combined(owned, batch.memberships[me]))
+
+
+@pytest.mark.parametrize("capacity", [None, 64])
+@pytest.mark.parametrize("form", ["map", "indices"])
+@on_ranks(3)
+def test_hybrid_ep(rank, form, capacity):
+    megatron, batch, upstream = (
+        load_fused_a2a(),
+        HybridBatch(rank, multiple=8, capacity=capacity),
+        HybridBatch(rank, seed=1),
+    )
+    x, probs, outputs = (each.clone().requires_grad_() for each in (batch.x, batch.probs, batch.results))
+    by_indices = {"topk_idx": batch.indices, "num_of_experts": batch.experts} if form == "indices" else {}
+
+    with mock.patch.dict(os.environ, DEEP_EP_BACKEND=rank.backend):
+        rows, row_probs, _, counts, handle = megatron.hybrid_ep_dispatch(
+            x,
+            None if by_indices else batch.map,
+            probs,
+            rank.group,
+            batch.local,
+            num_permuted_tokens=capacity,
+            pad_multiple=8,
+            fused=True,
+            **by_indices,
+        )
+        y = megatron.hybrid_ep_combine(outputs, handle, capacity or counts.sum(), 8)
+        y.backward(upstream.x)
+        torch.autograd.backward((rows, row_probs), (batch.results, batch.result_probs))
+    megatron.reset_fused_a2a_buffers()
+
+    batch.check_dispatch(rows.detach(), row_probs.detach(), None, counts, handle)
+    batch.check_rows(outputs.grad, upstream.xs)
+    batch.check_combine(y.detach(), probs.grad)
+    batch.check_combine(x.grad, probs.grad)

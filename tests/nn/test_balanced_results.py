@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from unittest import mock
 
 import pytest
@@ -190,7 +191,7 @@ def test_bf16(rank, kind, how):
 @on_ranks(8)
 def test_more_copies_of_an_expert_than_a_row_has_destinations(rank, kind):
     layer = make_layer(rank, kind, weights := whole_weights(rank.device))
-    with mock.patch.object(balancing, "limits", mock.Mock(wraps=balancing.limits, MAX_TOPK=2)):
+    with mock.patch.object(balancing, "limits", types.SimpleNamespace(**vars(balancing.limits) | {"MAX_TOPK": 2})):
         check(rank, layer, weights)
 
 

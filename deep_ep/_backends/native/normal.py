@@ -128,12 +128,14 @@ class NativeNormalMode(NormalMode):
             # on some rank of this node, which bounds their number.
             route.rows = fixed_rows
             self._place(request, route, fixed_rows, min(tokens + fixed_rows * self._node_size, limits.MAX_ROWS))
-        if groups is not None:
-            self._resolve_counts(request, route)
-            topk = groups.grouping.indices.size(1)
-            groups.metadata = self._empty(torch.int32, route.rows, 2 + topk)
-            groups.local = self._empty(torch.bool, route.rows, topk)
         return route
+
+    def await_counts(self, call: Call, route: Route) -> None:
+        assert isinstance(route, NativeRoute) and route.groups is not None
+        self._resolve_counts(self._request(call), route)
+        topk = route.groups.grouping.indices.size(1)
+        route.groups.metadata = self._empty(torch.int32, route.rows, 2 + topk)
+        route.groups.local = self._empty(torch.bool, route.rows, topk)
 
     def dispatch(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
         assert isinstance(route, NativeRoute)

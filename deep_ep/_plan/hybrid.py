@@ -1,0 +1,182 @@
+"""`HybridEPBuffer`'s calls.
+
+A token may name any number of experts here, which is more than an expanded dispatch takes. So the tokens travel in a
+compact dispatch, their part of the routing map follows in a second one, and the receiver groups them by expert.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deep_ep._backends.base import Payload, Route
+from deep_ep._common import checks, limits
+from deep_ep._common.signature import Operation
+from deep_ep._common.streams import is_capturing
+from deep_ep._plan import arguments, routing_maps
+from deep_ep._plan.arguments import HeldRoute
+from deep_ep._plan.compact import CompactCalls, layout_of
+from deep_ep._plan.routing_maps import Permutation
+from deep_ep._runtime.endpoint import Endpoint
+
+MAX_EXPERTS = 32768  # A token's probabilities and its part of the map must fit in one row.
+SIGNED_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
+
+
+class MapRouting(NamedTuple):
+    routing_map: Tensor
+    probs: Tensor | None
+    extreme_ids: Tensor | None  # In the index form, each token's lowest and highest id, for the backend to check.
+
+
+class HybridHandle(NamedTuple):
+    """Callers read only the last item."""
+
+    route: HeldRoute
+    permutation: Permutation
+    tokens_per_expert: Tensor
+    overflow_flag: Tensor
+
+
+Permuted = tuple[Tensor, Tensor | None, Tensor | None, Tensor, HybridHandle]
+
+
+class HybridCalls:
+    def __init__(self, endpoint: Endpoint, dispatch_sms: int, combine_sms: int) -> None:
+        self._endpoint, self._sms = endpoint, {"dispatch": dispatch_sms, "combine": combine_sms}
+
+    def payload(self, hidden: object, scaling_factor: object) -> Payload:
+        payload = arguments.named_payload("hidden", hidden)
+        if scaling_factor is not None:
+            payload = arguments.with_scales(payload, "hidden", "scaling_factor", scaling_factor)
+        self._endpoint.backend.accept("hidden", payload.rows.device)
+        checks.token_count("hidden", len(payload.rows), self._endpoint.ranks)
+        return payload
+
+    def routing(
+        self, rows: Tensor, experts: int, routing_map: object, probs: object, topk_idx: object, topk_weights: object
+    ) -> MapRouting:
+        """Checks the routing in either form, and returns it as a map."""
+        shape, device, given = (len(rows), experts), rows.device, _checked_probs(probs, rows, experts)
+        checks.integer("the number of experts on all ranks", experts, 1, MAX_EXPERTS)
+        if routing_map is not None:
+            return MapRouting(checks.tensor("routing_map", routing_map, shape, (torch.bool,), device), given, None)
+        if topk_idx is None:
+            raise ValueError("routing_map, topk_idx and handle are all None; one of them must say where tokens go")
+        indices = checks.tensor("topk_idx", topk_idx, (len(rows), "top-k"), SIGNED_TYPES, device)
+        checks.columns("topk_idx", indices, MAX_EXPERTS)
+        weights = None
+        if topk_weights is not None and given is None:
+            weights = checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), device).detach()
+        from_indices, from_weights = routing_maps.from_indices(indices, weights, experts)
+        extremes = torch.stack([indices.amin(1), indices.amax(1)], 1).long()
+        return MapRouting(from_indices, from_weights if given is None else given, extremes)
+
+    def dispatch(self, payload: Payload, routing: MapRouting, multiple: int, capacity: int | None) -> Permuted:
+        """With a `capacity`, the results have that many rows, and the host does not wait."""
+        endpoint, (routing_map, probs, extreme_ids) = self._endpoint, routing
+        (tokens, experts), device = routing_map.shape, routing_map.device
+        if capacity is None and is_capturing(device):
+            raise ValueError("non_blocking is False; in a CUDA graph it must be True, since the host cannot wait there")
+
+        with self._calls("dispatch", device, num_experts=experts, cast=int(probs is not None)) as calls:
+            overflow = torch.zeros(1, dtype=torch.int32, device=device)
+            if capacity is not None:
+                routing_map, overflows = self._cut(calls, routing_map, capacity, multiple)
+                overflow += overflows[endpoint.rank]
+            membership = routing_map.reshape(tokens, endpoint.ranks, experts // endpoint.ranks).any(2)
+            layout = layout_of(membership, routing_map.sum(0))
+            compact, route = calls.route_and_dispatch(Operation.DISPATCH, payload, layout, capacity, extreme_ids)
+            local_map, local_probs = self._send_routing(calls, route, routing_map, probs)
+
+            on_host = routing_maps.pad_counts(torch.tensor(route.per_expert, dtype=torch.int64, device="cpu"), multiple)
+            permutation = Permutation.of(local_map, multiple, int(on_host.sum()) if capacity is None else capacity)
+            counts = on_host if capacity is None else permutation.padded_counts
+            handle = HybridHandle(HeldRoute(route, endpoint.id), permutation, counts, overflow)
+            return _permute(compact, local_probs, handle, permutation)
+
+    def cached_dispatch(self, payload: Payload, probs: object, handle: HybridHandle, rows: int | None) -> Permuted:
+        device = payload.rows.device
+        route = handle.route.open(self._endpoint.id, device)
+        arguments.check_same_tokens(payload.rows, route, "hidden")
+        given = _checked_probs(probs, payload.rows, route.local_experts * self._endpoint.ranks)
+
+        with self._calls(
+            "dispatch", device, origin=handle.route.buffer_id.number, cast=int(given is not None)
+        ) as calls:
+            compact, local_probs = calls.dispatch(Operation.CACHED_DISPATCH, payload, route), None
+            if given is not None:
+                _, local_probs = self._send_routing(calls, route, torch.empty_like(given, dtype=torch.bool), given)
+            return _permute(compact, local_probs, handle, handle.permutation.with_length(rows))
+
+    def combine(self, hidden: object, probs: object, handle: HybridHandle) -> tuple[Tensor, Tensor | None]:
+        endpoint, permutation = self._endpoint, handle.permutation
+        rows = checks.tensor("hidden", hidden, (len(permutation.tokens), "hidden"), arguments.SUMMABLE_TYPES).detach()
+        checks.hidden_size("hidden", rows.size(1), rows.element_size())
+        endpoint.backend.accept("hidden", rows.device)
+        route = handle.route.open(endpoint.id, rows.device)
+        given = None if probs is None else checks.tensor("probs", probs, (len(rows),), (torch.float32,), rows.device)
+        agreed = {"origin": handle.route.buffer_id.number, "cast": int(given is not None)}
+
+        with self._calls("combine", rows.device, **agreed) as calls:
+            sums = calls.combine(Operation.COMBINE, permutation.add_up(rows.contiguous()), route)
+            if given is None:
+                return sums, None
+            experts = route.local_experts * endpoint.ranks
+            own = permutation.spread(given.detach(), endpoint.rank * route.local_experts, limits.round_up(experts, 4))
+            return sums, calls.combine(Operation.PROBS_COMBINE, own, route)[:, :experts].contiguous()
+
+    def _cut(self, calls: CompactCalls, routing_map: Tensor, capacity: int, multiple: int) -> tuple[Tensor, Tensor]:
+        """Shares all ranks' counts, so that a source can drop the pairs for which there will be no row.
+
+        Every token that is then sent takes at least one row. So the capacity also bounds the compact rows.
+        """
+        rank, ranks, experts = self._endpoint.rank, self._endpoint.ranks, routing_map.size(1)
+        counts = routing_map.sum(0)
+        ours = _as_rows([counts[None], counts.new_full((1, 1), capacity), counts.new_full((1, 1), multiple)])
+        to_all = layout_of(routing_map.new_ones(1, ranks))
+        theirs = calls.route_and_dispatch(Operation.EXPERT_COUNTS, Payload(ours), to_all, ranks)[0].rows.view(
+            torch.int64
+        )
+        return routing_maps.cut_to_capacity(routing_map, theirs[:, :experts], theirs[:, experts : experts + 2], rank)
+
+    def _send_routing(
+        self, calls: CompactCalls, route: Route, routing_map: Tensor, probs: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the received tokens' entries of the map and of `probs`, for this rank's experts."""
+        rank, local, experts = self._endpoint.rank, route.local_experts, routing_map.size(1)
+        ours = _as_rows([routing_map] if probs is None else [probs, routing_map])
+        theirs = calls.dispatch(Operation.ROUTING_MAP_DISPATCH, Payload(ours), route).rows
+        own, map_start = slice(rank * local, (rank + 1) * local), 0 if probs is None else 4 * experts
+        has_arrived = torch.arange(route.rows, device=theirs.device) < route.rank_prefix[-1, rank]
+        local_map = (theirs.view(torch.uint8)[:, map_start:][:, own] != 0) & has_arrived[:, None]
+        return local_map, None if probs is None else theirs.view(torch.float32)[:, own]
+
+    @contextlib.contextmanager
+    def _calls(self, name: str, device: torch.device, **agreed: int) -> Iterator[CompactCalls]:
+        backend = self._endpoint.backend
+        with self._endpoint.scheduler.scope(device, None, False), backend.communicating(name):
+            yield CompactCalls(backend, self._sms[name], **agreed)
+
+
+def _checked_probs(probs: object, rows: Tensor, experts: int) -> Tensor | None:
+    if probs is None:
+        return None
+    return checks.tensor("probs", probs, (len(rows), experts), (torch.float32,), rows.device).detach()
+
+
+def _as_rows(matrices: list[Tensor]) -> Tensor:
+    """Puts the matrices' bytes side by side, in aligned rows of int32."""
+    parts = [each.new_empty(each.shape).copy_(each).view(torch.uint8) for each in matrices]
+    padding = parts[0].new_zeros(len(parts[0]), -sum(each.size(1) for each in parts) % limits.ROW_ALIGNMENT)
+    return torch.cat([*parts, padding], 1).view(torch.int32)
+
+
+def _permute(compact: Payload, local_probs: Tensor | None, handle: HybridHandle, permutation: Permutation) -> Permuted:
+    probs = None if local_probs is None else permutation.pick(local_probs)
+    scales = None if compact.scales is None else permutation.expand(compact.scales)
+    return permutation.expand(compact.rows), probs, scales, handle.tokens_per_expert, handle

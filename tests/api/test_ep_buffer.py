@@ -1,0 +1,226 @@
+"""`EPBuffer`: deferred calls, planned tensors, and the transfers for redundant experts."""
+
+import contextlib
+import functools
+import io
+
+import pytest
+import torch
+
+import deep_ep
+from deep_ep import BufferAllocator, EPBuffer, EventOverlap
+from deep_ep._common.signature import Operation
+from tests.cases import Case
+from tests.elastic_cases import Batch
+from tests.nn.balanced import traced_calls
+from tests.oracle import assert_identical
+from tests.pool import PEER_TIMEOUT, on_ranks
+
+DEFERRED = {"async_with_compute_stream": True, "defer_epilogue": True}
+LOCAL, SLOTS = 3, 2
+
+
+def new_buffer(rank, kind=EPBuffer, **options):
+    return kind(rank.group, num_max_tokens_per_rank=64, backend=rank.backend, timeout=PEER_TIMEOUT, **options)
+
+
+def inputs_of(rank, seed=0):
+    batch = Batch(rank, Case(seed=seed))
+    return batch, (batch.x, batch.indices[rank.index], batch.weights[rank.index], None, batch.experts)
+
+
+@pytest.mark.parametrize("host_waits", [True, False])
+@pytest.mark.parametrize("expand", [False, True])
+@on_ranks(3)
+def test_a_deferred_dispatch_returns_its_results_at_the_first_wait(rank, expand, host_waits):
+    buffer, (batch, inputs) = new_buffer(rank), inputs_of(rank)
+    rows, indices, weights, handle, _ = new_buffer(rank, deep_ep.ElasticBuffer).dispatch(*inputs, do_expand=expand)
+    event = buffer.dispatch(*inputs, do_expand=expand, do_cpu_sync=host_waits, **DEFERRED)
+    assert isinstance(event, EventOverlap)
+    *actual, ours = event.wait()
+    assert event.wait() is None and event.current_stream_wait() is None
+    for result, expected in zip(actual, (rows, indices, weights), strict=True):
+        assert result is expected is None or torch.equal(result[: len(rows)], expected)
+    assert ours.topk_idx is inputs[1]
+    assert ours.num_recv_tokens_per_expert_list == handle.num_recv_tokens_per_expert_list * host_waits
+
+    again, *_, same = buffer.dispatch(batch.x, handle=ours, do_expand=expand, **DEFERRED).current_stream_wait()
+    assert same is ours and torch.equal(again[: len(rows)], rows)
+    if not expand:
+        assert_identical(rows, batch.received(batch.rows))
+
+
+@pytest.mark.parametrize("next_call", ["dispatch", "deferred dispatch", "barrier", "check", "destroy", "prefetch"])
+@on_ranks(2)
+def test_the_rows_move_before_the_next_call_on_ranks_that_have_not_waited(rank, next_call):
+    buffer, (batch, inputs), (other, other_inputs) = new_buffer(rank), inputs_of(rank), inputs_of(rank, seed=1)
+    event = buffer.dispatch(*inputs, **DEFERRED)
+    early = event.wait() if rank.index == 0 else None
+    if next_call.endswith("dispatch"):
+        second = (
+            buffer.dispatch(*other_inputs, **DEFERRED).wait() if " " in next_call else buffer.dispatch(*other_inputs)
+        )
+        assert_identical(second[0], other.received(other.rows))
+    elif next_call == "prefetch":
+        buffer.lb_prefetch_weights(
+            batch.x.new_ones(1, 16), batch.x.new_ones(1, 16), mapping_of(rank)[0][:, :1] * 0
+        ).wait()
+    else:
+        getattr(buffer, next_call)()
+    assert_identical((early or event.wait())[0], batch.received(batch.rows))
+
+
+@pytest.mark.parametrize("biases", [0, 1, 2])
+@on_ranks(3)
+def test_a_deferred_combine_reads_its_bias_at_the_wait(rank, biases):
+    buffer, (batch, inputs) = new_buffer(rank), inputs_of(rank)
+    rows, _, weights, handle, _ = buffer.dispatch(*inputs)
+    sums, expected_weights, _ = buffer.combine(rows, handle, weights)
+    terms = [torch.full_like(batch.x, torch.nan) for _ in range(biases)]
+    event, expected = buffer.combine(rows, handle, weights, tuple(terms), **DEFERRED), sums.float()
+    for value, term in enumerate(terms, 1):
+        expected += term.fill_(value)
+    actual, actual_weights = event.wait()
+    assert_identical(actual, expected.to(sums.dtype))
+    assert_identical(actual_weights, expected_weights)
+
+
+@on_ranks(1)
+def test_the_rest_of_the_interface(rank):
+    buffer, (batch, inputs) = new_buffer(rank, lb_allocation_plan_or_num_bytes=1 << 20), inputs_of(rank)
+    assert isinstance(buffer, deep_ep.BufferBase) and buffer.num_lb_bytes == 1 << 20
+    with pytest.raises(ValueError, match="needs async_with_compute_stream=True"):
+        buffer.dispatch(*inputs, defer_epilogue=True)
+    with pytest.raises(ValueError, match="topk_idx has shape"):
+        buffer.dispatch(batch.x[1:], *inputs[1:], **DEFERRED)
+    rows, _, _, handle, event = buffer.dispatch(*inputs, num_sms=5, async_with_compute_stream=True)
+    event.register_hook_after_wait(lambda: "the hook's result")
+    assert (event.wait(), event.wait(), handle.num_sms) == ("the hook's result", None, 6)
+    inputs[1].clamp_(min=0)
+    with pytest.raises(ValueError, match="topk_idx has been changed in place"):
+        buffer.combine(rows, handle)
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        buffer.print_memory_usage()
+    assert out.getvalue() == f"EPBuffer on rank {rank.index}: 32.0 MiB for rows, 1.0 MiB for redundant experts\n"
+
+
+@on_ranks(1)
+def test_planned_tensors_become_real_and_do_not_overlap(rank):
+    plan = BufferAllocator()
+    shapes = {(2, 3): torch.uint8, (2, 5, 7): torch.bfloat16, (0,): torch.float32, (1 << 19,): torch.float32}
+    tensors = [plan.allocate(*each) for each in shapes.items()]
+    assert all(each.is_meta for each in tensors) and not plan.materialized and plan.num_bytes == 4 << 20
+    assert new_buffer(rank, lb_allocation_plan_or_num_bytes=plan).num_lb_bytes == 4 << 20 and plan.materialized
+    for value, (tensor, (shape, dtype)) in enumerate(zip(tensors, shapes.items(), strict=True), 1):
+        assert (tensor.shape, tensor.dtype) == (shape, dtype) and not tensor.is_meta and not tensor.any()
+        assert tensor.storage_offset() * tensor.itemsize % deep_ep.get_num_rdma_alignment() == 0
+        tensor.fill_(value)
+    assert all((tensor == value).all() for value, tensor in enumerate(tensors, 1))
+    for mistake in (
+        lambda: plan.allocate(1, torch.uint8),
+        lambda: new_buffer(rank, lb_allocation_plan_or_num_bytes=plan),
+    ):
+        with pytest.raises(ValueError, match="already been given to a buffer"):
+            mistake()
+
+
+def mapping_of(rank, seed=0):
+    """A random mapping for this rank's node, and the ranks of that node. Slots may be unused, or repeat an expert."""
+    nodes = rank.node_of or [0] * rank.size
+    members = [each for each, node in enumerate(nodes) if node == nodes[rank.index]]
+    generator = torch.Generator().manual_seed(10 * seed + members[0])
+    mapping = torch.randint(-2, len(members) * LOCAL, (len(members), SLOTS), generator=generator).clamp(min=-1)
+    mapping[0] = mapping[0, 0]
+    return mapping.int().to(rank.device), members
+
+
+def values_of(rank, source, shape, dtype):
+    generator = torch.Generator().manual_seed(source + shape[0])
+    return torch.randn(shape, generator=generator).mul(50).to(rank.device, dtype)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@on_ranks()
+def test_prefetch_fills_the_used_slots_and_leaves_the_others(rank):
+    buffer = new_buffer(rank)
+    kinds = [((4, 8), torch.bfloat16), ((32 * 1031,), torch.int8), ((3, 8192), torch.float32)]
+    for seed in range(4):
+        mapping, members = mapping_of(rank, seed)
+        sources = [[values_of(rank, each, (LOCAL, *shape), dtype) for each in members] for shape, dtype in kinds]
+        slots = [values_of(rank, rank.index, (SLOTS, *shape), dtype) for shape, dtype in kinds]
+        expected, me = [each.clone() for each in slots], members.index(rank.index)
+        for slot, expert in enumerate(mapping[me].tolist()):
+            for target, per_rank in zip(expected, sources, strict=True) if expert >= 0 else ():
+                target[slot] = per_rank[expert // LOCAL][expert % LOCAL]
+        buffer.lb_prefetch_weights(slots[0].view(SLOTS, -1).view(torch.uint8), sources[0][me], mapping).wait()
+        buffer.lb_prefetch_weights(slots[1:], [each[me] for each in sources[1:]], mapping).wait()
+        for actual, wanted in zip(slots, expected, strict=True):
+            assert_identical(actual, wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("ranks", [1, 4])
+@on_ranks()
+def test_gradients_are_added_in_fp32_by_rank(rank, dtype):
+    buffer, size = new_buffer(rank), 8 * 1031
+    for seed in range(4):
+        mapping, members = mapping_of(rank, seed)
+        slots = [values_of(rank, each, (SLOTS, size), torch.float32) for each in members]
+        own, me = values_of(rank, rank.index, (LOCAL, size), dtype), members.index(rank.index)
+        expected = own.float().clone()
+        for held, gradients in zip(mapping, slots, strict=True):
+            gradients[held < 0] = torch.nan
+            for expert in range(LOCAL):
+                expected[expert] += sum(gradients[held == me * LOCAL + expert], 0)
+        before = slots[me].clone()
+        buffer.lb_reduce_grads(slots[me], own, mapping).wait()
+        exact = {"rtol": 0, "atol": 0} if not rank.node_of else {}  # Across nodes, the slots' sum is rounded first.
+        torch.testing.assert_close(own, expected.to(dtype), **exact)
+        assert_identical(slots[me], before)
+
+
+@pytest.mark.platforms("collective_cpu", "native")
+@on_ranks(3)
+def test_an_expert_crosses_to_a_rank_once_and_a_plan_fits(rank, tmp_path):
+    counts = torch.zeros(3, 3 * LOCAL, dtype=torch.int64, device=rank.device)
+    counts[:, 4] = 5000
+    mapping = deep_ep.plan_balance(counts, SLOTS).redundancy_mapping(rank.index)
+    assert mapping.tolist() == [[4, -1], [-1, -1], [4, -1]]
+    mapping[0, 1] = 4
+    buffer, (slots, own) = new_buffer(rank), (torch.ones(each, 8192, device=rank.device) for each in (SLOTS, LOCAL))
+    with deep_ep.trace(folder := tmp_path / str(rank.index)):
+        buffer.lb_prefetch_weights(slots, own, mapping).wait()
+        buffer.lb_reduce_grads(slots, own, mapping).wait()
+    calls, operations = traced_calls(folder)
+    assert operations == [Operation.WEIGHT_DISPATCH] * 2 + [Operation.WEIGHT_GRADIENT_COMBINE]
+    out, back = ([1, 0, 1], [0, 0, 0]) if rank.index == 1 else ([0, 0, 0], [0, 1, 0])
+    sent = (calls["peers"]["rows"] * calls["row_bytes"][:, None]).tolist()
+    assert sent == [[each * size for each in peers] for peers, size in ((out, 32768), (out, 32), (back, 32768))]
+    assert own[:, 0].tolist() == [1, 4 if rank.index == 1 else 1, 1]
+
+
+@pytest.mark.platforms("collective_cpu")
+@on_ranks(2)
+def test_mistakes_in_transfers(rank):
+    buffer, (mapping, _), slots, own = new_buffer(rank), mapping_of(rank), torch.ones(SLOTS, 8), torch.ones(LOCAL, 8)
+    prefetch, reduce = buffer.lb_prefetch_weights, buffer.lb_reduce_grads
+    for message, mistake in {
+        "has 2 tensors and expert_weights has 1": functools.partial(prefetch, [slots] * 2, own, mapping),
+        "has 16 bytes for a slot, and expert_weights has 32": functools.partial(prefetch, slots.half(), own, mapping),
+        "a positive multiple of 32": functools.partial(prefetch, slots.half(), own.half(), mapping),
+        "expert_weights has strides": functools.partial(prefetch, slots, torch.ones(8, LOCAL).T, mapping),
+        r"redundancy_mapping has shape \[1, 2\]; it must be \[2, slots\]": functools.partial(
+            prefetch, slots, own, mapping[1:]
+        ),
+        r"for the slots has shape \[3, 8\]; it must be \[2, 8\]": functools.partial(prefetch, own, own, mapping),
+        "an entry of redundancy_mapping is 6; it must be -1 to 5": functools.partial(
+            reduce, slots, own, mapping * 0 + 6
+        ),
+        "expert_grads has dtype torch.float64": functools.partial(reduce, slots, own.double(), mapping),
+        "redundant_expert_grads is None": functools.partial(reduce, None, own, mapping),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            mistake()
+    for transfer in (prefetch, reduce):
+        transfer(slots[:0], own, mapping[:, :0]).wait()
+    assert (own == 1).all()

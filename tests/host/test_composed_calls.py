@@ -1,0 +1,78 @@
+"""The calls of `EPBuffer` and `HybridEPBuffer`: their launches, their streams, and when the host waits."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import deep_ep
+from deep_ep._plan import routing_maps
+from tests.host.mock_gpu import EXPERTS, HIDDEN, LOCAL_EXPERTS, RANKS, TOKENS, on_mock_gpus
+
+DEFERRED = {"num_experts": EXPERTS, "async_with_compute_stream": True, "defer_epilogue": True}
+
+
+def ep_buffer(gpu):
+    return deep_ep.EPBuffer(gpu.rank.group, num_max_tokens_per_rank=TOKENS, backend="cuda")
+
+
+def makes_the_host_wait(launches):
+    return any(each["request_id"] for each in launches if each.kernel == "count")
+
+
+@pytest.mark.parametrize("first", ["wait", "barrier", "destroy"])
+@on_mock_gpus
+def test_a_deferred_dispatch_launches_its_route_at_once_and_its_rows_later(gpu, first):
+    buffer, batch, gpu.on_count = ep_buffer(gpu), gpu.batch(), lambda launch: None  # A wait would never end.
+    producer = gpu.work(*batch)
+    event = buffer.dispatch(*batch, **DEFERRED)
+    del batch
+    *_, count, place = gpu.take("memset", "memset", "layout", "count", "place")
+    overlapping = gpu.work()
+    gpu.report_counts(count)
+    if first != "wait":
+        getattr(buffer, first)()
+        assert "dispatch" in [each.kernel for each in gpu.launches[:2]]
+    rows, *_ = event.wait()
+    (moved,) = (each for each in gpu.take() if each.kernel == "dispatch")
+    assert len(rows) == gpu.rows and {producer, place} <= set(moved.after) and overlapping not in moved.after
+    assert moved in gpu.work(rows).after
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert event.wait() is None and moved in gpu.work().after
+
+
+@on_mock_gpus
+def test_the_transfers_overlap_with_the_caller_and_never_make_the_host_wait(gpu):
+    buffer, mapping = ep_buffer(gpu), torch.zeros(RANKS, 2, dtype=torch.int32, device="cuda")
+    for transfer, last in [(buffer.lb_prefetch_weights, "dispatch"), (buffer.lb_reduce_grads, "combine fp32")]:
+        slots, own = (torch.zeros(each, 8192, device="cuda") for each in (2, LOCAL_EXPERTS))
+        producer = gpu.work(slots, own)
+        event = transfer(slots, own, mapping)
+        del own
+        overlapping, launches = gpu.work(), gpu.take()
+        assert launches[-1].kernel == last and not makes_the_host_wait(launches)
+        assert all(producer in each.after and each not in overlapping.after for each in launches)
+        event.wait()
+        assert launches[-1] in gpu.work(slots).after
+
+
+@pytest.mark.parametrize("capacity", [None, 16])
+@on_mock_gpus
+def test_hybrid_calls_stay_on_the_stream_and_wait_only_if_blocking(gpu, capacity):
+    buffer = deep_ep.HybridEPBuffer(
+        gpu.rank.group, HIDDEN, TOKENS, LOCAL_EXPERTS, num_sms_dispatch_api=6, backend="cuda"
+    )
+    x, indices, weights = gpu.batch()
+    # No kernel fills in the peers' counts here, and a `pad_multiple` of 0 among them would be divided by.
+    with mock.patch.object(routing_maps, "cut_to_capacity", lambda routed, counts, *_: (routed, counts[:, 0] > 0)):
+        rows, probs, _, _, handle = buffer.dispatch_with_permute(
+            hidden=x, topk_idx=indices, topk_weights=weights, non_blocking=bool(capacity), num_permuted_tokens=capacity
+        )
+    launches = gpu.take()
+    assert rows.shape == (capacity or sum(gpu.per_expert), HIDDEN) and makes_the_host_wait(launches) == (not capacity)
+    names = [each.signature.name for each in launches if each.kernel == "dispatch"]
+    assert names == [*["expert counts"] * bool(capacity), "dispatch", "routing map dispatch"]
+
+    y, back = buffer.combine_with_unpermute(hidden=rows, probs=probs, handle=handle)
+    launches += gpu.take("combine bf16", "combine fp32")
+    assert (y.shape, back.shape) == (x.shape, (TOKENS, EXPERTS)) and {each.stream for each in launches} == {gpu.stream}
