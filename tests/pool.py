@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import functools
 import importlib
 import inspect
@@ -92,6 +93,7 @@ class Rank:
 def _serve(rank, size, store, connection, environment):
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
     torch.set_num_threads(1)
+    faulthandler.enable()
     timeout = datetime.timedelta(seconds=TEST_TIMEOUT)
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)
     groups = {}

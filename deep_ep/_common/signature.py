@@ -121,7 +121,9 @@ def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -
     """Returns the error for two ranks whose call headers differ. If nothing else differs, their handles do."""
     a, b = Signature(*ours), Signature(*theirs)
     if a.operation != b.operation:
-        return MismatchError(f"rank {rank} called {a.name} while rank {peer} called {b.name}")
+        shares_counts = Operation.EXPERT_COUNTS in (a.operation, b.operation)
+        hint = "; spare_slots and non_blocking, which add the call for the counts, must be set on all ranks or none"
+        return MismatchError(f"rank {rank} called {a.name} while rank {peer} called {b.name}" + hint * shares_counts)
     differences = [
         f"{name} is {x} on rank {rank} and {y} on rank {peer}"
         for (name, x), y in zip(a.describe().items(), b.describe().values(), strict=True)

@@ -183,6 +183,11 @@ def saved_tensors_may_be_copied() -> bool:
     return hooks is not None and getattr(hooks[1], "__module__", None) != "torch.utils.checkpoint"
 
 
+def caches_parametrizations() -> bool:
+    """Whether `torch.nn.utils.parametrize.cached` is active."""
+    return bool(getattr(torch.nn.utils.parametrize, "_cache_enabled", False))
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A number that grows whenever the tensor is changed in place. An inference tensor has none."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)

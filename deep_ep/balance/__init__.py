@@ -47,7 +47,8 @@ class BalancePlan:
     def reroute(self, topk_idx: Tensor, rank: int) -> Tensor:
         """Returns the indices for a dispatch in which each rank has its own experts, and then its spare slots.
 
-        `topk_idx` must be what this rank's row of the counts was taken from. The host does not wait for its device.
+        `topk_idx` must be what this rank's row of the counts was taken from. Tokens beyond those counts get an index
+        that is out of range. The host does not wait for its device.
 
         An expert's tokens are numbered by source rank and then token. The ranks that hold the expert take consecutive
         ranges of those numbers, in rank order.
@@ -55,19 +56,19 @@ class BalancePlan:
         checks.tensor("topk_idx", topk_idx, ("tokens", "top-k"), checks.INDEX_TYPES)
         checks.integer("rank", rank, 0, len(self.nodes) - 1)
         # All ranks' pairs of a token and an expert are put in one line, by expert. Each place serves one range of it.
-        totals, own = self.counts.sum(0), self.counts[rank]
         places = torch.cat([self._own_experts(), self.experts], 1).flatten().argsort(stable=True)
-        ends = self._rows_by_place().flatten()[places].cumsum(0)
-        # This much lies between a pair's position among this rank's pairs, and its position in that line.
-        shifts = (totals.cumsum(0) - totals + self.counts[:rank].sum(0)) - (own.cumsum(0) - own)
-        places, ends, shifts = (each.to(topk_idx.device, non_blocking=True) for each in (places, ends, shifts))
+        ends, totals = self._rows_by_place().flatten()[places].cumsum(0), self.counts.sum(0)
+        own_starts = totals.cumsum(0) - totals + self.counts[:rank].sum(0)
+        tables = places, ends, own_starts, self.counts[rank]
+        places, ends, own_starts, own_counts = (each.to(topk_idx.device, non_blocking=True) for each in tables)
 
         experts, order = topk_idx.flatten().sort(stable=True)
-        is_routed = experts >= 0
-        positions = is_routed.cumsum(0) - 1 + shifts[experts.clamp(0, len(shifts) - 1)]
-        targets = places[torch.searchsorted(ends, positions, right=True).clamp(max=len(places) - 1)]
-        # An invalid id stays invalid, so that the dispatch reports it.
-        targets = targets.where(experts < len(shifts), len(places)).where(is_routed, experts)
+        known = experts.clamp(0, len(totals) - 1)
+        ordinals = torch.arange(len(experts), device=experts.device) - torch.searchsorted(experts, experts)
+        targets = places[torch.searchsorted(ends, own_starts[known] + ordinals, right=True).clamp(max=len(places) - 1)]
+        # An invalid id stays invalid, and a pair that was not counted becomes so. The dispatch then reports them.
+        is_counted = (experts < len(totals)) & (ordinals < own_counts[known])
+        targets = targets.where(is_counted, len(places)).where(experts >= 0, experts)
         return torch.empty_like(experts).scatter_(0, order, targets.to(experts.dtype)).view(topk_idx.shape)
 
     def _own_experts(self) -> Tensor:

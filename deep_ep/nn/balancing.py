@@ -108,7 +108,8 @@ def _check_agreement(first: _Status, other: _Status, rank: int) -> None:
     if first.experts != other.experts:
         raise MismatchError(
             f"spare_slots is set, but the experts of ranks 0 and {rank} are not alike. They must have the same types, "
-            "shapes and dtypes, and the same numbers and strings in attributes whose names do not start with _"
+            "shapes and dtypes, the same mode (train or eval), and the same numbers and strings in attributes whose "
+            "names do not start with _"
         )
 
 

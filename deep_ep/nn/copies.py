@@ -81,6 +81,7 @@ class Copies:
         """Has autograd save the place of a copy, and not its memory."""
         places = {each.untyped_storage().data_ptr(): place for place, each in enumerate(copies) if each.numel()}
 
+        @torch_private.never_compiled
         def pack(tensor: Tensor) -> _PartOfCopy | tuple[Tensor, int]:
             is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
             if is_plain and (place := places.get(tensor.untyped_storage().data_ptr())) is not None:

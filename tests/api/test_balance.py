@@ -110,10 +110,18 @@ def test_the_mapping_for_deepep_counts_within_the_node():
     assert mappings[0].dtype == torch.int32
 
 
-def test_invalid_ids_stay_invalid_and_the_plan_has_its_own_counts():
+def test_invalid_ids_and_tokens_that_were_not_counted_get_invalid_indices():
     plan = plan_balance(counts := torch.tensor([[2, 0], [0, 0]]), 1, min_rows=1)
     counts.zero_()
-    assert plan.reroute(torch.tensor([[0], [-2], [0], [2], [3]]), 0).flatten().tolist() == [0, -2, 3, 4, 4]
+    assert plan.reroute(torch.tensor([[0], [-2], [0], [2], [3], [0], [1]]), 0).flatten().tolist() == [
+        0,
+        -2,
+        3,
+        4,
+        4,
+        4,
+        4,
+    ]
 
 
 COUNTS = torch.ones(2, 4, dtype=torch.int64)

@@ -1,6 +1,7 @@
 """What a layer with spare slots refuses, and what its errors say."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -34,6 +35,9 @@ def test_experts_that_cannot_be_copied(rank):
     def linears(last=None):
         return [*(nn.Linear(HIDDEN, HIDDEN) for _ in range(3)), last or nn.Linear(HIDDEN, HIDDEN)]
 
+    def each_with(scaling_of):
+        return [with_attributes(each, scaling=scaling_of(number)) for number, each in enumerate(linears())]
+
     def stacked():
         return balanced.Stacked(*(each[:4] for each in whole_weights("cpu")))
 
@@ -42,7 +46,14 @@ def test_experts_that_cannot_be_copied(rank):
         r"weight has shape \[8, 8\] on this rank.*the 4 local experts as its first": nn.Linear(HIDDEN, HIDDEN),
         "out_features is 8 in the first local expert, and 4 in local expert 3": linears(nn.Linear(HIDDEN, 4)),
         r"bias is torch.float32 \[8\] in the first local expert, and absent": linears(nn.Linear(8, 8, bias=False)),
-        "scale is a tensor, but no parameter or buffer": with_attributes(stacked(), scale=torch.ones(4)),
+        "scale is a tensor that the module does not hold": with_attributes(stacked(), scale=torch.ones(4)),
+        r"scales\[0\] is a tensor": with_attributes(stacked(), scales=[torch.ones(4)]),
+        r"scaling\['default'\] is 0 in": each_with(lambda number: {"default": number}),
+        r"scaling.factor is 0 in": each_with(lambda number: types.SimpleNamespace(factor=number)),
+        r"scaling.keywords\['other'\] is 0 in": each_with(lambda number: functools.partial(torch.mul, other=number)),
+        "training is True in the first local expert, and False": linears(nn.Linear(HIDDEN, HIDDEN).eval()),
+        "weight has no shape yet": [nn.LazyLinear(HIDDEN) for _ in range(4)],
+        "they are TorchScript": list(map(torch.jit.script, linears())),
         "gate_up is torch.float64": stacked().double(),
         "Make torch.compile the outermost": checkpoint_wrapper(torch.compile(stacked())),
     }.items():
@@ -117,7 +128,7 @@ def test_ranks_that_disagree(rank):
 @on_ranks(2)
 def test_slots_on_only_one_rank(rank):
     layer = make_layer(rank, "list", whole_weights(rank.device), balanced.new_buffer(rank), spare_slots=rank.index)
-    with pytest.raises(MismatchError, match="expert counts"):
+    with pytest.raises(MismatchError, match=r"expert counts.*; spare_slots .* must be set on all ranks or none"):
         layer(*batch(rank, rank.index))
 
 
@@ -128,6 +139,30 @@ def test_a_reentrant_checkpoint_inside_the_layer(rank):
     loss = layer(*batch(rank, rank.index)).sum()
     with pytest.raises(DeepEPError, match="use_reentrant=True" if rank.index == 1 else "rank 1"):
         loss.backward()
+    rank.barrier()
+
+
+@on_ranks(2)
+def test_cached_parametrizations(rank):
+    wrap = functools.partial(nn.utils.parametrizations.weight_norm, name="down")
+    layer = make_layer(rank, "list", weights := whole_weights(rank.device), wrap=wrap)
+    with nn.utils.parametrize.cached(), pytest.raises(ValueError, match=r"under parametrize\.cached"):
+        layer(*batch(rank, rank.index))
+    assert_works(rank, layer, weights)
+
+
+class WithFixedNumber(balanced.Stacked):
+    def forward(self, rows, counts):
+        return super().forward(rows, counts[[0, 1, 2, 3]])
+
+
+@on_ranks(2)
+def test_a_module_that_knows_its_number_of_experts(rank):
+    buffer, weights = balanced.new_buffer(rank, timeout=2), whole_weights(rank.device)
+    layer = make_layer(rank, "stacked", weights, buffer, lambda each: WithFixedNumber(each.gate_up, each.down))
+    with pytest.raises(DeepEPError, match="must take their number from `counts`" if rank.index == 1 else "rank 1"):
+        layer(*batch(rank, rank.index))
+    balanced.assert_close(list(layer.parameters()), [balanced.own_part(each, rank.group) for each in weights], 0)
     rank.barrier()
 
 

@@ -195,6 +195,23 @@ def test_more_copies_of_an_expert_than_a_row_has_destinations(rank, kind):
         check(rank, layer, weights)
 
 
+class WithTwoNames(torch.nn.Module):
+    def __init__(self, expert):
+        super().__init__()
+        self.expert, self.chain = expert, torch.nn.Sequential(expert)
+
+    def forward(self, rows):
+        return (self.expert(rows) + self.chain(rows)) / 2
+
+
+@on_ranks(2)
+def test_an_expert_that_has_a_part_under_two_names_keeps_its_weights(rank):
+    layer = make_layer(rank, "list", weights := whole_weights(rank.device), wrap=WithTwoNames)
+    before = list(map(id, layer.parameters()))
+    check(rank, layer, weights)
+    assert list(map(id, layer.parameters())) == before
+
+
 class Scaled(balanced.Expert):
     """Has tensors of three types, with odd sizes. Only the one that is not trained differs between experts."""
 

@@ -37,15 +37,15 @@ def test_the_estimate_is_what_a_layer_with_slots_then_measures(rank, tmp_path, s
 
     run, is_estimate = findings(tmp_path / "traces"), not spare_slots
     assert run["balancing"] == [
-        {"name": "layer 1", "is_estimate": is_estimate, "before": 1, "after": 1, "copies": 0},
-        {"name": "layer 2", "is_estimate": is_estimate, "before": 3, "after": 1, "copies": 2},
+        {"name": "layer 1", "is_estimate": is_estimate, "calls": 3, "before": 1, "after": 1, "copies": 0},
+        {"name": "layer 2", "is_estimate": is_estimate, "calls": 3, "before": 3, "after": 1, "copies": 2},
     ]
     assert run["layers"][1]["load"]["busiest_over_mean"] == (3 if is_estimate else 1)
     assert run["layers"][1]["dispatches"]["calls"] == run["layers"][1]["combines"]["calls"] == 6
     line = (
         "the busiest rank has 3.00 times the mean; with 2 spare slots it would have about 1.00"
         if is_estimate
-        else "the busiest rank goes from 3.00 times the mean to 1.00, with 2.0 copies a call"
+        else "the busiest rank goes from 3.00 times the mean to 1.00, with 2.0 copies in each of 3 calls"
     )
     status, text, warnings = report(tmp_path / "traces", "--html", tmp_path / "page", "--perfetto", tmp_path / "events")
     assert (status, text.count("the busiest rank")) == (0, 1 if is_estimate else 2), warnings
@@ -67,7 +67,9 @@ def test_slots_that_are_turned_on_late_and_a_rank_that_comes_late(rank, tmp_path
             layer(*batches(rank)[1])
     rank.barrier()
     run = findings(tmp_path)
-    assert run["balancing"] == [{"name": "layer 1", "is_estimate": False, "before": 3, "after": 1, "copies": 2}]
+    assert run["balancing"] == [
+        {"name": "layer 1", "is_estimate": False, "calls": 3, "before": 3, "after": 1, "copies": 2}
+    ]
     dispatches = run["layers"][0]["dispatches"]
     assert (dispatches["calls"], dispatches["waited_for"]) == (4, 1) and dispatches["waiting_us"] > 100_000
 
@@ -78,5 +80,5 @@ def test_calls_outside_layers_get_an_estimate(rank, tmp_path):
     with deep_ep.trace(tmp_path):
         buffer.dispatch(*batches(rank)[1], num_experts=EXPERTS)
     rank.barrier()
-    expected = {"name": "compact dispatch", "is_estimate": True, "before": 3, "after": 1, "copies": 2}
+    expected = {"name": "compact dispatch", "is_estimate": True, "calls": 1, "before": 3, "after": 1, "copies": 2}
     assert findings(tmp_path)["balancing"] == [expected]

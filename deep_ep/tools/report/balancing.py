@@ -22,6 +22,7 @@ _LEAST_GAIN = 1.05  # The text leaves out an estimate whose `before` is less tha
 class Balancing:
     name: str  # That of a layer, or of an operation for calls outside layers.
     is_estimate: bool  # The run did not balance.
+    calls: int  # The dispatches that the figures are about. In a run that balanced only some, it is those.
     # The busiest rank's rows in each call, over the mean rank's. Both are summed over the calls.
     before: float
     after: float
@@ -44,7 +45,7 @@ def _of_all_ranks(run: Run, calls: Array) -> Array:
 
 def _measure(name: str, calls: Array, loads: Array) -> Balancing:
     before, after = _busiest_over_mean(loads["peers"]["rows"]), _busiest_over_mean(calls["expert_rows"])
-    return Balancing(name, False, before, after, float(loads["tokens"].mean()))
+    return Balancing(name, False, len(calls), before, after, float(loads["tokens"].mean()))
 
 
 def _guess_totals(call: Array) -> list[int]:
@@ -60,13 +61,13 @@ def _estimate(run: Run, name: str, calls: Array) -> Balancing:
     hosts = [member.host for member in run.members]
     nodes, after, copies = [hosts.index(host) for host in hosts], [], []
     # A fixed step could follow a period of the run, such as its layers, and so see only one of them.
-    calls = np.random.default_rng(0).choice(calls, min(len(calls), _SAMPLED_CALLS), replace=False)
-    for totals in map(_guess_totals, calls):
+    sample = np.random.default_rng(0).choice(calls, min(len(calls), _SAMPLED_CALLS), replace=False)
+    for totals in map(_guess_totals, sample):
         moves = choose_moves(totals, nodes, ESTIMATED_SLOTS, MIN_ROWS_ON_NVLINK)
         after.append(rows_by_rank(totals, len(nodes), moves))
         copies.append(len(moves))
-    before = _busiest_over_mean(calls["expert_rows"])
-    return Balancing(name, True, before, _busiest_over_mean(np.array(after)), float(np.mean(copies)))
+    before = _busiest_over_mean(sample["expert_rows"])
+    return Balancing(name, True, len(calls), before, _busiest_over_mean(np.array(after)), float(np.mean(copies)))
 
 
 def measure_balancing(run: Run, layers: list[Layer]) -> list[Balancing]:

@@ -84,7 +84,8 @@ def _describe_balancing(balancing: Balancing) -> str:
     before, after = f"{balancing.before:.2f} times the mean", f"{balancing.after:.2f}"
     if balancing.is_estimate:
         return f"the busiest rank has {before}; with {ESTIMATED_SLOTS} spare slots it would have about {after}"
-    return f"the busiest rank goes from {before} to {after}, with {balancing.copies:.1f} copies a call"
+    copies = f"{balancing.copies:.1f} copies in each of {_count(balancing.calls, 'call')}"
+    return f"the busiest rank goes from {before} to {after}, with {copies}"
 
 
 def _last_call(member: TracedRank, call: LastCall) -> tuple[str, str]:
