@@ -86,11 +86,12 @@ def install(session: nox.Session, wheel: Path, *addon: Path, nvshmem: bool) -> N
 
 
 def install_callers(session: nox.Session) -> None:
-    """Installs the frameworks that tests call. They load one file of megatron-core, and none of its requirements."""
+    """Installs the frameworks that tests call. The last two come without their requirements."""
     session.install("transformers>=5.23,<6", "accelerate")
-    session.env["PYTHONPATH"] = folder = str(Path(session.create_tmp(), "megatron").resolve())
+    session.env["PYTHONPATH"] = folder = str(Path(session.create_tmp(), "callers").resolve())
     options = ["--no-deps", "--python-version=3.12", "--ignore-requires-python", "--only-binary=:all:", "--upgrade"]
-    session.run("python", "-m", "pip", "install", "--quiet", *options, f"--target={folder}", "megatron-core==0.21.0")
+    frameworks = ["megatron-core==0.21.0", "torchtitan==0.4.0"]
+    session.run("python", "-m", "pip", "install", "--quiet", *options, f"--target={folder}", *frameworks)
 
 
 def audit(session: nox.Session, wheels: dict[str, Path]) -> None:
