@@ -40,6 +40,17 @@ def test_by_default_it_times_both_modes_of_both_interfaces(world):
     assert re.findall(r"\[(\d+)/18\]", outcome.err) == [str(step + 1) for step in range(18)]
 
 
+@pytest.mark.parametrize(
+    ("interface", "titles"),
+    [
+        ("EPBuffer", ["normal, EPBuffer, compact", "normal, EPBuffer, expanded", "low-latency, EPBuffer, expanded"]),
+        ("HybridEPBuffer", ["normal, HybridEPBuffer", "low-latency, HybridEPBuffer"]),
+    ],
+)
+def test_the_other_interfaces_are_timed_when_asked_for(world, interface, titles):
+    assert [table["title"] for table in bench(world, f"--json --interface {interface}").json["tables"]] == titles
+
+
 def test_bandwidth_and_floor_count_the_right_bytes(world):
     """With every expert chosen, each rank gets all 48 tokens: once, or for each of its 2 experts."""
     results = bench(world, "--json --experts 4 --topk 4").json

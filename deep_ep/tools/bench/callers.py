@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from deep_ep import Buffer, Config, ElasticBuffer
+from deep_ep import Buffer, BufferBase, Config, ElasticBuffer, EPBuffer, HybridEPBuffer
+from deep_ep.hybrid_ep_buffer import indices_to_map
 from deep_ep.tools.bench.batch import Batch
 
-MODES, INTERFACES = ("normal", "low-latency"), ("buffer", "elastic")
+MODES = ("normal", "low-latency")
+INTERFACES = {"buffer": "Buffer", "elastic": "ElasticBuffer", "ep": "EPBuffer", "hybrid": "HybridEPBuffer"}
+DEFAULT_INTERFACES = ("buffer", "elastic")
 
 
 class Suite(NamedTuple):
@@ -35,10 +38,9 @@ class Suite(NamedTuple):
 
 SUITES = (
     Suite("normal", "buffer", "compact"),
-    Suite("normal", "elastic", "compact"),
-    Suite("normal", "elastic", "expanded"),
-    Suite("low-latency", "buffer", "expanded"),
-    Suite("low-latency", "elastic", "expanded"),
+    *(Suite("normal", interface, layout) for interface in ("elastic", "ep") for layout in ("compact", "expanded")),
+    Suite("normal", "hybrid", "expanded"),
+    *(Suite("low-latency", interface, "expanded") for interface in INTERFACES),
 )
 
 
@@ -79,9 +81,9 @@ class Caller(abc.ABC):
 
 
 class BufferCaller(Caller):
-    """A caller that uses a `Buffer` or an `ElasticBuffer`."""
+    """A caller that uses one of deep-ep's buffers."""
 
-    buffer: Buffer | ElasticBuffer
+    buffer: Buffer | BufferBase
     default_sms: int | None = None  # None if the number of SMs cannot be chosen.
     sms: int | None = None  # The number of SMs for the next calls, or None for the default.
 
@@ -143,13 +145,14 @@ class _LowLatency(BufferCaller):
 
 
 class _Elastic(BufferCaller):
-    """Calls an `ElasticBuffer`. Low-latency mode here means `do_cpu_sync=False`, so that the host does not wait."""
+    """Calls an `ElasticBuffer` or an `EPBuffer`. Low-latency mode here means `do_cpu_sync=False`."""
 
     buffer: ElasticBuffer
 
     def __init__(self, suite: Suite, batch: Batch, group: dist.ProcessGroup) -> None:
         super().__init__(suite, batch)
-        self.buffer = ElasticBuffer(group, num_max_tokens_per_rank=batch.shape.tokens)
+        kind = EPBuffer if suite.interface == "ep" else ElasticBuffer
+        self.buffer = kind(group, num_max_tokens_per_rank=batch.shape.tokens)
         self.default_sms = self.buffer.get_theoretical_num_sms(batch.shape.experts, batch.shape.topk)
 
     def dispatch(self, fp8: bool) -> DispatchOutput:
@@ -176,6 +179,40 @@ class _Elastic(BufferCaller):
         return super().used_rows(rows if self.suite.mode == "normal" else rows[: int(counts.sum())], counts)
 
 
+class _Hybrid(BufferCaller):
+    """Calls a `HybridEPBuffer`. Low-latency mode here means `non_blocking=True`, with room for the worst case."""
+
+    buffer: HybridEPBuffer
+
+    def __init__(self, suite: Suite, batch: Batch, group: dist.ProcessGroup) -> None:
+        super().__init__(suite, batch)
+        shape = batch.shape
+        self.buffer = HybridEPBuffer(group, shape.hidden, shape.tokens, batch.local_experts)
+        self._map, self._probs = indices_to_map(batch.indices, batch.weights, shape.tokens, shape.experts)
+        self._most_rows = batch.ranks * shape.tokens * min(shape.topk, batch.local_experts)
+
+    def dispatch(self, fp8: bool) -> DispatchOutput:
+        values, scales = self.batch.x_fp8 if fp8 else (self.batch.x, None)
+        rows, probs, row_scales, counts, handle = self.buffer.dispatch_with_permute(
+            hidden=values,
+            scaling_factor=scales,
+            routing_map=self._map,
+            probs=self._probs,
+            non_blocking=self.suite.mode != "normal",
+            num_permuted_tokens=self._most_rows,
+        )
+        return DispatchOutput((rows, row_scales) if fp8 else rows, handle, counts, None, probs)
+
+    def dispatch_again(self, handle: Any) -> DispatchOutput:
+        return DispatchOutput(self.buffer.dispatch_with_permute(hidden=self.batch.x, handle=handle)[0], handle)
+
+    def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor:
+        return self.buffer.combine_with_unpermute(hidden=y, handle=handle)[0]
+
+    def used_rows(self, rows: torch.Tensor, counts: Any) -> torch.Tensor:
+        return super().used_rows(rows if self.suite.mode == "normal" else rows[: int(counts.sum())], counts)
+
+
 def open_caller(suite: Suite, batch: Batch) -> BufferCaller:
-    kind = _LowLatency if suite.fused else _Normal if suite.interface == "buffer" else _Elastic
+    kind = _LowLatency if suite.fused else {"buffer": _Normal, "hybrid": _Hybrid}.get(suite.interface, _Elastic)
     return kind(suite, batch, dist.group.WORLD)  # type: ignore[arg-type]

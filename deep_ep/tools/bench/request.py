@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from deep_ep import Buffer
 from deep_ep._common import checks, limits
 from deep_ep.tools.bench.batch import BatchShape
-from deep_ep.tools.bench.callers import SUITES, Suite
+from deep_ep.tools.bench.callers import DEFAULT_INTERFACES, SUITES, Suite
 from deep_ep.tools.bench.machine import Machine
 from deep_ep.tools.bench.ranks import BenchError
 
@@ -30,10 +30,11 @@ def shapes(options: argparse.Namespace, machine: Machine) -> dict[Suite, BatchSh
         "normal": options.tokens or tokens,
         "low-latency": decoding if options.mode else min(decoding, DECODING_TOKENS),
     }
+    interfaces = [options.interface] if options.interface else DEFAULT_INTERFACES
     chosen = {
         suite: BatchShape(by_mode[suite.mode], hidden, experts, topk, options.routing)
         for suite in SUITES
-        if options.mode in (None, suite.mode) and options.interface in (None, suite.interface)
+        if options.mode in (None, suite.mode) and suite.interface in interfaces
     }
     try:
         checks.hidden_size("the batch", hidden, 2)

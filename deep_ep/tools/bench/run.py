@@ -12,7 +12,7 @@ import torch.distributed as dist
 from deep_ep._common.cast import GROUP
 from deep_ep.tools.bench.baseline import Baseline
 from deep_ep.tools.bench.batch import Batch, BatchShape
-from deep_ep.tools.bench.callers import BufferCaller, CallKind, Suite, open_caller
+from deep_ep.tools.bench.callers import INTERFACES, BufferCaller, CallKind, Suite, open_caller
 from deep_ep.tools.bench.machine import Machine
 from deep_ep.tools.bench.ranks import from_every_rank, together
 from deep_ep.tools.bench.results import Figure, Results, Table, recommend
@@ -23,7 +23,8 @@ from deep_ep.version import __version__
 
 
 def title_of(suite: Suite) -> str:
-    return f"{suite.mode}, {'Buffer' if suite.interface == 'buffer' else f'ElasticBuffer, {suite.layout}'}"
+    has_two_layouts = suite.interface in ("elastic", "ep")
+    return f"{suite.mode}, {INTERFACES[suite.interface]}" + f", {suite.layout}" * has_two_layouts
 
 
 def operations_of(suite: Suite, shape: BatchShape) -> list[CallKind]:

@@ -63,7 +63,7 @@ def add_to(commands: Any) -> None:
     )
     add_ranks_option(parser)
     parser.add_argument("--mode", type=values.word, choices=MODES, help="default: both")
-    parser.add_argument("--interface", type=_interface, choices=INTERFACES, help="default: both")
+    parser.add_argument("--interface", type=_interface, choices=list(INTERFACES), help="default: buffer and elastic")
     parser.add_argument(
         "--routing",
         type=values.word,
@@ -106,4 +106,5 @@ def add_to(commands: Any) -> None:
 
 def _interface(text: str) -> str:
     """Parses --interface, which also accepts the names of the classes."""
-    return {"elasticbuffer": "elastic", "elastic-buffer": "elastic"}.get(values.word(text), values.word(text))
+    by_class = {kind.lower(): name for name, kind in INTERFACES.items()}
+    return by_class.get(values.word(text).replace("-", ""), values.word(text))
