@@ -39,6 +39,9 @@ class Operation(enum.IntEnum):
     WEIGHT_GRADIENT_COMBINE = 16
     ROUTING_MAP_DISPATCH = 17
     PROBS_COMBINE = 18
+    LB_PREFETCH_DISPATCH = 19
+    LB_REDUCE_DISPATCH = 20  # It only makes the route for the next.
+    LB_REDUCE_COMBINE = 21
 
     def __str__(self) -> str:
         return self.name.lower() if "LOW_LATENCY" in self.name else self.name.lower().replace("_", " ")
@@ -114,6 +117,8 @@ class Signature(NamedTuple):
         if self.operation in (Operation.EXPANDED_DISPATCH, Operation.EXPERT_COUNTS):
             layer = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"
             values[layer] = f"number {self.origin}"
+        if self.operation >= Operation.LB_PREFETCH_DISPATCH:
+            values["the checksum of redundancy_mapping"] = self.origin
         return values
 
 

@@ -29,7 +29,6 @@ SIGNED_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 class MapRouting(NamedTuple):
     routing_map: Tensor
-    probs: Tensor | None
     extreme_ids: Tensor | None  # In the index form, each token's lowest and highest id, for the backend to check.
 
 
@@ -57,28 +56,23 @@ class HybridCalls:
         checks.token_count("hidden", len(payload.rows), self._endpoint.ranks)
         return payload
 
-    def routing(
-        self, rows: Tensor, experts: int, routing_map: object, probs: object, topk_idx: object, topk_weights: object
-    ) -> MapRouting:
+    def routing(self, rows: Tensor, experts: int, routing_map: object, topk_idx: object) -> MapRouting:
         """Checks the routing in either form, and returns it as a map."""
-        shape, device, given = (len(rows), experts), rows.device, _checked_probs(probs, rows, experts)
         checks.integer("the number of experts on all ranks", experts, 1, MAX_EXPERTS)
         if routing_map is not None:
-            return MapRouting(checks.tensor("routing_map", routing_map, shape, (torch.bool,), device), given, None)
+            shape = len(rows), experts
+            return MapRouting(checks.tensor("routing_map", routing_map, shape, (torch.bool,), rows.device), None)
         if topk_idx is None:
             raise ValueError("routing_map, topk_idx and handle are all None; one of them must say where tokens go")
-        indices = checks.tensor("topk_idx", topk_idx, (len(rows), "top-k"), SIGNED_TYPES, device)
-        checks.columns("topk_idx", indices, MAX_EXPERTS)
-        weights = None
-        if topk_weights is not None and given is None:
-            weights = checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), device).detach()
-        from_indices, from_weights = routing_maps.from_indices(indices, weights, experts)
+        indices = _checked_indices(topk_idx, rows)
         extremes = torch.stack([indices.amin(1), indices.amax(1)], 1).long()
-        return MapRouting(from_indices, from_weights if given is None else given, extremes)
+        return MapRouting(routing_maps.from_indices(indices, None, experts)[0], extremes)
 
-    def dispatch(self, payload: Payload, routing: MapRouting, multiple: int, capacity: int | None) -> Permuted:
+    def dispatch(
+        self, payload: Payload, routing: MapRouting, probs: Tensor | None, multiple: int, capacity: int | None
+    ) -> Permuted:
         """With a `capacity`, the results have that many rows, and the host does not wait."""
-        endpoint, (routing_map, probs, extreme_ids) = self._endpoint, routing
+        endpoint, (routing_map, extreme_ids) = self._endpoint, routing
         (tokens, experts), device = routing_map.shape, routing_map.device
         if capacity is None and is_capturing(device):
             raise ValueError("non_blocking is False; in a CUDA graph it must be True, since the host cannot wait there")
@@ -99,18 +93,18 @@ class HybridCalls:
             handle = HybridHandle(HeldRoute(route, endpoint.id), permutation, counts, overflow)
             return _permute(compact, local_probs, handle, permutation)
 
-    def cached_dispatch(self, payload: Payload, probs: object, handle: HybridHandle, rows: int | None) -> Permuted:
+    def cached_dispatch(
+        self, payload: Payload, probs: Tensor | None, handle: HybridHandle, rows: int | None
+    ) -> Permuted:
         device = payload.rows.device
         route = handle.route.open(self._endpoint.id, device)
         arguments.check_same_tokens(payload.rows, route, "hidden")
-        given = _checked_probs(probs, payload.rows, route.local_experts * self._endpoint.ranks)
+        agreed = {"origin": handle.route.buffer_id.number, "cast": int(probs is not None)}
 
-        with self._calls(
-            "dispatch", device, origin=handle.route.buffer_id.number, cast=int(given is not None)
-        ) as calls:
+        with self._calls("dispatch", device, **agreed) as calls:
             compact, local_probs = calls.dispatch(Operation.CACHED_DISPATCH, payload, route), None
-            if given is not None:
-                _, local_probs = self._send_routing(calls, route, torch.empty_like(given, dtype=torch.bool), given)
+            if probs is not None:
+                _, local_probs = self._send_routing(calls, route, torch.zeros_like(probs, dtype=torch.bool), probs)
             return _permute(compact, local_probs, handle, handle.permutation.with_length(rows))
 
     def combine(self, hidden: object, probs: object, handle: HybridHandle) -> tuple[Tensor, Tensor | None]:
@@ -163,10 +157,22 @@ class HybridCalls:
             yield CompactCalls(backend, self._sms[name], **agreed)
 
 
-def _checked_probs(probs: object, rows: Tensor, experts: int) -> Tensor | None:
-    if probs is None:
+def checked_probs(rows: Tensor, experts: int, probs: object, topk_idx: object, topk_weights: object) -> Tensor | None:
+    """Returns the probabilities in the shape of the map, in whichever form they came."""
+    if probs is not None:
+        return checks.tensor("probs", probs, (len(rows), experts), (torch.float32,), rows.device).detach()
+    if topk_weights is None:
         return None
-    return checks.tensor("probs", probs, (len(rows), experts), (torch.float32,), rows.device).detach()
+    if topk_idx is None:
+        raise ValueError("topk_weights was given without topk_idx; pass that too, or probs of [tokens, experts]")
+    indices = _checked_indices(topk_idx, rows)
+    weights = checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), rows.device)
+    return routing_maps.from_indices(indices, weights.detach(), experts)[1]
+
+
+def _checked_indices(topk_idx: object, rows: Tensor) -> Tensor:
+    indices = checks.tensor("topk_idx", topk_idx, (len(rows), "top-k"), SIGNED_TYPES, rows.device)
+    return checks.columns("topk_idx", indices, MAX_EXPERTS)
 
 
 def _as_rows(matrices: list[Tensor]) -> Tensor:
@@ -179,4 +185,4 @@ def _as_rows(matrices: list[Tensor]) -> Tensor:
 def _permute(compact: Payload, local_probs: Tensor | None, handle: HybridHandle, permutation: Permutation) -> Permuted:
     probs = None if local_probs is None else permutation.pick(local_probs)
     scales = None if compact.scales is None else permutation.expand(compact.scales)
-    return permutation.expand(compact.rows), probs, scales, handle.tokens_per_expert, handle
+    return permutation.expand(compact.rows), probs, scales, handle.tokens_per_expert.clone(), handle

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from deep_ep._plan.elastic import Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep._runtime.scheduler import CallScope
 from deep_ep.events import EventOverlap
+
+_LISTS = (list, tuple, torch.nn.ParameterList)
 
 
 class _Slots(NamedTuple):
@@ -46,7 +49,7 @@ class RedundancyCalls:
 
     def prefetch_weights(self, targets: object, sources: object, mapping: object, when: Scheduling) -> EventOverlap:
         names = "redundant_expert_weights", "expert_weights"
-        lists = [each if isinstance(each, list | tuple) else [each] for each in (targets, sources)]
+        lists = [list(each) if isinstance(each, _LISTS) else [each] for each in (targets, sources)]
         if len(lists[0]) != len(lists[1]) or not lists[0]:
             raise ValueError(
                 f"{names[0]} has {len(lists[0])} tensors and {names[1]} has {len(lists[1])}; they must have the same "
@@ -61,7 +64,9 @@ class RedundancyCalls:
             for target, source in pairs if table.numel() else ():
                 width = _row_bytes(size := source[0].nbytes)
                 rows, layout = Payload(_as_bytes(source).view(-1, width)), slots.layout(size // width)
-                arrived, _ = calls.route_and_dispatch(Operation.WEIGHT_DISPATCH, rows, layout, target.nbytes // width)
+                arrived, _ = calls.route_and_dispatch(
+                    Operation.LB_PREFETCH_DISPATCH, rows, layout, target.nbytes // width
+                )
                 held = _as_bytes(target)
                 torch.where(slots.is_used, arrived.rows.view(-1, size)[slots.arrivals], held, out=held)
         return scope.event
@@ -82,8 +87,8 @@ class RedundancyCalls:
                 # A combine needs the route of a dispatch, for which the shortest rows will do.
                 empty = Payload(rows.new_zeros(own.numel() // width, limits.ROW_ALIGNMENT // 4))
                 layout, rows = slots.layout(size // width), rows.view(-1, width)
-                _, route = calls.route_and_dispatch(Operation.WEIGHT_DISPATCH, empty, layout, len(rows))
-                sums = calls.combine(Operation.WEIGHT_GRADIENT_COMBINE, rows, route, [own.view(-1, width).float()])
+                _, route = calls.route_and_dispatch(Operation.LB_REDUCE_DISPATCH, empty, layout, len(rows))
+                sums = calls.combine(Operation.LB_REDUCE_COMBINE, rows, route, [own.view(-1, width).float()])
                 own.copy_(sums.view(own.shape))
         return scope.event
 
@@ -93,6 +98,10 @@ class RedundancyCalls:
         def checked(name: str, value: object, first: str) -> Tensor:
             others = ["size"] * max(1, getattr(value, "ndim", 0) - 1)
             tensor = checks.tensor(name, value, (first, *others), dtypes).detach()
+            if hasattr(tensor, "to_local"):
+                raise TypeError(f"{name} is a DTensor; it must be a plain tensor, such as that of its to_local()")
+            if tensor.is_meta:
+                raise ValueError(f"{name} is on meta; wrap an allocator's tensors only after making their buffer")
             self._endpoint.backend.accept(name, tensor.device)
             if not tensor.is_contiguous():
                 raise ValueError(f"{name} has strides {tensor.stride()}; it must be contiguous")
@@ -124,8 +133,10 @@ class RedundancyCalls:
             backend.communicating(name),
         ):
             scope.tensors += [[table], *pairs]
-            calls = CompactCalls(backend, when.num_sms, num_experts=len(table) * local, topk=table.size(1))
-            yield scope, calls, self._slots(table, local)
+            agreed = {"num_experts": len(table) * local, "topk": table.size(1)}
+            if table.is_cpu and len(table) == self._endpoint.ranks:  # Each node has a mapping of its own.
+                agreed["origin"] = zlib.crc32(str(table.tolist()).encode()) >> 1
+            yield scope, CompactCalls(backend, when.num_sms, **agreed), self._slots(table, local)
 
     def _slots(self, table: Tensor, local: int) -> _Slots:
         holds = table[:, :, None] == torch.arange(len(table) * local, device=table.device)  # [node, slots, experts]

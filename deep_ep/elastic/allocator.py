@@ -56,5 +56,11 @@ class BufferAllocator:
             # Views would share one version counter, so autograd would take a write to one for a change of all.
             real = torch.empty(0, dtype=tensor.dtype, device=device)
             real.set_(memory, offset // tensor.itemsize, tensor.shape, tensor.stride())
-            torch.utils.swap_tensors(tensor, real.requires_grad_(tensor.requires_grad))
+            try:
+                torch.utils.swap_tensors(tensor, real.requires_grad_(tensor.requires_grad))
+            except RuntimeError as error:
+                raise ValueError(
+                    f"the allocator's tensor of shape {list(tensor.shape)} is in use, so it cannot be given memory. "
+                    "Take views of it only after making the buffer"
+                ) from error
         self.materialized, self._planned = True, []

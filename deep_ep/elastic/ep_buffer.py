@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -113,7 +113,8 @@ class EPBuffer(ElasticBuffer):
         """As `ElasticBuffer.dispatch`. By default the handle keeps `topk_idx` itself, and is refused if that changes.
 
         A deferred call that needs its counts sends only those at once. It moves its rows at the first wait, or before
-        the buffer's next call, so `x` and `topk_weights` must not change until then.
+        the buffer's next call, so its tensors must not change until then. Errors that are found meanwhile, such as
+        `ExpertIdError`, come from that wait.
         """
         _check_deferral(defer_epilogue, async_with_compute_stream)
         scheduling = Scheduling(self._num_sms(num_sms), previous_event, None, async_with_compute_stream)
@@ -125,11 +126,14 @@ class EPBuffer(ElasticBuffer):
             routing = self._routing(topk_idx, *sizes, cumulative_local_expert_recv_stats, do_handle_copy, do_cpu_sync)
             if defer_epilogue and routing.do_cpu_sync:
                 event, move_rows = self._calls.deferred_dispatch(x, topk_weights, routing, form, scheduling)
+                version = torch_private.version_of(cast(Tensor, topk_idx))
 
                 def finish() -> tuple[Any, ...]:
-                    *results, moved = self._dispatch_results(*move_rows(), form, scheduling)
+                    *tensors, new_handle, moved = self._dispatch_results(*move_rows(), form, scheduling)
                     moved.current_stream_wait()
-                    return tuple(results)
+                    if new_handle.topk_idx is topk_idx:
+                        new_handle._topk_version = version
+                    return *tensors, _unchanged(new_handle)
 
                 event.register_hook_after_wait(finish)
                 return event
@@ -184,7 +188,7 @@ class EPBuffer(ElasticBuffer):
         Args:
             redundant_expert_weights: Contiguous `[slots, ...]`, or a list of such tensors. Unused slots do not change.
             expert_weights: Contiguous `[local experts, ...]`, or a list as long as the first. An expert must have as
-                many bytes as a slot, and a multiple of 32.
+                many bytes as a slot, and a multiple of 32. The bytes are copied as they are, whatever the two dtypes.
             redundancy_mapping: int32 `[ranks on this node, slots]`, equal on those ranks: the expert that each slot
                 holds, or -1. Experts are numbered within the node. `BalancePlan.redundancy_mapping` gives one.
 
@@ -206,8 +210,9 @@ class EPBuffer(ElasticBuffer):
     ) -> EventOverlap:
         """Adds the gradient in each used slot to that of its expert. The rest is as for `lb_prefetch_weights`.
 
-        Both tensors are bf16, fp16 or fp32, with a multiple of 8 elements for an expert. Sums are taken in fp32: first
-        that of one rank's slots for an expert, and then the expert's own gradient and those sums, by rank.
+        It takes two tensors, and no lists. Both are bf16, fp16 or fp32, with a multiple of 8 elements for an expert.
+        The slots are not zeroed. Sums are taken in fp32: first that of one rank's slots for an expert, and then the
+        expert's own gradient and those sums, by rank.
         """
         self._calls.finish_deferred()
         when = Scheduling(self._num_sms(num_sms), previous_event, None, True)

@@ -11,7 +11,7 @@ from deep_ep._backends.base import Options
 from deep_ep._common import checks, limits
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import routing_maps
-from deep_ep._plan.hybrid import MAX_EXPERTS, SIGNED_TYPES, HybridCalls, HybridHandle, Permuted
+from deep_ep._plan.hybrid import MAX_EXPERTS, SIGNED_TYPES, HybridCalls, HybridHandle, Permuted, checked_probs
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.elastic import BufferBase, ElasticBuffer
 from deep_ep.hybrid_ep_buffer.sizes import Configurer, HybridEpConfigInstance
@@ -102,7 +102,8 @@ class HybridEPBuffer(BufferBase):
         Args:
             hidden: `[tokens, hidden]`. Ranks may have any numbers of tokens.
             routing_map: bool `[tokens, experts]`. A token may name any number of experts.
-            topk_idx: In its place, signed integers `[tokens, top-k]`; -1 is no expert.
+            topk_idx: In its place, signed integers `[tokens, top-k]`; -1 is no expert. If both are given, the map
+                decides.
             probs: fp32 `[tokens, experts]`, to travel with the tokens.
             topk_weights: In its place with `topk_idx`, fp32 `[tokens, top-k]`.
             num_of_experts_per_rank: By default the constructor's `num_local_experts`.
@@ -114,7 +115,8 @@ class HybridEPBuffer(BufferBase):
                 expert's first, and `handle[-1]` becomes 1. The rows past the last expert are undefined.
             use_host_meta: If given, the opposite of `non_blocking`.
             handle: From an earlier call, to send the same pairs to the same rows without a wait. It replaces the
-                routing and `pad_multiple`. `num_permuted_tokens` is then the number of rows to return.
+                routing and `pad_multiple`. `num_permuted_tokens` is then the number of rows to return, even if that
+                cuts some off. A blocking call without a handle ignores that argument.
 
         The other arguments have no effect.
 
@@ -125,7 +127,9 @@ class HybridEPBuffer(BufferBase):
         payload = self._calls.payload(hidden, scaling_factor)
         rows = _optional("num_permuted_tokens", num_permuted_tokens)
         if handle is not None:
-            return self._endpoint.finish(self._calls.cached_dispatch(payload, probs, _checked_handle(handle), rows))
+            experts = len(_checked_handle(handle).tokens_per_expert) * self.group_size
+            probs = checked_probs(payload.rows, experts, probs, topk_idx, topk_weights)
+            return self._endpoint.finish(self._calls.cached_dispatch(payload, probs, handle, rows))
 
         local = _optional("num_of_experts_per_rank", num_of_experts_per_rank, 1, limits.MAX_LOCAL_EXPERTS)
         experts = (local := local or self._local_experts) * self.group_size
@@ -141,11 +145,12 @@ class HybridEPBuffer(BufferBase):
             raise ValueError(
                 f"num_permuted_tokens is {rows}; a non-blocking call needs a multiple of pad_multiple, {multiple}"
             )
-        routing = self._calls.routing(payload.rows, experts, routing_map, probs, topk_idx, topk_weights)
+        routing = self._calls.routing(payload.rows, experts, routing_map, topk_idx)
+        probs = checked_probs(payload.rows, experts, probs, topk_idx, topk_weights)
         self.configurer.buffer_config.grow(
             hidden_dim=hidden.size(1), max_num_of_tokens_per_rank=len(hidden), num_of_experts_per_rank=local
         )
-        return self._endpoint.finish(self._calls.dispatch(payload, routing, multiple, rows))
+        return self._endpoint.finish(self._calls.dispatch(payload, routing, probs, multiple, rows))
 
     @never_compiled
     def combine_with_unpermute(

@@ -6,6 +6,7 @@ import io
 
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 import deep_ep
 from deep_ep import BufferAllocator, EPBuffer, EventOverlap
@@ -99,6 +100,10 @@ def test_the_rest_of_the_interface(rank):
     inputs[1].clamp_(min=0)
     with pytest.raises(ValueError, match="topk_idx has been changed in place"):
         buffer.combine(rows, handle)
+    event = buffer.dispatch(*inputs, **DEFERRED)
+    inputs[1].clamp_(min=0)
+    with pytest.raises(ValueError, match="topk_idx has been changed in place"):
+        event.wait()
     with contextlib.redirect_stdout(io.StringIO()) as out:
         buffer.print_memory_usage()
     assert out.getvalue() == f"EPBuffer on rank {rank.index}: 32.0 MiB for rows, 1.0 MiB for redundant experts\n"
@@ -122,6 +127,14 @@ def test_planned_tensors_become_real_and_do_not_overlap(rank):
     ):
         with pytest.raises(ValueError, match="already been given to a buffer"):
             mistake()
+
+
+@on_ranks(1)
+def test_a_view_of_a_planned_tensor(rank):
+    view = (plan := BufferAllocator()).allocate((2, 8), torch.float32)[0]
+    with pytest.raises(ValueError, match=r"shape \[2, 8\] is in use"):
+        new_buffer(rank, lb_allocation_plan_or_num_bytes=plan)
+    assert view.is_meta
 
 
 def mapping_of(rank, seed=0):
@@ -192,7 +205,7 @@ def test_an_expert_crosses_to_a_rank_once_and_a_plan_fits(rank, tmp_path):
         buffer.lb_prefetch_weights(slots, own, mapping).wait()
         buffer.lb_reduce_grads(slots, own, mapping).wait()
     calls, operations = traced_calls(folder)
-    assert operations == [Operation.WEIGHT_DISPATCH] * 2 + [Operation.WEIGHT_GRADIENT_COMBINE]
+    assert operations == [Operation.LB_PREFETCH_DISPATCH, Operation.LB_REDUCE_DISPATCH, Operation.LB_REDUCE_COMBINE]
     out, back = ([1, 0, 1], [0, 0, 0]) if rank.index == 1 else ([0, 0, 0], [0, 1, 0])
     sent = (calls["peers"]["rows"] * calls["row_bytes"][:, None]).tolist()
     assert sent == [[each * size for each in peers] for peers, size in ((out, 32768), (out, 32), (back, 32768))]
@@ -203,6 +216,9 @@ def test_an_expert_crosses_to_a_rank_once_and_a_plan_fits(rank, tmp_path):
 @on_ranks(2)
 def test_mistakes_in_transfers(rank):
     buffer, (mapping, _), slots, own = new_buffer(rank), mapping_of(rank), torch.ones(SLOTS, 8), torch.ones(LOCAL, 8)
+    from torch.distributed.tensor import DTensor, Shard
+
+    spread = DTensor.from_local(own, DeviceMesh.from_group(rank.group, "cpu"), [Shard(0)])
     prefetch, reduce = buffer.lb_prefetch_weights, buffer.lb_reduce_grads
     for message, mistake in {
         "has 2 tensors and expert_weights has 1": functools.partial(prefetch, [slots] * 2, own, mapping),
@@ -217,6 +233,8 @@ def test_mistakes_in_transfers(rank):
             reduce, slots, own, mapping * 0 + 6
         ),
         "expert_grads has dtype torch.float64": functools.partial(reduce, slots, own.double(), mapping),
+        "wrap an allocator's tensors only after": functools.partial(prefetch, slots.to("meta"), own, mapping),
+        "expert_weights is a DTensor": functools.partial(prefetch, slots, spread, mapping),
         "redundant_expert_grads is None": functools.partial(reduce, None, own, mapping),
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
@@ -224,3 +242,5 @@ def test_mistakes_in_transfers(rank):
     for transfer in (prefetch, reduce):
         transfer(slots[:0], own, mapping[:, :0]).wait()
     assert (own == 1).all()
+    with pytest.raises(deep_ep.MismatchError, match="the checksum of redundancy_mapping"):
+        prefetch(slots, own, mapping * 0 + rank.index)

@@ -53,9 +53,12 @@ def test_both_forms_of_routing_and_a_handle(rank, case):
     buffer, batch = new_buffer(rank), HybridBatch(rank, **CASES[case])
     handle, indices = round_trip(buffer, batch), batch.indices
     round_trip(buffer, batch, topk_idx=indices, probs=batch.probs, num_of_experts=batch.experts)
-    round_trip(buffer, batch, topk_idx=indices.int(), topk_weights=batch.probs.gather(1, indices.long().clamp(min=0)))
+    by_columns = {"topk_idx": indices.int(), "topk_weights": batch.probs.gather(1, indices.long().clamp(min=0))}
+    round_trip(buffer, batch, **by_columns)
 
-    batch.check_dispatch(*buffer.dispatch_with_permute(hidden=batch.x, probs=batch.probs, handle=handle))
+    for probs in ({"probs": batch.probs}, by_columns):
+        batch.check_dispatch(*(results := buffer.dispatch_with_permute(hidden=batch.x, **probs, handle=handle)))
+        results[3].zero_()
     other = HybridBatch(rank, **CASES[case], hidden=40, seed=1)
     rows, probs, _, counts, same = buffer.dispatch_with_permute(
         hidden=other.x, routing_map=other.map, handle=handle, num_permuted_tokens=torch.tensor(batch.length)
@@ -201,6 +204,7 @@ def test_mistakes_send_nothing(rank):
         "routing_map has dtype torch.float32": {"routing_map": batch.probs},
         "probs has dtype torch.bfloat16": {"probs": batch.probs.bfloat16()},
         "topk_idx has dtype torch.uint8": {"routing_map": None, "topk_idx": batch.indices.byte()},
+        "topk_weights was given without topk_idx": {"topk_weights": batch.probs},
         "num_of_experts is 5; it must be": {"num_of_experts": 5},
         "num_permuted_tokens is None; a non-blocking call": {"non_blocking": True},
         "is 12; .* multiple of pad_multiple, 8": {"non_blocking": True, "num_permuted_tokens": 12, "pad_multiple": 8},
