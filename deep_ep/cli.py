@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from deep_ep.tools.commands import bench, demo, doctor, report
+from deep_ep.tools.commands import bench, check, demo, doctor, report
 from deep_ep.tools.console import EXPECTED_ERRORS, describe, say, show
 from deep_ep.version import __version__
 
@@ -26,6 +26,7 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     demo.add_to(commands)
     bench.add_to(commands)
+    check.add_to(commands)
     doctor.add_to(commands)
     report.add_to(commands)
     return parser

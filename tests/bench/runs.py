@@ -1,4 +1,4 @@
-"""Runs `deep-ep bench` on a pool's ranks, which saves starting new processes."""
+"""Runs `deep-ep bench` or `deep-ep check` on a pool's ranks, which saves starting new processes."""
 
 import contextlib
 import io
@@ -24,17 +24,17 @@ class Outcome(NamedTuple):
         return json.loads(self.out, parse_constant=lambda word: 1 / 0)
 
 
-def run_here(rank, arguments, prepare):
+def run_here(rank, arguments, prepare, command="bench"):
     with (
         pytest.MonkeyPatch.context() as patch,
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
     ):
-        patch.setattr(cli.bench, "launch", lambda command, options: command(options))
+        patch.setattr(getattr(cli, command), "launch", lambda run_rank, options: run_rank(options))
         patch.setattr(machine, "_COPY_BYTES", 8 << 20)
         if prepare:
             prepare(patch, rank)
-        return Outcome(cli.main(["bench", *arguments]), out.getvalue(), err.getvalue())
+        return Outcome(cli.main([command, *arguments]), out.getvalue(), err.getvalue())
 
 
 def bench(world, words="", *more, ranks=2, prepare=None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +64,8 @@ class DispatchOutput(NamedTuple):
 
 class Caller(abc.ABC):
     def __init__(self, suite: Suite, batch: Batch) -> None:
-        self.suite, self.batch = suite, batch
+        self.suite = suite
+        self.batch = batch  # It may be replaced by one with the same experts, and no more tokens.
 
     @abc.abstractmethod
     def dispatch(self, fp8: bool) -> DispatchOutput: ...
@@ -95,10 +97,11 @@ class _Normal(BufferCaller):
         super().__init__(suite, batch)
         self.default_sms = Buffer.num_sms
         self.buffer = Buffer(group, Config().get_nvl_buffer_size_hint(2 * batch.shape.hidden, batch.ranks))
-        self._layout = self.buffer.get_dispatch_layout(batch.indices, batch.shape.experts)
+        buffer = self.buffer
+        self._layout_of = functools.cache(lambda each: buffer.get_dispatch_layout(each.indices, each.shape.experts))
 
     def dispatch(self, fp8: bool) -> DispatchOutput:
-        batch, (per_rank, per_node, per_expert, in_rank, _) = self.batch, self._layout
+        batch, (per_rank, per_node, per_expert, in_rank, _) = self.batch, self._layout_of(self.batch)
         x, indices, weights, counts, handle, _ = self.buffer.dispatch(
             batch.x_fp8 if fp8 else batch.x,
             num_tokens_per_rank=per_rank,
@@ -188,16 +191,19 @@ class _Hybrid(BufferCaller):
         super().__init__(suite, batch)
         shape = batch.shape
         self.buffer = HybridEPBuffer(group, shape.hidden, shape.tokens, batch.local_experts)
-        self._map, self._probs = indices_to_map(batch.indices, batch.weights, shape.tokens, shape.experts)
+        self._map_of = functools.cache(
+            lambda each: indices_to_map(each.indices, each.weights, len(each.x), shape.experts)
+        )
         self._most_rows = batch.ranks * shape.tokens * min(shape.topk, batch.local_experts)
 
     def dispatch(self, fp8: bool) -> DispatchOutput:
         values, scales = self.batch.x_fp8 if fp8 else (self.batch.x, None)
+        routing_map, all_probs = self._map_of(self.batch)
         rows, probs, row_scales, counts, handle = self.buffer.dispatch_with_permute(
             hidden=values,
             scaling_factor=scales,
-            routing_map=self._map,
-            probs=self._probs,
+            routing_map=routing_map,
+            probs=all_probs,
             non_blocking=self.suite.mode != "normal",
             num_permuted_tokens=self._most_rows,
         )

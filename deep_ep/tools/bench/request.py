@@ -20,7 +20,12 @@ _SWEEP = (2, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64, 96)
 _COPIES_OF_ROWS = 6  # How many copies of the received rows the baseline and the checks hold at once.
 
 
-def shapes(options: argparse.Namespace, machine: Machine) -> dict[Suite, BatchShape]:
+def suites(options: argparse.Namespace) -> list[Suite]:
+    interfaces = [options.interface] if options.interface else DEFAULT_INTERFACES
+    return [suite for suite in SUITES if options.mode in (None, suite.mode) and suite.interface in interfaces]
+
+
+def shapes(options: argparse.Namespace, machine: Machine, suites: Sequence[Suite]) -> dict[Suite, BatchShape]:
     tokens, hidden = (GPU_TOKENS, GPU_HIDDEN) if machine.on_gpu else (CPU_TOKENS, CPU_HIDDEN)
     hidden, experts = options.hidden or hidden, options.experts or limits.round_up(EXPERTS, machine.ranks)
     topk = options.topk or min(TOPK, experts)
@@ -30,12 +35,7 @@ def shapes(options: argparse.Namespace, machine: Machine) -> dict[Suite, BatchSh
         "normal": options.tokens or tokens,
         "low-latency": decoding if options.mode else min(decoding, DECODING_TOKENS),
     }
-    interfaces = [options.interface] if options.interface else DEFAULT_INTERFACES
-    chosen = {
-        suite: BatchShape(by_mode[suite.mode], hidden, experts, topk, options.routing)
-        for suite in SUITES
-        if options.mode in (None, suite.mode) and suite.interface in interfaces
-    }
+    chosen = {suite: BatchShape(by_mode[suite.mode], hidden, experts, topk, options.routing) for suite in suites}
     try:
         checks.hidden_size("the batch", hidden, 2)
         checks.expert_count("--experts", experts, machine.ranks)

@@ -31,7 +31,7 @@ def _say(message: object) -> None:
 def _bench(options: argparse.Namespace) -> None:
     is_rank_0, found = dist.get_rank() == 0, machine.survey()
     with together():
-        shapes = request.shapes(options, found)
+        shapes = request.shapes(options, found, request.suites(options))
         sweep = request.sweep(options.sms and [count for word in options.sms for count in word], found)
         if options.plot and is_rank_0:
             plot.check_target(options.plot)
