@@ -113,7 +113,7 @@ class Signature(NamedTuple):
             values["(use_fp8, round_scale, use_ue8m0)"] = switches
         else:
             values["num_max_tokens_per_rank (pass the maximum over all ranks)"] = self.capacity
-            values["the number of topk_weights or probs tensors"] = self.cast
+            values["the number of probs or topk_weights tensors"] = self.cast
         if self.operation in (Operation.EXPANDED_DISPATCH, Operation.EXPERT_COUNTS):
             layer = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"
             values[layer] = f"number {self.origin}"

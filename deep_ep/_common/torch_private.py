@@ -185,7 +185,7 @@ def saved_tensors_may_be_copied() -> bool:
 
 def caches_parametrizations() -> bool:
     """Whether `torch.nn.utils.parametrize.cached` is active."""
-    return bool(getattr(torch.nn.utils.parametrize, "_cache_enabled", False))
+    return bool(vars(torch.nn.utils.parametrize).get("_cache_enabled"))
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -103,7 +103,7 @@ def test_fp8_rows_and_their_scales(rank, dtype):
     batch.check_rows(row_scales, scales)
 
 
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_any_strides_and_sums_in_fp32(rank):
     buffer, device = new_buffer(rank, local=300), rank.device
     everywhere = torch.ones(1, 1, dtype=torch.bool, device=device).expand(3, 600)

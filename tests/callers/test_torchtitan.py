@@ -36,7 +36,7 @@ def load_hybridep():
 
 
 @pytest.mark.parametrize("capacity_factor", [None, 1.0, 0.05])
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_a_layer(rank, capacity_factor):
     titan, weights, local = load_hybridep(), balanced.whole_weights(rank.device), balanced.EXPERTS // rank.size
     experts = balanced.Stacked(*(balanced.own_part(each, rank.group) for each in weights))
