@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import deep_ep
+from deep_ep._common import torch_private
 from deep_ep._common.signature import Operation
 from deep_ep._plan.balancing import WeightTransfer
 from deep_ep.nn import ExpertParallel
@@ -19,6 +20,9 @@ from tests.pool import on_ranks
 
 pytestmark = pytest.mark.platforms("collective_cpu", "native")
 EXPERT_BYTES = 3 * HIDDEN * WIDTH * 4
+drops_copies = pytest.mark.skipif(
+    torch_private.saved_tensors_have_hooks(), reason="this torch makes layers keep copies"
+)
 
 
 def all_on_expert_0(rank, tokens=40):
@@ -32,6 +36,7 @@ def traced_step(rank, layer, inputs, folder):
     return traced_calls(folder)
 
 
+@drops_copies
 @on_ranks(4, exactly=True)
 def test_an_expert_crosses_each_link_twice_and_its_gradient_once(rank, tmp_path):
     layer = make_layer(rank, "stacked", whole_weights(rank.device))
@@ -72,6 +77,7 @@ def test_frozen_experts_return_no_gradients(rank, tmp_path):
     assert Operation.WEIGHT_DISPATCH in operations and Operation.WEIGHT_GRADIENT_COMBINE not in operations
 
 
+@drops_copies
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(2)

@@ -176,6 +176,6 @@ def test_a_copy_that_overwrites_what_autograd_has_saved(rank):
     buffer = balanced.new_buffer(rank, timeout=2)
     layer = make_layer(rank, "list", whole_weights(rank.device), buffer, lambda each: InPlace(each.gate_up, each.down))
     loss = layer(*batch(rank, rank.index)).sum()
-    with pytest.raises(RuntimeError, match="an expert needs.*inplace" if rank.index == 1 else "inplace"):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     rank.barrier()

@@ -90,6 +90,7 @@ def test_tools_around_the_layer(rank, kind, how):
     check(rank, layer, weights, call=functools.partial(AROUND_THE_LAYER[how], layer))
 
 
+compiles_strict_zip = pytest.mark.skipif(torch.__version__ < "2.6", reason="this compiler fails on zip(strict=True)")
 AROUND_THE_EXPERTS = {
     "recomputed": checkpoint_wrapper,
     "compiled": functools.partial(torch.compile, backend="aot_eager"),
@@ -97,7 +98,7 @@ AROUND_THE_EXPERTS = {
 
 
 @each_kind
-@pytest.mark.parametrize("how", AROUND_THE_EXPERTS)
+@pytest.mark.parametrize("how", ["recomputed", pytest.param("compiled", marks=compiles_strict_zip)])
 @on_ranks(2)
 def test_tools_around_the_experts(rank, kind, how):
     torch._dynamo.reset()

@@ -13,6 +13,11 @@ pytestmark = pytest.mark.platforms("collective_cpu", "native")
 TOKENS, EXPERTS = 4000, 8
 
 
+def new_buffer(rank):
+    """The buffer that a group's layers share may have numbered the layers of other tests."""
+    return deep_ep.ElasticBuffer(rank.group, num_max_tokens_per_rank=TOKENS, backend=rank.backend)
+
+
 def batches(rank):
     """In the first, the experts have equal loads. In the second, three of four tokens choose expert 5."""
     even = torch.arange(TOKENS, device=rank.device)[:, None] % EXPERTS
@@ -23,10 +28,9 @@ def batches(rank):
 @pytest.mark.parametrize("spare_slots", [0, 2])
 @on_ranks(4, exactly=True)
 def test_the_estimate_is_what_a_layer_with_slots_then_measures(rank, tmp_path, spare_slots):
-    options = {"backend": rank.backend, "spare_slots": spare_slots, "min_rows": 1500}
+    options = {"group": new_buffer(rank), "spare_slots": spare_slots, "min_rows": 1500}
     layers = [
-        deep_ep.nn.ExpertParallel([torch.nn.Linear(8, 8) for _ in range(2)], EXPERTS, rank.group, **options)
-        for _ in range(2)
+        deep_ep.nn.ExpertParallel([torch.nn.Linear(8, 8) for _ in range(2)], EXPERTS, **options) for _ in range(2)
     ]
     with deep_ep.trace(tmp_path / "traces"):
         for layer, inputs in list(zip(layers, batches(rank), strict=True)) * 3:
@@ -59,7 +63,7 @@ def test_the_estimate_is_what_a_layer_with_slots_then_measures(rank, tmp_path, s
 @on_ranks(4, exactly=True)
 def test_slots_that_are_turned_on_late_and_a_rank_that_comes_late(rank, tmp_path):
     experts = [torch.nn.Identity() for _ in range(2)]
-    layer = deep_ep.nn.ExpertParallel(experts, EXPERTS, rank.group, backend=rank.backend, min_rows=1500)
+    layer = deep_ep.nn.ExpertParallel(experts, EXPERTS, new_buffer(rank), min_rows=1500)
     with deep_ep.trace(tmp_path):
         for slots in (0, 2, 2, 2):
             layer.spare_slots = slots
@@ -76,7 +80,7 @@ def test_slots_that_are_turned_on_late_and_a_rank_that_comes_late(rank, tmp_path
 
 @on_ranks(4, exactly=True)
 def test_calls_outside_layers_get_an_estimate(rank, tmp_path):
-    buffer = deep_ep.ElasticBuffer(rank.group, num_max_tokens_per_rank=TOKENS, backend=rank.backend)
+    buffer = new_buffer(rank)
     with deep_ep.trace(tmp_path):
         buffer.dispatch(*batches(rank)[1], num_experts=EXPERTS)
     rank.barrier()
