@@ -79,16 +79,8 @@ class Copies:
 
     def _without_saving(self, copies: Sequence[Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
         """Has autograd save the place of a copy, and not its memory."""
-        places = {each.untyped_storage().data_ptr(): place for place, each in enumerate(copies) if each.numel()}
-
-        @torch_private.never_compiled
-        def pack(tensor: Tensor) -> _PartOfCopy | tuple[Tensor, int]:
-            is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-            if is_plain and (place := places.get(tensor.untyped_storage().data_ptr())) is not None:
-                return _PartOfCopy(place, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
-            return tensor.detach(), torch_private.version_of(tensor)
-
-        return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
+        places = {each.data_ptr(): place for place, each in enumerate(copies) if each.numel()}
+        return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, places), self._unpack)
 
     def _unpack(self, saved: _PartOfCopy | tuple[Tensor, int]) -> Tensor:
         if not isinstance(saved, _PartOfCopy):
@@ -100,8 +92,18 @@ class Copies:
             return tensor
         if self._fetched_again is None:
             raise DeepEPError(_NOT_THROUGH_THE_OUTPUT)
-        memory = self._fetched_again[saved.place]
-        return memory.new_empty(0, dtype=saved.dtype).set_(memory.untyped_storage(), *saved[2:])
+        memory = self._fetched_again[saved.place].view(-1).view(saved.dtype)
+        return memory.as_strided(saved.shape, saved.strides, saved.offset)
+
+
+@torch_private.never_compiled
+def _pack(places: dict[int, int], tensor: Tensor) -> _PartOfCopy | tuple[Tensor, int]:
+    """`places` has each copy's place in an expert's list of tensors, by the address at which its memory starts."""
+    if type(tensor) is Tensor and tensor.layout is torch.strided:
+        offset = int(tensor.storage_offset())
+        if (place := places.get(tensor.data_ptr() - offset * tensor.itemsize)) is not None:
+            return _PartOfCopy(place, tensor.dtype, offset, tensor.shape, tensor.stride())
+    return tensor.detach(), torch_private.version_of(tensor)
 
 
 def can_drop_copies() -> bool:
