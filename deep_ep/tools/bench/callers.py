@@ -89,6 +89,9 @@ class BufferCaller(Caller):
     default_sms: int | None = None  # None if the number of SMs cannot be chosen.
     sms: int | None = None  # The number of SMs for the next calls, or None for the default.
 
+    def used_rows(self, rows: torch.Tensor, counts: Any) -> torch.Tensor:
+        return super().used_rows(rows if self.suite.mode == "normal" else rows[: int(counts.sum())], counts)
+
 
 class _Normal(BufferCaller):
     buffer: Buffer
@@ -178,9 +181,6 @@ class _Elastic(BufferCaller):
     def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor:
         return self.buffer.combine(y, handle, num_sms=self.sms or 0)[0]
 
-    def used_rows(self, rows: torch.Tensor, counts: Any) -> torch.Tensor:
-        return super().used_rows(rows if self.suite.mode == "normal" else rows[: int(counts.sum())], counts)
-
 
 class _Hybrid(BufferCaller):
     """Calls a `HybridEPBuffer`. Low-latency mode here means `non_blocking=True`, with room for the worst case."""
@@ -214,9 +214,6 @@ class _Hybrid(BufferCaller):
 
     def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor:
         return self.buffer.combine_with_unpermute(hidden=y, handle=handle)[0]
-
-    def used_rows(self, rows: torch.Tensor, counts: Any) -> torch.Tensor:
-        return super().used_rows(rows if self.suite.mode == "normal" else rows[: int(counts.sum())], counts)
 
 
 def open_caller(suite: Suite, batch: Batch) -> BufferCaller:
