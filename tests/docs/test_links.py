@@ -1,12 +1,11 @@
 """Fails when a page links to something that is gone, or names code that its linked files do not have."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.docs.pages import PAGES, ROOT
+
 WALKTHROUGH = ROOT / "docs/walkthrough.md"
 COMMENT_STARTS = {".py": "#", ".cpp": "//", ".hpp": "//", ".cu": "//", ".cuh": "//"}
 
