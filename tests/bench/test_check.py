@@ -27,9 +27,14 @@ def outcomes(file):
 
 def test_under_torchrun(tmp_path):
     result = run(tmp_path, *TORCHRUN, "--nproc-per-node=2", "-m", "deep_ep", "check", *SMALL, GLOO_SOCKET_IFNAME="lo")
-    assert result.returncode == 0 and result.stdout.endswith("\nOK\n"), result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
+    first, *_, last = result.stdout.splitlines()
+    assert first.startswith(f"Rank 0 writes {tmp_path}/deep-ep-check.json on ") and last.startswith(
+        f"OK: {BACKEND} on "
+    )
     record, found = json.loads((file := tmp_path / "deep-ep-check.json").read_text()), outcomes(file)
-    assert (record["format"], record["version"], record["finished"]) == ("deep-ep check", 1, True)
+    assert (record["format"], record["version"], record["passed"]) == ("deep-ep check", 1, True)
+    assert record["finished"] and record["options"] == {"seconds": 0.001, "tokens": 8, "hidden": 128}
     (host,) = record["hosts"].values()
     assert (host["ranks"], host["variables"]["GLOO_SOCKET_IFNAME"]) == ([0, 1], "lo") and "features" in host["doctor"]
     assert [outcome for (backend, _), outcome in found.items() if backend == BACKEND] == ["ok"] * (len(SUITES) + 3)
@@ -61,6 +66,7 @@ def test_wrong_results_are_named_and_the_other_steps_run(world, tmp_path):
     assert "failed: wrong result on rank 1 (normal, HybridEPBuffer: combine)" in outcome.out
     assert "the experts' gradient differs" in outcome.out
     assert list(outcomes(file).values()) == ["ok", "failed", "ok", "failed", "ok"]
+    assert not json.loads(file.read_text())["passed"]
 
 
 def with_an_error(patch, rank):
@@ -92,3 +98,42 @@ def test_a_demanded_backend_that_cannot_start_fails_and_only_a_record_is_replace
         outcome = check(world, path, demanding_cuda)
         assert (outcome.status, outcome.out) == (2, "") and message in outcome.err
     assert file.read_text() == "{}"
+
+
+def as_a_node_with_its_own_variables(patch, rank):
+    only_hybrid(patch, rank)
+    patch.setenv("LOCAL_RANK", "0")
+    patch.setenv("NCCL_DEBUG", ["WARN", "INFO"][rank.index])
+
+
+def test_each_node_prints_the_verdict_and_has_its_variables_recorded(world, tmp_path):
+    arguments = [*SMALL, f"--output={tmp_path / 'record'}"]
+    for outcome in world(run_here, 2, arguments=arguments, prepare=as_a_node_with_its_own_variables, command="check"):
+        assert outcome.out.splitlines()[-1].startswith("OK: collective on ")
+    hosts = json.loads((tmp_path / "record").read_text())["hosts"].values()
+    assert [(host["ranks"], host["variables"]["NCCL_DEBUG"]) for host in hosts] == [([0], "WARN"), ([1], "INFO")]
+
+
+def with_more_on_rank_1(rank, command, arguments, more):
+    return run_here(rank, [*arguments, *[more] * (rank.index == 1)], None, command)
+
+
+@pytest.mark.parametrize(
+    ("command", "more", "message"),
+    [
+        ("check", "--tokens=9", "--tokens: it is 8 on rank 0 and 9 on rank 1"),
+        ("bench", "--tokens=9", "--tokens: it is 8 on rank 0 and 9 on rank 1"),
+        ("bench", "--routing=skewed", "--routing: it is uniform on rank 0 and skewed on rank 1"),
+        ("bench", "--mode=normal", "--mode or --interface"),
+    ],
+)
+def test_nodes_with_different_options_are_refused(world, command, more, message):
+    first, second = world(with_more_on_rank_1, 2, command=command, arguments=SMALL, more=more)
+    assert (first.status, second.status, first.out) == (2, 2, "") and f"ranks disagree on {message}" in first.err
+
+
+@pytest.mark.parametrize(("option", "status"), [("--hidden=100", 2), ("--tokens=1000000000", 1)])
+def test_a_size_that_cannot_be_timed_does_not_pass(world, tmp_path, option, status):
+    arguments = [*SMALL, option, f"--output={tmp_path / 'record'}"]
+    outcome, _ = world(run_here, 2, arguments=arguments, prepare=only_hybrid, command="check")
+    assert outcome.status == status and option.partition("=")[2] in outcome.out + outcome.err

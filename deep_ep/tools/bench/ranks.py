@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -25,6 +25,15 @@ def from_every_rank(value: T) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def require_agreement(settings: Mapping[str, object]) -> None:
+    """Each node has its own command line. A rank that assumed other sizes for its peers would report wrong results."""
+    first, *others = from_every_rank(settings)
+    for rank, theirs in enumerate(others, start=1):
+        for name, value in first.items():
+            if theirs[name] != value:
+                raise BenchError(f"ranks disagree on {name}: it is {value} on rank 0 and {theirs[name]} on rank {rank}")
 
 
 @contextlib.contextmanager

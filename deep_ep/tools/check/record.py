@@ -28,8 +28,10 @@ class Step:
 class Record:
     created: str
     ranks: int
+    options: dict[str, Any]
     hosts: dict[str, Any]  # For each host: its ranks, its settings, and what `deep-ep doctor --json` says there.
     finished: bool = False
+    passed: bool = False
     steps: list[Step] = field(default_factory=list)
     bench: Results | None = None
 
@@ -38,7 +40,7 @@ class Record:
         return [step for step in self.steps if step.outcome == "failed"]
 
     def write(self, path: Path) -> None:
-        """Replaces an earlier record, but no other file."""
+        """Replaces an earlier record, or an empty file, but no other file."""
         text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1)
         try:
             if path.is_file() and path.stat().st_size:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from deep_ep.tools.bench import machine, plot, request, text
 from deep_ep.tools.bench.batch import ROUTINGS
 from deep_ep.tools.bench.callers import INTERFACES, MODES
-from deep_ep.tools.bench.ranks import BenchError, together
-from deep_ep.tools.bench.run import Bench
+from deep_ep.tools.bench.ranks import BenchError, require_agreement, together
+from deep_ep.tools.bench.run import Bench, title_of
 from deep_ep.tools.commands import values
 from deep_ep.tools.commands.launch import add_ranks_option, launch
 from deep_ep.tools.console import say, show
@@ -35,6 +35,8 @@ def _bench(options: argparse.Namespace) -> None:
         sweep = request.sweep(options.sms and [count for word in options.sms for count in word], found)
         if options.plot and is_rank_0:
             plot.check_target(options.plot)
+    sizes = {f"--{name}": value for name, value in dataclasses.asdict(next(iter(shapes.values()))).items()}
+    require_agreement({"--mode or --interface": list(map(title_of, shapes)), **sizes, "--sms": sweep})
     results = Bench(found, options.seconds, sweep, _say).run(shapes)
     if not is_rank_0:
         return

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
+import socket
 from typing import Any
 
 import torch.distributed as dist
 
 from deep_ep.tools.bench import text
-from deep_ep.tools.bench.ranks import BenchError
+from deep_ep.tools.bench.ranks import BenchError, from_every_rank
 from deep_ep.tools.check.record import Step
 from deep_ep.tools.check.run import Check
 from deep_ep.tools.commands import values
@@ -23,20 +25,30 @@ def _show_step(step: Step) -> None:
         show(f"{step.backend:12}{step.name:40}{step.outcome}" + f": {printable(step.detail)}" * bool(step.detail))
 
 
+def _verdict(check: Check) -> str:
+    if failures := check.record.failures:
+        return f"FAILED in {len(failures)} of {len(check.record.steps)} steps"
+    return "OK: " + ", ".join(f"{backend} on {found.name}" for backend, found in check.tested.items())
+
+
 def run_rank(options: argparse.Namespace) -> int:
+    is_rank_0 = dist.get_rank() == 0
+    is_first_on_node = is_rank_0 or os.environ.get("LOCAL_RANK") == "0"
     try:
-        (check := Check(options.output, _show_step)).run(options)
+        check = Check(options, _show_step)
+        file = from_every_rank(printable(f"{options.output.absolute()} on {socket.gethostname()}"))[0]
+        if is_first_on_node:  # This comes first, since the file matters most if the job does not reach its end.
+            show(f"Rank 0 writes {file}. Attach it and this output to any bug report.\n")
+        check.run()
     except BenchError as error:
-        if dist.get_rank() == 0:
+        if is_first_on_node:
             say(error)
         return error.status
-    record = check.record
-    if dist.get_rank() == 0:
-        if record.bench is not None:
-            show("\n" + text.as_text(record.bench))
-        verdict = f"FAILED in {len(record.failures)} of {len(record.steps)} steps" if record.failures else "OK"
-        show(f"\nRank 0 has written {printable(options.output)}. Attach it to any bug report.\n{verdict}")
-    return int(bool(record.failures))
+    if is_rank_0 and check.record.bench is not None:
+        show(f"\n{text.as_text(check.record.bench)}\n")
+    if is_first_on_node:
+        show(_verdict(check))
+    return int(not check.record.passed)
 
 
 def add_to(commands: Any) -> None:
@@ -44,7 +56,7 @@ def add_to(commands: Any) -> None:
         "check",
         help="check every interface and backend on a new machine or cluster, and write a file for a bug report",
         description="Compares every interface with exact results, on each backend that can start. It repeats the calls "
-        "for a while, and then times them on the fastest backend. Under torchrun it joins that job.",
+        "for a while, and then times them on the first backend that started. Under torchrun it joins that job.",
     )
     add_ranks_option(parser)
     parser.add_argument(
