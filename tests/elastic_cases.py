@@ -120,20 +120,24 @@ class Batch(Inputs):
         assert_identical(handle.recv_src_metadata[:received], expected, "recv_src_metadata")
         assert len(handle.recv_src_metadata) == self.size(False) and (handle.recv_src_metadata[received:] == -1).all()
 
-    def combination(self, dtype=torch.bfloat16, biases=0):
+    def terms(self, dtype):
+        """Returns, for each source, what the experts give to an expanded combine, as `[tokens, top-k, hidden]`."""
+        hidden, topk = self.case.hidden, self.case.topk
+        return [self.random(self.tokens_of(s) * topk, hidden, dtype, 7, s).view(-1, topk, hidden) for s in self.sources]
+
+    def combination(self, dtype=torch.bfloat16, biases=0, rounds_ranks=True):
         """Returns the arguments of a combine except for its handle, and the expected sum."""
         if not self.expand:
             compact = Combination(self, dtype, weights=False, biases=biases, capacity=self.size(False))
             return compact.arguments, compact.expected
-        hidden, topk, rows = self.case.hidden, self.case.topk, self.expansion[0]
-        terms = [
-            self.random(self.tokens_of(s) * topk, hidden, dtype, 7, s).view(-1, topk, hidden) for s in self.sources
-        ]
+        hidden, rows, terms = self.case.hidden, self.expansion[0], self.terms(dtype)
         x = terms[0].new_full((self.size(True), hidden), torch.nan)
         x[rows[rows >= 0]] = self.received(terms)[rows >= 0]
         bias = [self.random(self.tokens_of(self.me), hidden, dtype, 8, self.me, i) for i in range(biases)]
         owners = self.indices[self.me].div(self.local, rounding_mode="floor")
-        expected = oracle.combined_columns(terms[self.me], owners, self.rank.size, bias, self.rank.node_of)
+        expected = oracle.combined_columns(
+            terms[self.me], owners, self.rank.size, bias, self.rank.node_of, rounds_ranks
+        )
         return {"x": x, "bias": tuple(bias) if biases == 2 else next(iter(bias), None)}, expected
 
     def check_weights_returned(self, weights):
@@ -154,7 +158,7 @@ class Batch(Inputs):
         self.check_indices(indices)
         self.check_payload(x, again, layout)
 
-        arguments, expected = self.combination(**combine_options)
+        arguments, expected = self.combination(**combine_options, rounds_ranks=buffer.allow_multiple_reduction)
         x, weights, _ = buffer.combine(**arguments, handle=handle, topk_weights=weights, num_sms=num_sms)
         buffer.check()
         assert_identical(x, expected, "combined_x")

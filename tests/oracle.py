@@ -107,22 +107,29 @@ def expanded_order(indices, expert):
     return (indices == expert).nonzero(as_tuple=True)
 
 
-def combined_columns(terms, owners, ranks, biases=(), node_of=None):
+def combined_columns(terms, owners, ranks, biases=(), node_of=None, rounds_ranks=True, dtype=None):
     """Returns an expanded combine's sum, added up by rank and then by column.
 
-    `terms[t, k]` comes from rank `owners[t, k]`, and is left out if that is negative.
+    `terms[t, k]` comes from rank `owners[t, k]`, and is left out if that is negative. With `rounds_ranks`, each rank's
+    terms are summed and rounded first. Sums are rounded to `dtype`, which is that of the terms by default.
     """
+    dtype = dtype or terms.dtype
+
+    def add_columns(rank, start):
+        for column in range(owners.size(1)):
+            start = start + torch.where(owners[:, column, None] == rank, terms[:, column].float(), 0)
+        return start
 
     def add_up(ranks, start):
-        for rank, column in itertools.product(ranks, range(owners.size(1))):
-            start = start + torch.where(owners[:, column, None] == rank, terms[:, column].float(), 0)
+        for rank in ranks:
+            start = start + add_columns(rank, zero).to(dtype).float() if rounds_ranks else add_columns(rank, start)
         return start
 
     total = zero = torch.zeros(len(terms), terms.size(2), device=terms.device)
     for bias in biases:
         total = total + bias.float()
     if node_of is None:
-        return add_up(range(ranks), total).to(terms.dtype)
+        return add_up(range(ranks), total).to(dtype)
     for node in range(max(node_of) + 1):
-        total = total + add_up([r for r in range(ranks) if node_of[r] == node], zero).to(terms.dtype).float()
-    return total.to(terms.dtype)
+        total = total + add_up([r for r in range(ranks) if node_of[r] == node], zero).to(dtype).float()
+    return total.to(dtype)

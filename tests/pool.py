@@ -39,6 +39,7 @@ class Platform:
     ranks_per_node: int = 0
     strict_module: str | None = None
     group_backend: str = "gloo"  # Of the process group that the tests pass to buffers.
+    puts_are_copies: bool = True  # If False, virtual nodes send runs and packs, as they would through a NIC.
     proxy_folder: str | None = None  # Where the transport of tests/proxy was built, if the ranks use it.
 
     def node_size(self, ranks):
@@ -54,8 +55,12 @@ PLATFORMS = {
     "collective_gpu": Platform("collective", "cuda"),
     "native": Platform("cuda", "cuda"),
     "native_nccl": Platform("cuda", "cuda", group_backend="nccl"),
-    **{f"nvshmem_{n}x{m}": Platform("nvshmem", "cuda", n, m) for n, m in [(2, 2), (4, 1), (3, 2), (2, 4)]},
-    "strict_2x2": Platform("nvshmem", "cuda", 2, 2),
+    "nvshmem_2x2": Platform("nvshmem", "cuda", 2, 2),
+    **{
+        f"nvshmem_{n}x{m}": Platform("nvshmem", "cuda", n, m, puts_are_copies=False)
+        for n, m in [(4, 1), (3, 2), (2, 4)]
+    },
+    "strict_2x2": Platform("nvshmem", "cuda", 2, 2, puts_are_copies=False),
 }
 # These run only the tests that ask for them by name.
 PROXY_PLATFORMS = {f"proxy_{n}x{m}": Platform("nvshmem", "cuda", n, m) for n, m in [(2, 1), (2, 2), (4, 2)]}
@@ -90,6 +95,10 @@ class Rank:
         dist.barrier(self.gloo_group)
 
 
+def _as_through_a_nic():
+    return mock.patch("deep_ep._bootstrap.nvshmem.puts_are_copies", lambda *_: False)
+
+
 def _serve(rank, size, store, connection, environment):
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
     torch.set_num_threads(1)
@@ -116,7 +125,8 @@ def _serve(rank, size, store, connection, environment):
                 body = inspect.unwrap(getattr(importlib.import_module(module), name))
                 os.environ["DEEP_EP_RANKS_PER_NODE"] = str(platform.node_size(len(members))) if platform.nodes else ""
                 member = Rank(groups[members, platform.group_backend], platform, groups[members, "gloo"])
-                result = body(member, **arguments)
+                with contextlib.nullcontext() if platform.puts_are_copies else _as_through_a_nic():
+                    result = body(member, **arguments)
                 assert not member.network or member.network.read_meter().refused == 0, "a put from outside the heap"
             connection.send((None, result))
         except BaseException:

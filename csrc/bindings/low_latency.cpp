@@ -75,15 +75,13 @@ void bind_low_latency(py::module_& module) {
   local_class<Shape>(module, "Shape")
       .def(py::init<int, int, int, Experts, Element, Cast>(), "ranks"_a, "capacity"_a, "hidden"_a, "experts"_a,
            "element"_a, "cast"_a);
-  // Returns a `num_rdma_bytes`, which allows only for the core module's state. WindowLayout::of adds the rest.
-  module.def("region_bytes_needed", [](int ranks, int capacity, int hidden, int local_experts) {
-    return Region::bytes_needed(ranks, capacity, hidden, local_experts) - LowLatencyState::kBytes +
-           LowLatencyState::kHintedBytes;
+  module.def("region_bytes_needed", &Region::bytes_needed);
+  module.def("region_holds", [](size_t rdma_bytes, const Shape& shape) {
+    return Region(nullptr, Region::bytes(rdma_bytes, shape.ranks), nullptr, shape).holds(shape);
   });
   module.def("low_latency_put_bytes", [](const Shape& shape, int tokens) {
     const Region region(nullptr, LowLatencyState::kBytes, nullptr, shape);
-    return py::dict("routing"_a = region.routing_bytes(tokens * shape.experts.topk),
-                    "message"_a = region.message_bytes());
+    return py::dict("routing"_a = region.pack_bytes(tokens, 0), "message"_a = region.pack_bytes(tokens, 1, 0));
   });
 
   bind_plan<LowLatencyDispatchParams>(module, "DispatchPlan");

@@ -66,9 +66,16 @@ static void bind_row_layout(py::module_& module) {
         return SourceMetadata{pointer<int32_t>(metadata), pointer<bool>(local), topk, capacity};
       }));
 
+  py::enum_<RowForm>(module, "RowForm", py::module_local())
+      .value("COMPACT", RowForm::kCompact)
+      .value("EXPANDED", RowForm::kExpanded)
+      .value("SUMMED", RowForm::kSummed);
+
   local_class<RowLayout>(module, "RowLayout")
-      .def(py::init<int, bool, bool, ExpertGroups, SourceMetadata>(), "rows"_a, "expanded"_a, "zeroes_padding"_a,
-           "groups"_a, "source_metadata"_a);
+      .def(py::init([](int rows, RowForm form, bool zeroes_padding, const ExpertGroups& groups,
+                       const SourceMetadata& source_metadata, Address factors) {
+        return RowLayout{rows, form, zeroes_padding, groups, source_metadata, pointer<float>(factors)};
+      }));
 }
 
 static void bind_geometry(py::module_& module) {
@@ -80,22 +87,25 @@ static void bind_geometry(py::module_& module) {
       .def_property_readonly("chunks_per_row", [](const Geometry& g) { return unsigned{g.packet.chunks_per_row}; })
       .def_property_readonly("slots", [](const Geometry& g) { return unsigned{g.ring.slots}; })
       .def_property_readonly("slot_bytes", [](const Geometry& g) { return g.ring.parts * g.ring.part_stride; })
-      .def_property_readonly("link_bytes", [](const Geometry& g) { return g.links.slots * g.links.stride; })
+      .def_property_readonly("link_bytes", [](const Geometry& g) { return g.links.packets * g.links.stride; })
+      .def_property_readonly("link_slots", [](const Geometry& g) { return unsigned{g.links.slots}; })
+      .def_property_readonly("span", [](const Geometry& g) { return g.links.span(); })
+      .def_property_readonly("packet_bytes", [](const Geometry& g) { return g.links.stride; })
       .def_property_readonly("roles", [](const Geometry& g) {
         return py::dict("producers"_a = g.roles.producers, "warp_groups"_a = g.roles.warp_groups,
                         "reducers"_a = g.roles.reducers, "depth"_a = g.roles.depth);
       });
   module.def(
       "dispatch_geometry",
-      [](const PayloadFields& payload, bool expanded, int most_links, int blocks, size_t window_bytes,
+      [](const PayloadFields& payload, RowForm form, int most_links, int blocks, size_t window_bytes,
          const Limits& limits) {
-        return dispatch_geometry(as_payload(payload), expanded, most_links, blocks, window_bytes, limits);
+        return dispatch_geometry(as_payload(payload), form, {most_links, true}, blocks, window_bytes, limits);
       },
-      "payload"_a, "expanded"_a, "most_links"_a, "blocks"_a, "window_bytes"_a, "limits"_a);
+      "payload"_a, "form"_a, "most_links"_a, "blocks"_a, "window_bytes"_a, "limits"_a);
   module.def(
       "combine_geometry",
       [](const PayloadFields& payload, int parts, int most_links, size_t window_bytes, const Limits& limits) {
-        return combine_geometry(as_payload(payload), parts, most_links, window_bytes, limits);
+        return combine_geometry(as_payload(payload), parts, {most_links, true}, window_bytes, limits);
       },
       "payload"_a, "parts"_a, "most_links"_a, "window_bytes"_a, "limits"_a);
 }
@@ -115,6 +125,13 @@ static void layout(const NormalMode& mode, Address stream, int tokens, Experts e
 static void assign_ordinals(const NormalMode& mode, Address stream, int tokens, Experts experts, Address ids,
                             Address choices) {
   mode.assign_ordinals(as_stream(stream), {{}, tokens, experts, pointer(ids), pointer<Choice>(choices)});
+}
+
+static void weigh(const NormalMode& mode, Address stream, Element element, int count, const MatrixFields& rows,
+                  Address factors, const MatrixFields& gradients, Address factor_gradients) {
+  mode.weigh(
+      as_stream(stream), element,
+      {{}, count, as_matrix(rows), pointer<float>(factors), as_matrix(gradients), pointer<float>(factor_gradients)});
 }
 
 static void count(const NormalMode& mode, const RequestFields& request, const Route& route, Experts experts,
@@ -167,6 +184,7 @@ void bind_normal(py::module_& module) {
       .def(py::init<std::shared_ptr<Window>, Limits>(), "window"_a, "limits"_a)
       .def("layout", &layout, kReleaseGil)
       .def("assign_ordinals", &assign_ordinals, kReleaseGil)
+      .def("weigh", &weigh, kReleaseGil)
       .def("count", &count, kReleaseGil)
       .def("await_counts", &await_counts, kReleaseGil)
       .def("place", &place, kReleaseGil)

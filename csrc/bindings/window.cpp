@@ -37,11 +37,14 @@ static void bind_layout(py::module_& module) {
 
 static std::shared_ptr<Window> open_window(int device, int rank, const Nodes& nodes, const std::vector<int>& pes,
                                            const std::vector<Address>& addresses, WindowLayout layout, double timeout,
+                                           bool sees_puts_late, bool puts_are_copies,
                                            const py::object& /*owner of the memory*/) {
   std::vector<byte*> windows;
   for (Address address : addresses) windows.push_back(pointer(address));
   const py::gil_scoped_release unlocked;
-  return std::make_shared<Window>(device, nodes.group(rank, pes, windows), layout, timeout);
+  Group group = nodes.group(rank, pes, windows);
+  group.topology.sees_puts_late = sees_puts_late, group.topology.puts_are_copies = puts_are_copies;
+  return std::make_shared<Window>(device, group, layout, timeout);
 }
 
 static void bind_basics(py::module_& module) {
@@ -60,6 +63,7 @@ static void bind_basics(py::module_& module) {
       .def_readonly("blocks", &Limits::blocks);
   module.def("query_limits", &query_limits, "device"_a, "sharers"_a, "physical_sms"_a = 0);
   module.def("has_atomics_on", &has_atomics_on, "device"_a, "peer"_a);
+  module.def("orders_nic_writes", &orders_nic_writes, "device"_a);
   module.def("load_kernels", &load_kernels, "device"_a, kReleaseGil);
 }
 
@@ -94,9 +98,9 @@ void bind_window(py::module_& module) {
   bind_records(module);
   bind_layout(module);
   local_class<Window, std::shared_ptr<Window>>(module, "Window")
-      // keep_alive ties `owner` (argument 9, counting self as 1) to the Window, so the memory outlives it.
+      // keep_alive ties `owner` (argument 11, counting self as 1) to the Window, so the memory outlives it.
       .def(py::init(&open_window), "device"_a, "rank"_a, "nodes"_a, "pes"_a, "addresses"_a, "layout"_a, "timeout"_a,
-           "owner"_a, py::keep_alive<1, 9>())
+           "sees_puts_late"_a, "puts_are_copies"_a, "owner"_a, py::keep_alive<1, 11>())
       .def_property_readonly("ring_address", [](const Window& window) { return Address(window.ring()); })
       .def_property_readonly("region_address", [](const Window& window) { return Address(window.region()); })
       .def("trace",

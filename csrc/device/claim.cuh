@@ -19,4 +19,17 @@ __device__ void for_each_claim(uint32_t* counter, unsigned count, Work work) {
   }
 }
 
+// Counts one of `count` items as done, and returns whether it was the last. `counter` is 0 before the first item, and
+// again after the last. It orders no memory accesses. Called by a whole warp.
+__device__ inline bool is_last_done(uint32_t* counter, unsigned count) {
+  return count == 1 || lanes_where(lane() == 0 && atomicInc(counter, count - 1) == count - 1);
+}
+
+// The same for an item that the warp has written. If the last warp then calls release_writes, that covers all items.
+__device__ inline bool is_last_written(uint32_t* counter, unsigned count) {
+  __syncwarp();
+  if (count != 1) fence_gpu();
+  return is_last_done(counter, count);
+}
+
 }  // namespace deep_ep

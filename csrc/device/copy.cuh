@@ -8,6 +8,9 @@
 //   copy_out       starts a store from shared memory.
 //   await_reads    waits until the warp's stores have read their shared memory, which may then be overwritten.
 //   await_writes   waits until the warp's stores have reached global memory, so that a fence_release covers them.
+//   follow_flags   must come between a wait for a flag and the copies that the flag allows. Copies from and to the
+//                  caller's tensors need none, since nothing else in the kernel touches those bytes.
+//   finish_shared_writes   must come between the warp's own stores to shared memory and a copy_out of them.
 #pragma once
 
 #include "device/barrier.cuh"
@@ -25,14 +28,14 @@ __device__ inline void hold_until_copied(Barrier& landed) {
 }  // namespace detail
 
 // Copies from global to global memory through registers, for warps that have no stage.
-__device__ inline void copy_vectors(byte* to, const byte* from, int bytes) {
+__device__ inline void copy_vectors(byte* to, const byte* from, int bytes, Cache for_source = Cache::stream()) {
   constexpr int kBatch = 4, kStep = kWarpSize * kVectorBytes;
 #pragma unroll 1
   for (int at = lane() * kVectorBytes; at < bytes; at += kBatch * kStep) {
     uint4 vectors[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (at + i * kStep < bytes) vectors[i] = load_vector(from + at + i * kStep, Cache::stream());
+      if (at + i * kStep < bytes) vectors[i] = load_vector(from + at + i * kStep, for_source);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -62,6 +65,12 @@ __device__ inline void copy_words_in(byte* to, const Matrix& from, int64_t row, 
   detail::hold_until_copied(landed);
 }
 
+// Takes the place of a copy_in that has no row to load.
+__device__ inline void arrive_without_copy(Barrier& landed) {
+  __syncwarp();
+  if (lane() == 0) landed.arrive();
+}
+
 #if DEEP_EP_SM90
 
 namespace detail {
@@ -71,12 +80,19 @@ namespace detail {
 __device__ inline void fence_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 __device__ inline void fence_proxy_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// True in one lane, which is always the same. With `lane() == 0` instead, the compiler would not know that one thread
+// issues a copy, and would loop over the lanes.
+__device__ inline bool is_elected() {
+  uint32_t is_leader;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_leader));
+  return is_leader;
+}
+
 }  // namespace detail
 
 __device__ inline void copy_in(byte* to, const byte* from, int bytes, Cache cache, Barrier& landed) {
   __syncwarp();
-  if (lane() != 0) return;
-  detail::fence_proxy_global();  // Orders the load after the flag that announced its source.
+  if (!detail::is_elected()) return;
   detail::fence_proxy_shared();  // Orders the load after ordinary reads of the shared memory that it overwrites.
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(landed.address()), "r"(bytes) : "memory");
   asm volatile(
@@ -87,8 +103,7 @@ __device__ inline void copy_in(byte* to, const byte* from, int bytes, Cache cach
 }
 
 __device__ inline void copy_out(byte* to, const byte* from, int bytes, Cache cache) {
-  if (lane() != 0) return;
-  detail::fence_proxy_global();  // Orders the store after the flag that freed its target.
+  if (!detail::is_elected()) return;
   detail::fence_proxy_shared();  // Orders the store after copy_words_in, whose writes are ordinary ones.
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to),
                "r"(shared_address(from)), "r"(bytes), "l"(cache.policy)
@@ -107,6 +122,13 @@ __device__ inline void await_writes() {
   __syncwarp();
 }
 
+__device__ inline void follow_flags() { detail::fence_proxy_global(); }
+
+__device__ inline void finish_shared_writes() {
+  detail::fence_proxy_shared();
+  __syncwarp();
+}
+
 #else
 
 __device__ inline void copy_in(byte* to, const byte* from, int bytes, Cache cache, Barrier& landed) {
@@ -117,8 +139,7 @@ __device__ inline void copy_in(byte* to, const byte* from, int bytes, Cache cach
                  : "memory");
   }
   detail::hold_until_copied(landed);
-  __syncwarp();
-  if (lane() == 0) landed.arrive();
+  arrive_without_copy(landed);
 }
 
 __device__ inline void copy_out(byte* to, const byte* from, int bytes, Cache cache) {
@@ -139,6 +160,8 @@ __device__ inline void copy_out(byte* to, const byte* from, int bytes, Cache cac
 
 __device__ inline void await_reads() { __syncwarp(); }
 __device__ inline void await_writes() { __syncwarp(); }
+__device__ inline void follow_flags() {}
+__device__ inline void finish_shared_writes() { __syncwarp(); }
 
 #endif
 

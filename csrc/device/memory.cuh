@@ -42,6 +42,9 @@ __device__ inline void store_relaxed(uint32_t* to, uint32_t value) {
 // synchronized with at a barrier. The fence has system scope, and is an acquire fence too.
 __device__ inline void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+// The same between the blocks of one GPU.
+__device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // Adds one to a counter and returns the old value. The thread does not stall until it uses the result. The unusual
 // wrap-around limit keeps ptxas from turning this into a warp-aggregated `add`, which would stall at once.
 __device__ inline uint32_t fetch_increment(uint32_t* counter) {

@@ -39,6 +39,16 @@ struct Word<float> {
   __device__ static uint32_t narrow(float2 values) { return __float_as_uint(values.x); }
 };
 
+// The dot product of two 16-byte vectors of elements of type T.
+template <class T>
+__device__ float dot(uint4 left, uint4 right) {
+  const auto of_words = [](uint32_t left_word, uint32_t right_word) {
+    const float2 a = Word<T>::widen(left_word), b = Word<T>::widen(right_word);
+    return a.x * b.x + a.y * b.y;
+  };
+  return of_words(left.x, right.x) + of_words(left.y, right.y) + of_words(left.z, right.z) + of_words(left.w, right.w);
+}
+
 // An fp32 accumulator for one 16-byte vector of elements of type T.
 template <class T>
 class VectorSum {

@@ -22,12 +22,17 @@ __device__ T from_lane(int source, T value) {
 
 __device__ inline RankSet from_lane(int source, RankSet ranks) { return {from_lane(source, ranks.bits)}; }
 
+template <class T>
+__device__ T* from_lane(int source, T* address) {
+  return reinterpret_cast<T*>(from_lane(source, reinterpret_cast<uint64_t>(address)));
+}
+
 __device__ inline unsigned lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
 
 // Returns -1 if no bit is set.
 __device__ inline int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
 
-// Removes the lowest rank from a set that is not empty, and returns it. A single thread may call this.
+// Removes the lowest rank from a set and returns it, or -1 if the set is empty. A single thread may call this.
 __device__ inline int pop(RankSet& ranks) {
   const int rank = lowest_bit(ranks.bits);
   ranks.bits &= ranks.bits - 1;

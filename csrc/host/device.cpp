@@ -41,6 +41,12 @@ bool has_atomics_on(int device, int peer) {
   return supported;
 }
 
+bool orders_nic_writes(int device) {
+  int ordering;
+  check(cudaDeviceGetAttribute(&ordering, cudaDevAttrGPUDirectRDMAWritesOrdering, device), "query the GPU");
+  return ordering >= cudaGPUDirectRDMAWritesOrderingOwner;
+}
+
 void load_kernels(int device) {
   const DeviceGuard guard(device);
   const int shared_bytes = query_limits(device).shared_bytes;
@@ -49,9 +55,10 @@ void load_kernels(int device) {
   normal.count.load();
   normal.place.load();
   normal.ordinal.load();
-  for (const TransferKernels& transfer : normal.transfer) {
-    transfer.dispatch.load(shared_bytes);
-    for (const auto& kernel : transfer.combine) kernel.load(shared_bytes);
+  for (const auto& kernel : normal.weigh) kernel.load();
+  for (const auto& kernel : normal.dispatch) kernel.load(shared_bytes);
+  for (const CombineKernels& combine : normal.combine) {
+    for (const auto& kernel : combine.by_element) kernel.load(shared_bytes);
   }
 
   const LowLatencyKernels& low_latency = kLowLatencyKernels;

@@ -20,6 +20,9 @@ Limits query_limits(int device, int sharers = 1, int physical_sms = 0);
 // Whether `device` can make atomic updates in the memory of `peer`.
 bool has_atomics_on(int device, int peer);
 
+// Whether a kernel that runs on `device` sees the writes of a NIC in the order in which they were made.
+bool orders_nic_writes(int device);
+
 // Must be called before the first launch on a device.
 void load_kernels(int device);
 

@@ -39,9 +39,8 @@ struct Kernel {
   }
 };
 
-struct TransferKernels {
-  Kernel<DispatchParams> dispatch;
-  Kernel<CombineParams> combine[3];  // Indexed by Element.
+struct CombineKernels {
+  Kernel<CombineParams> by_element[3];
 };
 
 struct NormalKernels {
@@ -49,7 +48,9 @@ struct NormalKernels {
   Kernel<OrdinalParams> ordinal;
   Kernel<CountParams> count;
   Kernel<PlaceParams> place;
-  TransferKernels transfer[2];  // Indexed by whether the rows are expanded.
+  Kernel<DispatchParams> dispatch[2];  // Indexed by RowForm, as is `combine`.
+  CombineKernels combine[3];
+  Kernel<WeighParams> weigh[3];  // Indexed by Element.
 };
 
 struct LowLatencyKernels {

@@ -61,11 +61,17 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
   // Only the device knows how many rows go back. This is the average when every rank sends `capacity` tokens.
   const size_t rows = size_t(shape.capacity) * shape.experts.topk;
   Grid send = grid_for_items(rows * params.send_chunking.chunks_per_row, limits_.sms, Params::kMaxSendWorkers);
-  // Each worker warp needs its own row of the staging area, which has at least one for each token and top-k column.
+  // The staging area has at least 32 rows for each token. Packs get all but a quarter of them, and each worker warp
+  // needs a row of its own from the rest. If the area holds the worst case, that is of no concern.
   if (kAcrossNodes) {
     const size_t workers = send.threads / kWarpSize - 1, staged = params.region.staged_rows();
-    send.blocks.x = std::min<size_t>(send.blocks.x, staged / workers);
-    params.staged_rows_per_warp = std::min<size_t>(staged / (send.blocks.x * workers), params.most_pairs);
+    params.packed_rows = params.most_pairs;
+    if (staged < params.most_pairs) {
+      const size_t spare = std::max(staged / 4, workers);
+      send.blocks.x = std::min<size_t>(send.blocks.x, spare / workers);
+      params.staged_rows_per_warp = spare / (send.blocks.x * workers);
+      params.packed_rows = staged - size_t{params.staged_rows_per_warp} * send.blocks.x * workers;
+    }
   }
   const Grid receive =
       grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, limits_.sms, Params::kMaxReceiveWorkers);
@@ -112,17 +118,11 @@ Context LowLatencyMode::context(const Signature& signature) const {
 }
 
 Exchange LowLatencyMode::exchange(const Shape& shape, const Signature& signature, int tokens) const {
-  const size_t bytes = window_->layout().region_bytes;
-  if (tokens > shape.capacity ||
-      bytes < Region::bytes_needed(shape.ranks, shape.capacity, shape.hidden, shape.experts.per_rank)) {
-    throw std::length_error("the batch does not fit the region");
-  }
-  Exchange exchange{context(signature),
-                    Region(window_->region(), bytes, window_->staging(), shape),
-                    shape,
-                    Divisor(shape.ranks),
-                    Divisor(shape.experts.per_rank),
-                    Divisor(shape.experts.topk)};
+  const Context call_context = context(signature);  // Throws if the region is too small even for the state.
+  const Region region(window_->region(), window_->layout().region_bytes, window_->staging(), shape);
+  if (tokens > shape.capacity || !region.holds(shape)) throw std::length_error("the batch does not fit the region");
+  Exchange exchange{
+      call_context, region, shape, Divisor(shape.ranks), Divisor(shape.experts.per_rank), Divisor(shape.experts.topk)};
   exchange.peer_atomics = peer_atomics_;
   exchange.tokens = tokens;
   return exchange;

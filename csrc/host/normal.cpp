@@ -27,6 +27,14 @@ void NormalMode::assign_ordinals(cudaStream_t stream, OrdinalParams params) cons
   kNormalKernels.ordinal.launch({blocks, kRoutingThreads}, stream, params);
 }
 
+void NormalMode::weigh(cudaStream_t stream, Element element, WeighParams params) const {
+  if (params.count == 0) return;
+  const DeviceGuard guard(window_->device());
+  params.context = window_->context({});
+  const dim3 blocks(ceil_div(params.count, WeighParams::kThreads / kWarpSize));
+  kNormalKernels.weigh[int(element)].launch({blocks, WeighParams::kThreads}, stream, params);
+}
+
 void NormalMode::count(const Request& request, CountParams params) const {
   const DeviceGuard guard(window_->device());
   params.context = window_->context(request.signature);
@@ -57,24 +65,24 @@ void NormalMode::place(const Request& request, const Route& route, bool is_guess
 void NormalMode::dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,
                           Experts experts, const RowLayout& row_layout) const {
   const DeviceGuard guard(window_->device());
-  const Geometry geometry = dispatch_geometry(in, row_layout.expanded, window_->group().topology.most_links,
-                                              blocks(request), window_->layout().ring_bytes, limits_);
+  const Geometry geometry =
+      dispatch_geometry(in, row_layout.form, link_shape_, blocks(request), window_->layout().ring_bytes, limits_);
   const DispatchParams params{transfer(request, route, in, out, geometry, row_layout), experts, row_layout.rows,
                               row_layout.zeroes_padding};
-  kNormalKernels.transfer[row_layout.expanded].dispatch.launch(grid(request, geometry), request.stream, params);
+  kNormalKernels.dispatch[row_layout.form != RowForm::kCompact].launch(grid(request, geometry), request.stream, params);
 }
 
 void NormalMode::combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
                          const std::vector<Matrix>& biases, Element element, const RowLayout& row_layout) const {
   const DeviceGuard guard(window_->device());
   const Group& group = window_->group();
-  const int parts = row_layout.expanded ? row_layout.source_metadata.topk : group.largest_node() - 1;
-  const Geometry geometry =
-      combine_geometry(in, parts, group.topology.most_links, window_->layout().ring_bytes, limits_);
+  const int parts = row_layout.form == RowForm::kExpanded ? row_layout.source_metadata.topk : group.largest_node() - 1;
+  const Geometry geometry = combine_geometry(in, parts, link_shape_, window_->layout().ring_bytes, limits_);
   CombineParams params{transfer(request, route, in, out, geometry, row_layout), geometry.roles, row_layout.rows,
                        int(biases.size())};
   std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
-  const auto& kernel = kNormalKernels.transfer[row_layout.expanded].combine[int(element)];
+  params.factors = row_layout.factors;
+  const auto& kernel = kNormalKernels.combine[int(row_layout.form)].by_element[int(element)];
   kernel.launch(grid(request, geometry), request.stream, params);
 }
 

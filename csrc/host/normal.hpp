@@ -21,19 +21,24 @@ struct Request {
 // Describes the received rows, which are a dispatch's output or a combine's input.
 struct RowLayout {
   int rows;  // The rows that the tensors have room for.
-  bool expanded = false;
+  RowForm form = RowForm::kCompact;
   bool zeroes_padding = false;  // Whether an expanded dispatch zeroes the padding after each expert's rows.
   ExpertGroups groups;
   SourceMetadata source_metadata;
+  const float* factors = nullptr;  // See CombineParams.
 };
 
 class NormalMode {
  public:
-  NormalMode(std::shared_ptr<Window> window, Limits limits) : window_(std::move(window)), limits_(limits) {}
+  NormalMode(std::shared_ptr<Window> window, Limits limits)
+      : window_(std::move(window)),
+        limits_(limits),
+        link_shape_{window_->group().topology.most_links, !window_->group().topology.puts_are_copies} {}
 
-  // These three fill in `params.context` themselves.
+  // These four fill in `params.context` themselves.
   void layout(cudaStream_t stream, LayoutParams params) const;
   void assign_ordinals(cudaStream_t stream, OrdinalParams params) const;
+  void weigh(cudaStream_t stream, Element element, WeighParams params) const;
   void count(const Request& request, CountParams params) const;
 
   // Polls the host status until the count kernel has written the counts for `request_id`. Returns null if normal mode
@@ -56,6 +61,7 @@ class NormalMode {
 
   std::shared_ptr<Window> window_;
   Limits limits_;
+  LinkShape link_shape_;
 };
 
 }  // namespace deep_ep

@@ -13,6 +13,7 @@ namespace detail {
 // This many polls take up to a millisecond, so a wait of ordinary length never pays for reading the clock or for
 // checking whether to give up.
 constexpr unsigned kPollsPerCheck = 1024;
+constexpr unsigned kNapNs = 200;  // Sleeping between polls leaves the memory system to the working warps.
 
 }  // namespace detail
 
@@ -112,17 +113,40 @@ __device__ __noinline__ inline bool should_give_up(const Context& context, RankS
 // that was released before those flags. `lane_ranks` gives the rank behind each lane, for errors and traces.
 //
 // Returns false if the mode has failed. The caller must then send no more signals, which would announce stale data.
-template <class Watch = NoStopwatch>
+template <class Watch>
 [[nodiscard]] __device__ bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
-                                   LaneRanks lane_ranks, WaitKind kind = WaitKind::kTransfer, Watch&& watch = {}) {
-  constexpr unsigned kNapNs = 200;  // Sleeping between polls leaves the memory system to the working warps.
+                                   LaneRanks lane_ranks, WaitKind kind, Watch&& watch) {
   uint64_t since_ns = 0;
   const auto ready = [&] { return watch.observe(lanes.has(lane()) && load_acquire(&flags.from[lane()]) >= target); };
   const auto give_up = [&](RankSet late) {
     watch.record_wait(lane_ranks.rank_at(lane()));
     return should_give_up(context, late, lane_ranks.rank_at(lane()), since_ns, kind);
   };
-  return !spin<kNapNs>(lanes, since_ns, ready, give_up).any();
+  return !spin<detail::kNapNs>(lanes, since_ns, ready, give_up).any();
+}
+
+namespace detail {
+
+[[nodiscard]] __device__ __noinline__ inline bool keep_waiting(const Context& context, const Flags& flags,
+                                                               RankSet lanes, uint64_t target, LaneRanks lane_ranks) {
+  return wait(context, flags, lanes, target, lane_ranks, WaitKind::kTransfer, NoStopwatch{});
+}
+
+}  // namespace detail
+
+// The same for a slot, within a transfer. Such waits stand in the main loops of kernels that barely fit in the
+// instruction cache, so the code for a long wait is kept out of line.
+[[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
+                                          LaneRanks lane_ranks) {
+  uint64_t value = lanes.has(lane()) ? 0 : target;
+#pragma unroll 1
+  for (unsigned polls = 0; polls != detail::kPollsPerCheck; ++polls) {
+    if (value < target) value = load_acquire(&flags.from[lane()]);
+    if (!lanes_where(value < target)) return __syncwarp(), true;
+    network::progress();
+    __nanosleep(detail::kNapNs);
+  }
+  return detail::keep_waiting(context, flags, lanes, target, lane_ranks);
 }
 
 // Waits for ranks of this node, where lane i stands for local rank i.

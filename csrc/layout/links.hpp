@@ -8,29 +8,41 @@
 
 namespace deep_ep {
 
-// The buffers for packets that cross the network in normal mode. Each link has an outgoing and an incoming ring of
-// slots. A source's chunk with index c uses slot c mod slots, both on the source and on all of its gateways.
+// The buffers for packets that cross the network in normal mode.
 //
-//                  in a dispatch                                    in a combine
-//   out(i, slot)   i = 0 only: this rank's packet, for all nodes    this node's sum for the source of link i
-//   in(i, slot)    the packet from the source of link i             the sum from node i for this rank's token
+// A source's chunks are cut into spans of consecutive chunks. The chunks of a span that go to one node are a run. A run
+// lies packed in one slot, crosses in one put, and gets one answer. Each link has an outgoing and an incoming ring of
+// slots, and span s uses slot s mod slots, both on the source and on all of its gateways.
+//
+//             in a dispatch                          in a combine
+//   out(i)    this rank's packets for node i         this node's sums for the source of link i
+//   in(i)     the packets from the source of link i  the sums from node i for this rank's tokens
+//
+// A packet's place is the index of its span's first chunk, plus its position in its run.
 struct Links {
-  // The size of each of a link's two rings. It allows enough bytes in flight to keep a network card busy, however many
-  // links share the card.
-  static constexpr size_t bytes_per_link(int links) { return (size_t{32} << 20) / (links > 8 ? links : 8); }
-  static constexpr size_t bytes(int links) { return 2 * links * bytes_per_link(links); }
+  // The size of each of a link's two rings.
+  static constexpr size_t kRingBytes = 4 << 20;
+  static constexpr size_t bytes(int links) { return 2 * links * kRingBytes; }
 
   byte* base;  // In this rank's window.
   Divisor slots;
-  int stride;  // The bytes from one slot to the next.
+  Divisor packets;  // The room in each ring: slots x span().
+  int span_shift;
+  int stride;  // The bytes from one packet to the next.
 
-  __host__ __device__ unsigned slot_of(unsigned chunk_index) const { return chunk_index % slots; }
-  __host__ __device__ byte* out(int index, unsigned slot) const { return packet(2 * index, slot); }
-  __host__ __device__ byte* in(int index, unsigned slot) const { return packet(2 * index + 1, slot); }
+  // The chunks in a span. It is a power of two, and at most TokenMask::kTokens.
+  __host__ __device__ unsigned span() const { return 1u << span_shift; }
+  // `index` is a chunk index or a place.
+  __host__ __device__ unsigned span_of(unsigned index) const { return index >> span_shift; }
+  __host__ __device__ unsigned start_of(unsigned index) const { return span_of(index) << span_shift; }
+  __host__ __device__ unsigned slot_of(unsigned index) const { return span_of(index) % slots; }
+  __host__ __device__ byte* out(int index, unsigned place) const { return packet(out_ring(index), place); }
+  __host__ __device__ byte* in(int index, unsigned place) const { return packet(in_ring(index), place); }
 
- private:
-  __host__ __device__ byte* packet(int ring, unsigned slot) const {
-    return base + size_t{ring * slots + slot} * stride;
+  __host__ __device__ static int out_ring(int index) { return 2 * index; }
+  __host__ __device__ static int in_ring(int index) { return 2 * index + 1; }
+  __host__ __device__ byte* packet(int ring, unsigned place) const {
+    return base + size_t{ring * packets + place % packets} * stride;
   }
 };
 
@@ -53,13 +65,20 @@ struct LinkControl {
   Numbering rows, entries;
 
   // Flow control for the links, by slot. A gateway indexes the flags by link, and a source indexes them by node. A
-  // value is a chunk's sequence number.
+  // value is a span's sequence number.
   //
   //                in a dispatch                                in a combine
-  //   delivered    on the gateway: the packet is in the slot    on the source: the node's sum is in the slot
-  //   released     on the source: the gateway has read it       on the gateway: a credit to send the chunk's sum
+  //   delivered    on the gateway: the run is in the slot       on the source: the node's sums are in the slot
+  //   released     on the source: the gateway has read it       on the gateway: a credit to send the span's sums
   Flags delivered[kMaxSlots];
   Flags released[kMaxSlots];
+  Flags acquired[kMaxSlots];  // The last value of `delivered` after which some warp has called acquire_puts.
+
+  // Counters that find the warp that finishes a run (kernels/normal/runs.cuh), by slot and link. They are 0 between
+  // runs.
+  uint32_t written[kMaxSlots][kMaxLinks], read[kMaxSlots][kMaxLinks];
+  // The same for the packs of a low-latency send, by target (kernels/low_latency/packs.cuh).
+  uint32_t packed[kMaxRanks];
 };
 
 __host__ __device__ inline LinkControl& link_control(const Group& group) {

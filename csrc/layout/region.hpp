@@ -12,10 +12,15 @@
 // Where phases and segments start depends only on the region's size and the number of ranks, so the capacity may change
 // from one call to the next.
 //
-// The source of a network put must lie in the window. Across nodes each phase therefore also has a staging area, a send
-// buffer outside the region that holds:
+// Across nodes, all that one rank sends to another is packed, so that it can cross in one put
+// (kernels/low_latency/packs.cuh). The return rows are then numbered by the rank that fills them, and a segment is
 //
-//   in a dispatch:  | counts and routing records for rank 0 | for rank 1 | ... | this rank's messages |
+//   | counts | the first return row | each token's message number | routing records | the messages for this rank |
+//
+// The source of a put must lie in the window. So each phase also has a staging area, a send buffer outside the region
+// that holds:
+//
+//   in a dispatch:  the packs for all remote ranks, one after another
 //   in a combine:   as many rows as fit
 #pragma once
 
@@ -93,23 +98,30 @@ struct Shape {
 // Group::at turns such an address into the corresponding one on a peer.
 class Region {
  public:
-  // A staging area is as large as this many segments, or as one phase if that is smaller.
-  static constexpr int kStagedSegments = 32;
-
-  // The size of a region that serves both dispatch and combine at these sizes, with any top-k.
+  // The `num_rdma_bytes` that serve both dispatch and combine at these sizes, with any top-k.
   static size_t bytes_needed(int ranks, int capacity, int hidden, int local_experts) {
-    const Region widest(nullptr, LowLatencyState::kBytes, nullptr,
-                        {ranks, capacity, hidden, {local_experts, kMaxTopk}});
-    const size_t messages = size_t(capacity) * widest.message_stride_, headers = size_t(ranks) * widest.messages_at_;
-    const size_t dispatch = headers + ranks * messages, combine = size_t(capacity) * kMaxTopk * widest.row_bytes;
-    const size_t staged = kAcrossNodes ? ranks * ceil_div<size_t>(headers + messages, kStagedSegments) : 0;
-    return LowLatencyState::kBytes +
+    const size_t row_bytes = 2 * hidden, messages = capacity * round_up<size_t>(row_bytes, kLineBytes);
+    const size_t routing = round_up<size_t>(sizeof(int32_t) * (local_experts + 1), kLineBytes) +
+                           sizeof(RoutingRecord) * capacity * kMaxTopk;
+    const size_t dispatch = ranks * (routing + messages), combine = capacity * kMaxTopk * row_bytes;
+    const size_t staged = kAcrossNodes ? ranks * ceil_div<size_t>(ranks * routing + messages, kMaxTopk) : 0;
+    return LowLatencyState::kHintedBytes +
            kPhases * round_up<size_t>(std::max({dispatch, combine, staged}), ranks * kLineBytes);
   }
 
-  // The total size of the three staging areas.
+  // The size of the region for a `num_rdma_bytes`. Across nodes the state is larger, and each segment needs a few lines
+  // and two bytes for each token more. A token takes at least 384 bytes without them.
+  static size_t bytes(size_t rdma_bytes, int ranks) {
+    if (!kAcrossNodes) return rdma_bytes;
+    return rdma_bytes + LowLatencyState::kBytes - LowLatencyState::kHintedBytes + rdma_bytes / 128 +
+           kPhases * ranks * kPackingBytes;
+  }
+
+  // The total size of the three staging areas. A token has at most kMaxTopk targets, so the messages of all packs fit
+  // in that many segments. bytes_needed makes the routing for all ranks fit in as many again.
   static size_t staging_bytes(size_t region_bytes, int ranks) {
-    return kPhases * segment_bytes(region_bytes, ranks) * std::min(ranks, kStagedSegments);
+    const size_t segments = segment_bytes(region_bytes, ranks) * std::min(ranks, 2 * kMaxTopk);
+    return kPhases * (segments + ranks * kPackingBytes);
   }
 
   Region(byte* base, size_t bytes, byte* staging, const Shape& shape)
@@ -117,16 +129,24 @@ class Region {
         scale_words(shape.cast == Cast::kNone
                         ? 0
                         : shape.hidden / kScaleGroup / (shape.cast == Cast::kFp8Ue8m0 ? kWordBytes : 1)),
-        records_at_(round_up<int>(sizeof(int32_t) * (shape.experts.per_rank + 1), kLineBytes)),
+        numbers_at_(sizeof(int32_t) * (shape.experts.per_rank + 1 + kAcrossNodes)),
+        records_at_(round_up<int>(numbers_at_ + (kAcrossNodes ? sizeof(uint16_t) * shape.capacity : 0), kLineBytes)),
         messages_at_(records_at_ +
                      round_up<int>(sizeof(RoutingRecord) * shape.capacity * shape.experts.topk, kLineBytes)),
         message_stride_(round_up(row_bytes + scale_words * kWordBytes, kLineBytes)),
-        ranks_(shape.ranks),
+        topk_(shape.experts.topk),
         segment_bytes_(segment_bytes(bytes, shape.ranks)),
         phase_bytes_(segment_bytes_ * shape.ranks),
         staged_bytes_(staging_bytes(bytes, shape.ranks) / kPhases),
         base_(base),
         staging_(staging) {}
+
+  // Whether a dispatch and a combine of the shape fit.
+  bool holds(const Shape& shape) const {
+    const size_t capacity = shape.capacity, messages = capacity * std::min(shape.ranks, topk_);
+    return pack_bytes(capacity, capacity) <= segment_bytes_ && capacity * topk_ * 2 * shape.hidden <= phase_bytes_ &&
+           (!kAcrossNodes || pack_bytes(capacity, messages, shape.ranks) <= staged_bytes_);
+  }
 
   __host__ __device__ LowLatencyState& state() const { return *reinterpret_cast<LowLatencyState*>(base_); }
 
@@ -149,40 +169,49 @@ class Region {
   __host__ __device__ byte* message(int phase, int source, int token) const {
     return segment(phase, source) + messages_at_ + size_t(token) * message_stride_;
   }
-  // Where a combine writes an expert's output row. `index` is token x topk + column.
+  // Where a combine writes an expert's output row. On one node, `index` is token x topk + column.
   __host__ __device__ byte* return_row(int phase, int index) const {
     return segment(phase, 0) + size_t(index) * row_bytes;
   }
 
-  __host__ __device__ int32_t* staged_counts(int phase, int target) const {
-    return reinterpret_cast<int32_t*>(staged(phase) + size_t(target) * messages_at_);
+  // The functions below are for use across nodes. A `segment` is given by its counts, and may be in a staging area.
+
+  // The return row on the source for its first pair in this segment.
+  __host__ __device__ int32_t& first_return_row(int32_t* segment) const {
+    return segment[numbers_at_ / kWordBytes - 1];
   }
-  __host__ __device__ byte* staged_message(int phase, int token) const {
-    return staged(phase) + size_t(ranks_) * messages_at_ + size_t(token) * message_stride_;
+  // For each token that has a message in the segment, the number of that message.
+  __host__ __device__ uint16_t* message_numbers(int32_t* segment) const {
+    return reinterpret_cast<uint16_t*>(reinterpret_cast<byte*>(segment) + numbers_at_);
   }
+  // The size of `packs` packs with this many messages in all, from a source that has `tokens` tokens.
+  __host__ __device__ size_t pack_bytes(unsigned tokens, size_t messages, size_t packs = 1) const {
+    return packs * (records_at_ + round_up<unsigned>(sizeof(RoutingRecord) * tokens * topk_, kLineBytes)) +
+           messages * message_stride_;
+  }
+  __host__ __device__ byte* packed_message(int32_t* segment, unsigned tokens, unsigned number) const {
+    return reinterpret_cast<byte*>(segment) + pack_bytes(tokens, number);
+  }
+
+  __host__ __device__ byte* staged(int phase) const { return staging_ + phase * staged_bytes_; }
   __host__ __device__ byte* staged_row(int phase, int index) const { return staged(phase) + size_t(index) * row_bytes; }
   size_t staged_rows() const { return staged_bytes_ / row_bytes; }
-
-  // The size of the put that carries a source's counts and routing records.
-  __host__ __device__ int routing_bytes(int records) const {
-    return round_up<int>(records_at_ + sizeof(RoutingRecord) * records, kVectorBytes);
-  }
-  __host__ __device__ int message_bytes() const { return row_bytes + scale_words * kWordBytes; }
 
   int row_bytes;    // The size of a row as it is sent, after any cast.
   int scale_words;  // The number of 32-bit words of scales for each row.
 
  private:
+  static constexpr size_t kPackingBytes = 3 * kLineBytes;
+
   static size_t segment_bytes(size_t region_bytes, int ranks) {
     return (region_bytes - LowLatencyState::kBytes) / (kPhases * ranks * kLineBytes) * kLineBytes;
   }
 
-  __host__ __device__ byte* staged(int phase) const { return staging_ + phase * staged_bytes_; }
   __host__ __device__ byte* segment(int phase, int source) const {
     return base_ + LowLatencyState::kBytes + phase * phase_bytes_ + source * segment_bytes_;
   }
 
-  int records_at_, messages_at_, message_stride_, ranks_;
+  int numbers_at_, records_at_, messages_at_, message_stride_, topk_;
   size_t segment_bytes_, phase_bytes_, staged_bytes_;
   byte *base_, *staging_;
 };
@@ -194,17 +223,29 @@ struct alignas(kVectorBytes) ReturnList {
   struct alignas(8) Pair {
     uint32_t row;         // The row of the dispatch's output, and so of the combine's input.
     uint32_t source : 8;  // The rank that the token came from.
-    uint32_t index : 24;  // Its return row on that rank: token x topk + column.
+    uint32_t index : 24;  // Its return row on that rank.
   };
 
   uint64_t id;       // The dispatch's call number.
   GroupSet sources;  // The ranks whose tokens the dispatch accepted.
   uint32_t count;    // The number of pairs.
 
-  static size_t most_pairs(const Shape& shape) { return size_t(shape.ranks) * shape.capacity * shape.experts.topk; }
-  static size_t bytes(const Shape& shape) { return sizeof(ReturnList) + sizeof(Pair) * most_pairs(shape); }
+  __host__ __device__ static size_t most_pairs(const Shape& shape) {
+    return size_t(shape.ranks) * shape.capacity * shape.experts.topk;
+  }
+  static size_t bytes(const Shape& shape) {
+    const size_t words = kAcrossNodes ? shape.ranks + 1 + size_t(shape.capacity) * shape.experts.topk : 0;
+    return sizeof(ReturnList) + sizeof(Pair) * most_pairs(shape) + sizeof(uint32_t) * words;
+  }
 
   __host__ __device__ Pair* pairs() { return reinterpret_cast<Pair*>(this + 1); }
+
+  // Across nodes, two arrays follow the pairs. The first has the index of each source's first pair, and then `count`.
+  __host__ __device__ uint32_t* starts(const Shape& shape) {
+    return reinterpret_cast<uint32_t*>(pairs() + most_pairs(shape));
+  }
+  // The second has the return row for each of this rank's own tokens and columns. The dispatch's send writes it.
+  __host__ __device__ uint32_t* return_rows(const Shape& shape) { return starts(shape) + shape.ranks + 1; }
 };
 
 }  // namespace deep_ep

@@ -66,7 +66,7 @@ struct Packet {
 //
 // A slot has one or more parts, each with room for one packet. In a dispatch it has one, which the ring's owner writes
 // and all destinations read. In a combine the peers write and the owner reads, so it has one part for each other rank
-// of the node, or one for each top-k column if the rows are expanded.
+// of the node, or one for each top-k column if every expanded row travels.
 struct Ring {
   byte* base;  // In this rank's window.
   Divisor slots;
@@ -88,15 +88,20 @@ struct StageLayout {
 
   int count;
   int stride;
+  int data_start;
+
+  StageLayout() = default;
+  StageLayout(int count, int stride)
+      : count(count), stride(stride), data_start(round_up(header_at(count), kLineBytes)) {}
 
   // The most stages that fit. Aligning the data to a cache line can cost one of them.
   static int how_many_fit(int shared_bytes, int stride) {
     const int count = shared_bytes / (kHeaderBytes + stride);
-    return StageLayout{count, stride}.bytes() <= shared_bytes ? count : count - 1;
+    return StageLayout(count, stride).bytes() <= shared_bytes ? count : count - 1;
   }
 
-  __host__ __device__ int header_at(int stage) const { return stage * kHeaderBytes; }
-  __host__ __device__ int data_at(int stage) const { return round_up(header_at(count), kLineBytes) + stage * stride; }
+  __host__ __device__ static int header_at(int stage) { return stage * kHeaderBytes; }
+  __host__ __device__ int data_at(int stage) const { return data_start + stage * stride; }
   __host__ __device__ int bytes() const { return data_at(count); }
 };
 

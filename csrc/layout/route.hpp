@@ -41,17 +41,27 @@ struct Destinations {
   RankSet nodes;
 };
 
+// Across nodes only: which of 64 consecutive tokens of a source enter one node. The first of them is a multiple of 64.
+// Every token counts as entering its source's own node.
+struct TokenMask {
+  static constexpr int kTokens = 64;
+
+  uint64_t bits;
+};
+
 // Across nodes only: where one of this rank's entries comes from.
 struct alignas(8) EntrySource {
-  int32_t token;  // The token's index on its source.
-  int32_t link;   // The source's link on this rank.
+  int32_t token;     // The token's index on its source.
+  int32_t link;      // The source's link on this rank.
+  TokenMask nearby;  // The source's tokens around this one that enter this node.
 };
 
 // A view of a route's arrays, which Python allocates. The size of the outbound allocation follows from the number of
 // tokens. The size of the inbound allocation depends on how many tokens arrive.
 //
 //               one node                                across nodes
-//   outbound    | RouteSummary | SendEntry[tokens] |    | RouteSummary | Destinations[tokens] |
+//   outbound    | RouteSummary | SendEntry[tokens] |    | RouteSummary | TokenMask[tokens / 64][32 nodes] |
+//                                                         Destinations[tokens] |
 //   inbound     | ReceiveEntry[most_rows] |             | ReceiveEntry[most_rows] | SendEntry[most_entries] |
 //                                                         EntrySource[most_entries] |
 struct Route {
@@ -65,7 +75,9 @@ struct Route {
   int32_t* source_tokens;         // [most_rows]: each row's token index on its source.
 
   static size_t outbound_bytes(int tokens) {
-    return sizeof(RouteSummary) + (kAcrossNodes ? sizeof(Destinations) : sizeof(SendEntry)) * tokens;
+    if (!kAcrossNodes) return sizeof(RouteSummary) + sizeof(SendEntry) * tokens;
+    return sizeof(RouteSummary) + sizeof(TokenMask) * kWarpSize * ceil_div(tokens, TokenMask::kTokens) +
+           sizeof(Destinations) * tokens;
   }
   static size_t inbound_bytes(int rows, int entries) {
     return sizeof(ReceiveEntry) * rows + (kAcrossNodes ? sizeof(SendEntry) + sizeof(EntrySource) : 0) * entries;
@@ -82,7 +94,13 @@ struct Route {
     return kAcrossNodes ? reinterpret_cast<SendEntry*>(receive_entries + most_rows)
                         : reinterpret_cast<SendEntry*>(summary + 1);
   }
-  __host__ __device__ Destinations* destinations() const { return reinterpret_cast<Destinations*>(summary + 1); }
+  // The masks that include one of this rank's own tokens, by node.
+  __host__ __device__ TokenMask* masks_around(unsigned token) const {
+    return reinterpret_cast<TokenMask*>(summary + 1) + size_t{token / TokenMask::kTokens} * kWarpSize;
+  }
+  __host__ __device__ Destinations* destinations() const {
+    return reinterpret_cast<Destinations*>(masks_around(tokens + TokenMask::kTokens - 1));
+  }
   __host__ __device__ EntrySource* entry_sources() const {
     return reinterpret_cast<EntrySource*>(send_entries() + most_entries);
   }

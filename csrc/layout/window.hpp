@@ -22,9 +22,7 @@ struct WindowLayout {
 
   static WindowLayout of(size_t nvl_bytes, size_t rdma_bytes, bool low_latency, int ranks, int most_links) {
     if (!kAcrossNodes) return {nvl_bytes, rdma_bytes, 0, 0};
-    // Size hints allow for the core module's low-latency state. The nvshmem module's state is larger, so the region
-    // grows by the difference, beyond the `num_rdma_bytes` that the caller sees.
-    const size_t region_bytes = rdma_bytes + LowLatencyState::kBytes - LowLatencyState::kHintedBytes;
+    const size_t region_bytes = Region::bytes(rdma_bytes, ranks);
     const bool has_staging = low_latency && rdma_bytes > LowLatencyState::kHintedBytes;
     return {nvl_bytes, region_bytes, nvl_bytes ? Links::bytes(most_links) : 0,
             has_staging ? Region::staging_bytes(region_bytes, ranks) : 0};

@@ -4,7 +4,7 @@
 
 #if DEEP_EP_ACROSS_NODES
 
-#include "kernels/low_latency/send_across_nodes.cuh"
+#include "kernels/low_latency/packs.cuh"
 #include "kernels/normal/combine_across_nodes.cuh"
 #include "kernels/normal/dispatch_across_nodes.cuh"
 #include "kernels/normal/routing_across_nodes.cuh"
@@ -15,14 +15,14 @@ struct DataPath {
   using Routing = GatewayRouting;
   using RowSource = FromLinks;
   using SumSink = ToLinks;
-  using RowSink = ToAnyRanks;
+  using Delivery = Packs;
 };
 
 }  // namespace deep_ep
 
 #else
 
-#include "kernels/low_latency/row_sink.cuh"
+#include "kernels/low_latency/fixed_places.cuh"
 #include "kernels/normal/routing.cuh"
 #include "kernels/normal/row_source.cuh"
 #include "kernels/normal/sum_sink.cuh"
@@ -33,7 +33,7 @@ struct DataPath {
   using Routing = OneNodeRouting;
   using RowSource = FromInput;
   using SumSink = ToOutput;
-  using RowSink = ToMappedRanks;
+  using Delivery = FixedPlaces;
 };
 
 }  // namespace deep_ep

@@ -12,6 +12,7 @@
 #include "kernels/normal/layout.cuh"
 #include "kernels/normal/ordinals.cuh"
 #include "kernels/normal/place.cuh"
+#include "kernels/normal/weigh.cuh"
 #include "modules/data_path.cuh"
 
 namespace deep_ep {
@@ -25,9 +26,8 @@ static Kernel<Params> kernel(void (*plain)(Params), void (*traced)(Params) = nul
 #define DEEP_EP_TRACEABLE(name, ...) kernel(name<false, ##__VA_ARGS__>, name<true, ##__VA_ARGS__>)
 
 template <class Placement>
-static TransferKernels transfer_kernels() {
-  return {DEEP_EP_TRACEABLE(dispatch_kernel, Placement, DataPath::RowSource),
-          {DEEP_EP_TRACEABLE(combine_kernel, __nv_bfloat16, Placement, DataPath::SumSink),
+static CombineKernels combine_kernels() {
+  return {{DEEP_EP_TRACEABLE(combine_kernel, __nv_bfloat16, Placement, DataPath::SumSink),
            DEEP_EP_TRACEABLE(combine_kernel, __half, Placement, DataPath::SumSink),
            DEEP_EP_TRACEABLE(combine_kernel, float, Placement, DataPath::SumSink)}};
 }
@@ -37,16 +37,20 @@ const NormalKernels kNormalKernels = {
     kernel(ordinal_kernel),
     kernel(count_kernel<DataPath::Routing>),
     kernel(place_kernel<DataPath::Routing>),
-    {transfer_kernels<Compact>(), transfer_kernels<Expanded>()},
+    {DEEP_EP_TRACEABLE(dispatch_kernel, Compact, DataPath::RowSource),
+     DEEP_EP_TRACEABLE(dispatch_kernel, Expanded, DataPath::RowSource)},
+    {combine_kernels<Compact>(), combine_kernels<Expanded>(), combine_kernels<Summed>()},
+    {kernel(weigh_kernel<__nv_bfloat16>), kernel(weigh_kernel<__half>), kernel(weigh_kernel<float>)},
 };
 
 const LowLatencyKernels kLowLatencyKernels = {
-    DEEP_EP_TRACEABLE(dispatch_send_kernel, void, DataPath::RowSink),
-    {DEEP_EP_TRACEABLE(dispatch_send_kernel, __nv_bfloat16, DataPath::RowSink),
-     DEEP_EP_TRACEABLE(dispatch_send_kernel, __half, DataPath::RowSink)},
-    DEEP_EP_TRACEABLE(dispatch_receive_kernel),
-    DEEP_EP_TRACEABLE(combine_send_kernel, DataPath::RowSink),
-    {DEEP_EP_TRACEABLE(combine_receive_kernel, __nv_bfloat16), DEEP_EP_TRACEABLE(combine_receive_kernel, __half)},
+    DEEP_EP_TRACEABLE(dispatch_send_kernel, void, DataPath::Delivery),
+    {DEEP_EP_TRACEABLE(dispatch_send_kernel, __nv_bfloat16, DataPath::Delivery),
+     DEEP_EP_TRACEABLE(dispatch_send_kernel, __half, DataPath::Delivery)},
+    DEEP_EP_TRACEABLE(dispatch_receive_kernel, DataPath::Delivery),
+    DEEP_EP_TRACEABLE(combine_send_kernel, DataPath::Delivery),
+    {DEEP_EP_TRACEABLE(combine_receive_kernel, __nv_bfloat16, DataPath::Delivery),
+     DEEP_EP_TRACEABLE(combine_receive_kernel, __half, DataPath::Delivery)},
     kernel(clean_kernel),
     kernel(mask_kernel),
 };

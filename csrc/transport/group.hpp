@@ -33,6 +33,10 @@ struct Topology {
   uint8_t own_link, links;               // The link whose source is this rank itself, and the number of its links.
   uint8_t most_links, most_local_ranks;  // The most links of any rank, and the most ranks of any node.
   bool isolated;                         // Whether even the other ranks of this node are reached through the network.
+  bool sees_puts_late;                   // Whether a kernel on this GPU may see a put's signal before its bytes.
+  // Whether NVSHMEM reaches all ranks with ordinary stores, as between virtual nodes or over multi-node NVLink. The
+  // warp that makes a put then copies its bytes, so many small puts are faster than a large one.
+  bool puts_are_copies;
 
   // By rank: its NVSHMEM PE, its node, and its local rank (its number within that node).
   Table<kMaxRanks> pe, node_of, local_rank_of;
@@ -64,6 +68,8 @@ struct Group {
   __host__ __device__ int gateway_local_rank(int source) const {
     return kAcrossNodes ? topology.gateway_local_rank[source] : source;
   }
+
+  __host__ __device__ bool sees_puts_late() const { return kAcrossNodes && topology.sees_puts_late; }
 
   // Whether `peer` is reached with ordinary loads and stores, rather than through the network.
   __host__ __device__ bool is_mapped(int peer) const {

@@ -7,6 +7,7 @@
 //     source must be in this rank's window too.
 //   - A put returns at once, and may read its source at any time until its signal has been seen.
 //   - A put's signal lands after that put's bytes. Nothing else is ordered, not even two signals to the same word.
+//   - On some GPUs, a running kernel that has seen a put's signal must call `acquire` before it reads the bytes.
 #pragma once
 
 #include "layout/basics.hpp"
@@ -29,6 +30,10 @@ __device__ void put_by_thread(void* to, const void* from, int bytes, Signal sign
 
 // Sends a signal without data. Called by one thread.
 __device__ void signal(Signal signal, int pe);
+
+// Makes the bytes of every put whose signal the warp has seen visible to it. `word` is any flag in this rank's window.
+// Called by a whole warp.
+__device__ void acquire(uint64_t* word);
 
 // Whatever this rank has sent so far lands on each target before anything that the warp sends to it afterwards. Called
 // by a whole warp.

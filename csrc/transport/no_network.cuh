@@ -8,6 +8,7 @@ namespace deep_ep::network {
 __device__ inline void put_by_warp(void*, const void*, int, Signal, int) { __builtin_unreachable(); }
 __device__ inline void put_by_thread(void*, const void*, int, Signal, int) { __builtin_unreachable(); }
 __device__ inline void signal(Signal, int) { __builtin_unreachable(); }
+__device__ inline void acquire(uint64_t*) {}
 __device__ inline void fence() {}
 __device__ inline void quiet() {}
 __device__ inline void progress() {}

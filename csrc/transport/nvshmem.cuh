@@ -26,6 +26,13 @@ __device__ __noinline__ void signal(Signal signal, int pe) {
   nvshmemx_signal_op(signal.word, signal.value, operation(signal), pe);
 }
 
+// A test that succeeds ends with NVSHMEM's consistency step, in which the proxy thread flushes the NIC's writes.
+__device__ __noinline__ void acquire(uint64_t* word) {
+  __syncwarp();
+  if (lane() == 0) nvshmem_uint64_test(word, NVSHMEM_CMP_GE, 0);
+  __syncwarp();
+}
+
 // One thread calls nvshmem_fence or nvshmem_quiet. The call also covers the threads that have synchronized with that
 // thread, so the first __syncwarp extends it to the whole warp. The second holds the other lanes until it is done.
 __device__ __noinline__ void fence() {

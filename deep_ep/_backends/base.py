@@ -106,6 +106,13 @@ class OutputOptions(NamedTuple):
         return like.new_empty_strided((rows, like.size(1)), (1, round_up(rows, 4)))
 
 
+class ExpandedRows(NamedTuple):
+    """Says that a combine's input has expanded rows, and what a rank does with its rows of one token."""
+
+    summed: bool  # Whether it adds them up and sends the rounded sum. Otherwise each row travels.
+    factors: torch.Tensor | None = None  # Contiguous fp32 [rows], by which the rows of such a sum are multiplied.
+
+
 COMPACT = OutputOptions()
 _NO_RANGE = contextlib.nullcontext()
 
@@ -209,15 +216,27 @@ class NormalMode(abc.ABC):
 
     @abc.abstractmethod
     def combine(
-        self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
+        self,
+        call: Call,
+        route: Route,
+        payload: Payload,
+        bias: Sequence[torch.Tensor],
+        expanded: ExpandedRows | None = None,
     ) -> Payload:
         """Sends rows back along the route, and returns the sum for each of this rank's tokens.
 
         The sum is taken in fp32, biases first and then ranks in ascending order, and is rounded once. On the nvshmem
         backend the rows of each node are added up and rounded first, and those sums take the place of the ranks.
 
-        With `expanded`, a rank sends the rows that the route's source metadata names, in column order. The weights
-        still have one row for each received token.
+        With `expanded`, a rank's rows for a token are those that the route's source metadata names, in column order.
+        The weights still have one row for each received token.
+        """
+
+    @abc.abstractmethod
+    def weigh(self, gradients: torch.Tensor, rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        """The backward pass of `rows * factors[:, None]`, with no fp32 copy of the rows. It does not communicate.
+
+        It turns the `gradients` of that product into those of `rows`, in place, and returns those of `factors`.
         """
 
 

@@ -74,7 +74,7 @@ class Signature(NamedTuple):
     topk: int = 0
     column_dtypes: int = 0  # Those of the indices and of the scales, as in `column_dtypes_code`.
     scale_columns: int = 0
-    capacity: int = 0
+    capacity: int = 0  # A combine in normal mode has none, and says here whether ranks add up their expanded rows.
     cast: int = 0  # A `Cast`. ElasticBuffer casts nothing, and uses this field to say whether there are weights.
     # With a handle, the number of the buffer that made it. In a dispatch of `deep_ep.nn`, the number of the layer.
     origin: int = 0
@@ -112,7 +112,10 @@ class Signature(NamedTuple):
             values["num_max_dispatch_tokens_per_rank"] = self.capacity
             values["(use_fp8, round_scale, use_ue8m0)"] = switches
         else:
-            values["num_max_tokens_per_rank (pass the maximum over all ranks)"] = self.capacity
+            if "combine" in self.name:
+                values["allow_multiple_reduction"] = bool(self.capacity)
+            else:
+                values["num_max_tokens_per_rank (pass the maximum over all ranks)"] = self.capacity
             values["the number of probs or topk_weights tensors"] = self.cast
         if self.operation in (Operation.EXPANDED_DISPATCH, Operation.EXPERT_COUNTS):
             layer = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from deep_ep._backends.base import Call, Grouping, OutputOptions, Payload, Route
+from deep_ep._backends.base import Call, ExpandedRows, Grouping, OutputOptions, Payload, Route
 from deep_ep._common import checks, limits
 from deep_ep._common.signature import MAX_TRACED_LAYER, Operation, Signature
 from deep_ep._common.streams import is_capturing
@@ -65,8 +65,8 @@ class _Dispatch(NamedTuple):
 
 
 class ElasticCalls:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, sums_on_sender: bool) -> None:
+        self._endpoint, self._sums_on_sender = endpoint, sums_on_sender
         self._traced_layers: dict[int, int] = {}
         self._deferred: Callable[[], object] | None = None  # Moves the rows of a dispatch that has only its route.
 
@@ -166,7 +166,9 @@ class ElasticCalls:
         bias: object,
         scheduling: Scheduling,
         operation: Operation | None = None,
+        factors: torch.Tensor | None = None,
     ) -> tuple[Payload, EventOverlap]:
+        """`factors`, if given, multiply the expanded rows."""
         backend = self._endpoint.backend
         rows = checks.tensor("x", x, ("rows", "hidden"), arguments.SUMMABLE_TYPES)
         backend.accept("x", rows.device)
@@ -180,16 +182,27 @@ class ElasticCalls:
         self._check_room(payload, groups.grouping)
         operation = operation or (Operation.EXPANDED_COMBINE if expanded else Operation.COMBINE)
         signature = arguments.signature(operation, payload)
-        signature = signature._replace(cast=int(given is not None), origin=held.buffer_id.number)
+        summed = expanded and self._sums_on_sender
+        signature = signature._replace(capacity=int(summed), cast=int(given is not None), origin=held.buffer_id.number)
+        if factors is not None:
+            factors = checks.tensor("weights", factors, (len(rows),), (torch.float32,), rows.device).contiguous()
+            if not summed:
+                rows, factors = (rows * factors[:, None]).to(rows.dtype), None
 
         with self._scope(rows.device, scheduling) as scope, backend.communicating("combine"):
             call = Call(signature.in_layer(held.traced_layer), scheduling.num_sms, scope.allocate)
             own_weights = None if given is None else weights.own_columns(given, groups)
             aligned = Payload(arguments.aligned_rows(rows), weights=own_weights)
             terms = [arguments.aligned_rows(term) for term in biases]
-            out = backend.normal.combine(call, route, aligned, terms, expanded)
-            scope.tensors += [(rows, given), biases, route.tensors(), out]
+            out = backend.normal.combine(
+                call, route, aligned, terms, ExpandedRows(summed, factors) if expanded else None
+            )
+            scope.tensors += [(rows, given, factors), biases, route.tensors(), out]
         return out, scope.event
+
+    def weigh(self, gradients: torch.Tensor, rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        """The backward pass for a combine's `factors`. See `NormalMode.weigh`. `gradients` come from a dispatch."""
+        return self._endpoint.backend.normal.weigh(gradients, arguments.aligned_rows(rows), factors.contiguous())
 
     def barrier(self) -> None:
         """Makes a route for no tokens. That needs every rank, so it is a barrier."""

@@ -75,6 +75,8 @@ class ElasticBuffer(BufferBase):
             group: A gloo or NCCL process group. On GPUs, the buffer belongs to the current device.
             num_bytes: The memory that rows stream through. By default `get_buffer_size_hint`.
             num_max_tokens_per_rank: The default of `dispatch`'s argument.
+            allow_multiple_reduction: In an expanded combine, each rank adds up its rows of a token, and sends that sum
+                rounded to the rows' type. Otherwise every row travels, which is slower and rounds once less.
             prefer_overlap_with_compute: Has calls with `num_sms=0` take fewer SMs.
             num_cpu_timeout_secs, num_gpu_timeout_secs: The buffer has only one time-out. If `timeout` is not given, it
                 is the shortest value passed for these two.
@@ -101,7 +103,7 @@ class ElasticBuffer(BufferBase):
         timeout = min(seconds, default=None) if timeout is None else timeout
         super().__init__(endpoint := Endpoint(group, Options(self.num_bytes), explicitly_destroy, backend, timeout))
         self.group, self.explicitly_destroy = group, explicitly_destroy
-        self._calls = ElasticCalls(endpoint)
+        self._calls = ElasticCalls(endpoint, sums_on_sender=bool(allow_multiple_reduction))
 
         # DeepEP's names for the rank, and for the shape of the group.
         self.rank_idx, self.num_ranks = self.rank, self.group_size
@@ -183,8 +185,9 @@ class ElasticBuffer(BufferBase):
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Returns each row to the token that it came from, and adds up each token's rows without weighting them.
 
-        The sum is taken in fp32, biases first, then by rank and within it by column, and is rounded once. Across
-        nodes, the rows of each node are added up and rounded first.
+        The sum is taken in fp32, biases first, then by rank and within it by column, and is rounded. With
+        `allow_multiple_reduction`, the expanded rows of each rank are added up and rounded first. Across nodes, so are
+        the rows of each node.
 
         Args:
             x: bf16, fp16 or fp32 rows, in the layout of the handle's dispatch. If that is expanded, there may be any
@@ -299,6 +302,12 @@ class ElasticBuffer(BufferBase):
             raise ValueError("topk_idx was given; with a handle it must be None")
         out, event = self._calls.cached_dispatch(x, topk_weights, held, handle.num_expanded_tokens, form, scheduling)
         return self._endpoint.finish((*_tensors_of(out, form), handle, event))
+
+    def _combine_for_layer(self, rows: torch.Tensor, handle: EPHandle, weights: torch.Tensor | None) -> torch.Tensor:
+        """The expanded combine of `deep_ep.nn`, which multiplies each row by its weight."""
+        scheduling = Scheduling(handle.num_sms, None, None, asynchronous=False)
+        out, _ = self._calls.combine(rows, route_in(handle), None, None, scheduling, factors=weights)
+        return self._endpoint.finish(out.rows)
 
     def _dispatch_for_layer(
         self,

@@ -49,9 +49,18 @@ def checked_options(spare_slots: object, min_rows: object, local_experts: int = 
 
 
 def run_balanced(
-    dispatcher: Dispatcher, options: Options, experts: Copyable, own: object, run: RunExperts, *batch: Tensor
+    dispatcher: Dispatcher,
+    options: Options,
+    experts: Copyable,
+    own: object,
+    run: RunExperts,
+    *batch: Tensor,
+    weighs: bool = False,
 ) -> Tensor:
-    """Dispatches a batch of `x`, indices and weights, runs the experts and combines. `own` is what `run` takes."""
+    """Dispatches a batch of `x`, indices and weights, runs the experts and combines. `own` is what `run` takes.
+
+    With `weighs` the combine applies the weights, and otherwise `run` must.
+    """
     x, indices, weights = batch
     with torch_private.outside_torch_modes():
         calls = dispatcher._balancing_calls(x, indices, weights)
@@ -59,7 +68,7 @@ def run_balanced(
         plan = None if counts is None else _plan(calls, counts, statuses)
     if plan is None:
         dispatched = dispatcher.dispatch(x, indices, weights)
-        return dispatcher.combine(run(own, dispatched), dispatched.handle)
+        return dispatcher.combine(run(own, dispatched), dispatched.handle, dispatched.weights if weighs else None)
 
     with torch_private.outside_torch_modes():
         rerouted = plan.reroute(indices, calls.endpoint.rank)
@@ -71,7 +80,7 @@ def run_balanced(
     for_own, for_copies = _split(dispatched, dispatcher.num_local_experts, transfer.used_slots)
     copies = Copies(transfer, experts, trained, fetch_again=any(each.drops_copies for each in statuses))
     results = copies.run(dispatched.handle[0], lambda: run(own, for_own), lambda each: run(each, for_copies))
-    return dispatcher.combine(results, dispatched.handle)
+    return dispatcher.combine(results, dispatched.handle, dispatched.weights if weighs else None)
 
 
 def _status(calls: BalancingCalls, options: Options, experts: Copyable) -> _Status:

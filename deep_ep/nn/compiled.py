@@ -41,12 +41,12 @@ def dispatch(
     return rows, row_weights, counts, key
 
 
-def combine(rows: Tensor, key: Tensor, tokens: int, divisor: int) -> Tensor:
+def combine(rows: Tensor, key: Tensor, weights: Tensor | None, tokens: int, divisor: int) -> Tensor:
     if torch_private.may_be_compiling_a_checkpoint():
-        result, new_key = recomputable_combine(rows, key, tokens, divisor)
+        result, new_key = recomputable_combine(rows, key, weights, tokens, divisor)
         keep(new_key.detach())
         return result
-    return operators.combine(rows, key, tokens, divisor)
+    return operators.combine(rows, key, weights, tokens, divisor)
 
 
 @torch.library.custom_op("deep_ep::send", mutates_args=())
@@ -93,20 +93,21 @@ def _(
 
 
 @torch.library.custom_op("deep_ep::recomputable_combine", mutates_args=())
-def recomputable_combine(rows: Tensor, key: Tensor, tokens: int, divisor: int) -> tuple[Tensor, Tensor]:
+def recomputable_combine(
+    rows: Tensor, key: Tensor, weights: Tensor | None, tokens: int, divisor: int
+) -> tuple[Tensor, Tensor]:
     """Also returns a new key, for the backward pass. So every rank recomputes it, whether it needs the sum or not."""
     sent = registry.dispatches[key]
-    return operators.sum_rows(rows, sent), operators.key_for(sent)
+    return operators.sum_rows(rows, weights, sent), operators.key_for(sent)
 
 
 @recomputable_combine.register_fake
-def _(rows: Tensor, key: Tensor, tokens: int, divisor: int) -> tuple[Tensor, Tensor]:
+def _(rows: Tensor, key: Tensor, weights: Tensor | None, tokens: int, divisor: int) -> tuple[Tensor, Tensor]:
     return rows.new_empty(tokens, rows.size(1)), operators.fake_key()
 
 
 def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1])
-    ctx.rows, ctx.divisor = inputs[0].size(0), inputs[-1]
+    operators.remember_combine(ctx, inputs, output[1])
 
 
 @torch.library.custom_op("deep_ep::keep", mutates_args=())

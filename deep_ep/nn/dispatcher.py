@@ -84,10 +84,18 @@ class Dispatcher:
         """
         return self._dispatch(x, topk_idx, topk_weights, spare_slots=0)
 
-    def combine(self, rows: torch.Tensor, handle: tuple[torch.Tensor, int]) -> torch.Tensor:
-        """Returns the sum of each token's rows. Weight them first. Their width may differ from the dispatch's."""
+    def combine(
+        self, rows: torch.Tensor, handle: tuple[torch.Tensor, int], weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Returns the sum of each token's rows. Their width may differ from the dispatch's.
+
+        Args:
+            weights: One for each row, such as the dispatch's `weights`. Each row is multiplied by its weight while it
+                is added, which takes less time and memory than doing so beforehand.
+        """
         combine = compiled.combine if torch.compiler.is_compiling() else operators.combine
-        return combine(rows, *handle, self._divisor)
+        key, tokens = handle
+        return combine(rows, key, None if weights is None else weights.float(), tokens, self._divisor)
 
     def _dispatch(
         self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor, spare_slots: int

@@ -102,7 +102,7 @@ class ExpertParallel(torch.nn.Module):
             combined = self._run_balanced(*batch)
         else:
             dispatched = self.dispatcher.dispatch(*batch)
-            combined = self.dispatcher.combine(_run_and_weight(self.experts, dispatched), dispatched.handle)
+            combined = self.dispatcher.combine(_run(self.experts, dispatched), dispatched.handle, dispatched.weights)
         # If the result counted as a view, adding to it in place would remove the hook that FSDP2 puts on it.
         reshape = torch.reshape if torch.compiler.is_compiling() else torch_private.view_as_new_tensor
         return reshape(combined, (*x.shape[:-1], combined.size(1)))
@@ -126,7 +126,9 @@ class ExpertParallel(torch.nn.Module):
 
     @torch_private.never_compiled
     def _run_balanced(self, *batch: torch.Tensor) -> torch.Tensor:
-        return balancing.run_balanced(self.dispatcher, *self._what_to_balance(), self.experts, _run_and_weight, *batch)
+        return balancing.run_balanced(
+            self.dispatcher, *self._what_to_balance(), self.experts, _run, *batch, weighs=True
+        )
 
     def _what_to_balance(self) -> tuple[balancing.Options, Copyable]:
         """Checks the options and the experts. Both may change between calls."""
@@ -149,15 +151,14 @@ class ExpertParallel(torch.nn.Module):
         return GroupedExpertsHolder(experts, dispatcher.first_expert, dispatcher.num_local_experts)
 
 
-def _run_and_weight(experts: GroupedExperts, dispatched: Dispatched) -> torch.Tensor:
-    rows, weights, counts, _ = dispatched
+def _run(experts: GroupedExperts, dispatched: Dispatched) -> torch.Tensor:
+    rows, _, counts, _ = dispatched
     y = experts(rows, counts)
-    # The product below would broadcast a wrong shape. The compiler cannot compare numbers of rows.
     if y.dim() != 2:
         raise ValueError(f"the experts returned {y.dim()} dimensions; they must return [rows, any width]")
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling():  # The compiler cannot compare numbers of rows.
         operators.check_row_count(y.size(0), rows.size(0))
-    return (y * weights[:, None]).to(y.dtype)
+    return y
 
 
 def _gated_experts_in(experts: object) -> GatedExperts | None:

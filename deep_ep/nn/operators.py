@@ -86,7 +86,7 @@ def _(
 
 
 @torch.library.custom_op("deep_ep::combine", mutates_args=())
-def combine(rows: Tensor, key: Tensor, tokens: int, divisor: int) -> Tensor:
+def combine(rows: Tensor, key: Tensor, weights: Tensor | None, tokens: int, divisor: int) -> Tensor:
     """The backward pass divides the gradient by `divisor`, and that of the dispatch multiplies it again.
 
     So only what lies between the two, the experts, gets a smaller gradient. Both work on tokens, which are fewer than
@@ -94,18 +94,18 @@ def combine(rows: Tensor, key: Tensor, tokens: int, divisor: int) -> Tensor:
     """
     sent = registry.dispatches[key]
     sent.keep_for_backward(key)
-    return sum_rows(rows, sent)
+    return sum_rows(rows, weights, sent)
 
 
-def sum_rows(rows: Tensor, sent: registry.Dispatch) -> Tensor:
+def sum_rows(rows: Tensor, weights: Tensor | None, sent: registry.Dispatch) -> Tensor:
     check_row_count(len(rows), sent.handle.num_expanded_tokens)
-    result = sent.buffer.combine(rows, sent.handle, num_sms=sent.handle.num_sms)[0]
+    result = sent.buffer._combine_for_layer(rows, sent.handle, weights)
     sent.connection.calls += 1
     return result
 
 
 @combine.register_fake
-def _(rows: Tensor, key: Tensor, tokens: int, divisor: int) -> Tensor:
+def _(rows: Tensor, key: Tensor, weights: Tensor | None, tokens: int, divisor: int) -> Tensor:
     return rows.new_empty(tokens, rows.size(1))
 
 
@@ -130,17 +130,22 @@ def _(rows: Tensor, weights: Tensor, key: Tensor, tokens: int, topk: int) -> tup
 
 
 @torch.library.custom_op("deep_ep::combine_backward", mutates_args=())
-def combine_backward(x: Tensor, key: Tensor, rows: int) -> Tensor:
+def combine_backward(
+    x: Tensor, key: Tensor, count: int, rows: Tensor | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of the `count` rows and of their weights. The second means nothing without weights."""
     sent = registry.dispatches[key]
     result = sent.buffer.dispatch(x, handle=sent.handle, num_sms=sent.handle.num_sms, do_expand=True)[0]
     assert isinstance(result, Tensor)
     sent.connection.calls += 1
-    return result
+    if rows is None or weights is None:
+        return result, x.new_empty(count, dtype=torch.float32)
+    return result, sent.buffer._calls.weigh(result, rows, weights)
 
 
 @combine_backward.register_fake
-def _(x: Tensor, key: Tensor, rows: int) -> Tensor:
-    return x.new_empty(rows, x.size(1))
+def _(x: Tensor, key: Tensor, count: int, rows: Tensor | None, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    return x.new_empty(count, x.size(1)), x.new_empty(count, dtype=torch.float32)
 
 
 def remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -156,20 +161,23 @@ def differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: Tensor) 
     return x, token_weights, *[None] * ctx.other_inputs
 
 
-def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    # Recomputation stops at the last tensor that was saved. Saving one here takes every rank as far as the combine,
+def remember_combine(ctx: Any, inputs: tuple[Any, ...], key: Tensor) -> None:
+    # Recomputation stops at the last tensor that was saved. Saving the key here takes every rank as far as the combine,
     # whatever its experts saved.
-    ctx.save_for_backward(inputs[1])
-    ctx.rows, ctx.divisor = inputs[0].size(0), inputs[-1]
+    rows, _, weights, _, ctx.divisor = inputs
+    ctx.save_for_backward(key, None if weights is None else rows, weights)
+    ctx.rows = rows.size(0)
 
 
-def differentiate_combine(ctx: Any, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, None, None]:
-    (key,) = ctx.saved_tensors
-    rows = combine_backward(x if ctx.divisor == 1 else x / ctx.divisor, key, ctx.rows)
-    return rows, torch.zeros_like(key), None, None
+def differentiate_combine(ctx: Any, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None, None]:
+    key, rows, weights = ctx.saved_tensors
+    of_rows, of_weights = combine_backward(x if ctx.divisor == 1 else x / ctx.divisor, key, ctx.rows, rows, weights)
+    return of_rows, torch.zeros_like(key), None if weights is None else of_weights, None, None
 
 
 dispatch.register_autograd(differentiate_dispatch, setup_context=remember_dispatch)
-combine.register_autograd(differentiate_combine, setup_context=_remember_combine)
+combine.register_autograd(
+    differentiate_combine, setup_context=lambda ctx, inputs, output: remember_combine(ctx, inputs, inputs[1])
+)
 for operator_name in ("combine", "dispatch_backward", "combine_backward"):
     torch_private.keep_in_order_when_compiled(getattr(torch.ops.deep_ep, operator_name).default)

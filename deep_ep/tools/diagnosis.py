@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from deep_ep._backends.native import driver, loader, remedies
-from deep_ep._bootstrap.nvshmem import ibgda, network, nics, world
+from deep_ep._bootstrap.nvshmem import ibgda, nics, world
 from deep_ep.build import build_info
 from deep_ep.errors import SetupError
 from deep_ep.tools import variables
@@ -66,9 +66,8 @@ def _warnings() -> list[str]:
         obstacle, unknown = ibgda.build_obstacle(), ibgda.unknown_version_warning()
     except SetupError:
         return []
-    ordering = network.ordering_warning(torch.cuda.get_device_capability()) if _gpus() and nics.in_use() else None
     outgrown = f"{obstacle.reason}. To restore IBGDA, {obstacle.fix}" if obstacle else None
-    return [text for text in (outgrown, unknown, ordering) if text]
+    return [text for text in (outgrown, unknown) if text]
 
 
 def _conflicts() -> list[dict[str, str]]:

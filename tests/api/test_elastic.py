@@ -3,12 +3,13 @@
 import collections
 import itertools
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 import deep_ep
-from deep_ep import ElasticBuffer, EventHandle
+from deep_ep import ElasticBuffer, EventHandle, MismatchError
 from deep_ep._runtime import endpoint
 from tests.api.test_streams import arriving_late
 from tests.cases import ROUTINGS, Case
@@ -30,6 +31,51 @@ def test_every_routing(rank, expand):
         case = Case(tokens=(70, 0, 33), topk=8, routing=routing, seed=seed)
         options = {"expert_alignment": (1, 16, 3)[seed % 3], "do_cpu_sync": seed % 2 == 0, "do_zero_padding": seed < 4}
         Batch(rank, case, spare=seed, do_expand=expand, **options).run(buffer, biases=seed % 3)
+
+
+@on_ranks(3)
+def test_without_multiple_reduction_no_sum_of_a_rank_is_rounded(rank):
+    buffer = make_buffer(rank, allow_multiple_reduction=False)
+    for seed, routing in enumerate(ROUTINGS):
+        case = Case((70, 0, 33), (136, 9000)[seed % 2], topk=8, routing=routing, seed=seed)
+        Batch(rank, case, do_expand=True).run(buffer, biases=seed % 3)
+    batch = Batch(rank, Case(topk=8), do_expand=True)
+    assert not torch.equal(batch.combination(rounds_ranks=True)[1], batch.combination(rounds_ranks=False)[1])
+
+
+@pytest.mark.platforms("collective_cpu", "native")
+@pytest.mark.parametrize("multiple", [True, False], ids=["summed", "every_row"])
+@on_ranks(3)
+def test_the_rows_that_cross_between_ranks_in_a_combine(rank, multiple):
+    """The kernels' rows are counted in the ring, which is long enough to keep them all."""
+    buffer = make_buffer(rank, allow_multiple_reduction=multiple)
+    batch = Batch(rank, Case(50, 128, topk=8), do_expand=True)
+    handle, x = batch.dispatch(buffer)[3], torch.ones_like(batch.combination()[0]["x"])
+    backend = buffer._endpoint.backend
+    if rank.on_kernels:
+        ring = backend.memory(False).zero_()
+        torch.cuda.synchronize()
+        buffer.combine(x, handle)
+        arrived = int(ring.view(-1, 256).any(1).sum())
+    else:
+        channel = backend.normal._channel
+        with mock.patch.object(channel, "exchange", wraps=channel.exchange) as exchange:
+            buffer.combine(x, handle)
+        arrived = sum(len(rows) for call in exchange.call_args_list for (rows,) in call.args[1].values())
+
+    elsewhere = [batch.indices[rank.index] // 4 == peer for peer in range(3) if peer != rank.index]
+    sums, rows = sum(int(each.any(1).sum()) for each in elsewhere), sum(int(each.sum()) for each in elsewhere)
+    assert sums < rows and arrived == (sums if multiple else rows)
+
+
+@on_ranks(2)
+def test_ranks_must_agree_on_multiple_reduction(rank):
+    buffer, batch = make_buffer(rank, allow_multiple_reduction=rank.index == 0), Batch(rank, do_expand=True)
+    handle = batch.dispatch(buffer)[3]
+    with pytest.raises(MismatchError, match=f"allow_multiple_reduction is {rank.index == 0} on rank {rank.index}"):
+        buffer.combine(batch.combination()[0]["x"], handle)
+        buffer.check()
+    rank.barrier()
 
 
 @both_layouts

@@ -10,7 +10,7 @@ import deep_ep
 from deep_ep.nn import Dispatcher, ExpertParallel, dequantize_fp8, quantize_fp8, registry
 from tests import oracle
 from tests.cases import Case
-from tests.elastic_cases import Batch
+from tests.elastic_cases import Batch, make_buffer
 from tests.low_latency_cases import FORMATS
 from tests.pool import on_ranks
 
@@ -124,10 +124,39 @@ def test_grouped_experts_leading_dimensions_and_bf16(rank):
     indices, weights = batch.indices[rank.index], batch.weights[rank.index].bfloat16()
     with torch.inference_mode():
         y = layer(batch.x.view(2, 3, -1), indices.view(2, 3, 2), weights.view(2, 3, 2))
-    terms = ((batch.x[:, None] * (1 + indices[..., None]).bfloat16()) * weights[..., None].float()).bfloat16()
-    oracle.assert_identical(
-        y, oracle.combined_columns(terms, indices // LOCAL, rank.size, (), rank.node_of).view(2, 3, -1)
-    )
+    terms = (batch.x[:, None] * (1 + indices[..., None]).bfloat16()) * weights[..., None].float()
+    expected = oracle.combined_columns(terms, indices // LOCAL, rank.size, (), rank.node_of, dtype=torch.bfloat16)
+    oracle.assert_identical(y, expected.view(2, 3, -1))
+
+
+@pytest.mark.parametrize("multiple", [True, False], ids=["summed", "every_row"])
+@on_ranks(3)
+def test_a_combine_applies_weights(rank, multiple):
+    buffer = make_buffer(rank, allow_multiple_reduction=multiple)
+    for case, dtype in [
+        (Case((40, 0, 9), 7168, 8, 5), torch.bfloat16),
+        (Case(12, 8, 32, 40, routing="one_rank"), torch.float16),
+        (Case(9, 9004, 4, 2, "sparse", torch.float32), torch.float32),
+    ]:
+        batch = Batch(rank, case, do_expand=True)
+        dispatcher, indices = Dispatcher(batch.experts, buffer), batch.indices[rank.index]
+        _, weights, _, handle = dispatcher.dispatch(batch.x, indices, batch.weights[rank.index])
+        y, weights = batch.combination(dtype)[0]["x"].requires_grad_(), weights.detach().requires_grad_()
+        out = dispatcher.combine(y, handle, weights)
+        terms = batch.terms(dtype)[rank.index] * batch.weights[rank.index][..., None]
+        owners = indices.div(case.local_experts, rounding_mode="floor")
+        expected = oracle.combined_columns(
+            terms if multiple else terms.to(dtype), owners, rank.size, (), rank.node_of, multiple, dtype
+        )
+        oracle.assert_identical(out.detach(), expected)
+
+        gradients = [batch.random(batch.tokens_of(source), case.hidden, dtype, 9, source) for source in batch.sources]
+        of_y, of_weights = torch.autograd.grad(out, (y, weights), gradients[rank.index])
+        rows, arrived = batch.expansion[0], torch.empty_like(of_y)
+        arrived[rows[rows >= 0]] = batch.received(gradients)[(rows >= 0).nonzero()[:, 0]]
+        assert torch.equal(of_y, (arrived * weights[:, None]).to(dtype))
+        products = arrived.double() * y
+        assert ((of_weights - products.sum(1)).abs() <= 1e-6 * products.abs().sum(1)).all()
 
 
 @on_ranks(2)

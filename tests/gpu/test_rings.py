@@ -65,6 +65,17 @@ def test_many_warps_contend_for_few_slots(rank, l2_bytes):
         )
 
 
+@pytest.mark.platforms("nvshmem", "strict")
+@pytest.mark.parametrize("hidden", [4096, 20000], ids=["whole", "in_chunks"])
+@on_ranks(4)
+def test_runs_reuse_a_few_link_slots(rank, hidden):
+    """The links have 4 or 5 slots for spans of 2 to 8 chunks, which begin in the middle of rows that have three."""
+    for seed, routing in enumerate(ROUTINGS):
+        buffer = with_limits(rank.buffer(), l2_bytes=(400 << 10) << seed % 2)
+        case = Case(tokens=(150, 7, 70), hidden=hidden, topk=2, routing=routing, seed=seed)
+        round_trip(rank, buffer, case, Config(1 + 3 * (rank.index % 4)), biases=seed % 2)
+
+
 @on_ranks(4)
 def test_back_to_back_calls_with_one_token(rank):
     """Nothing but the handshake keeps a call out of the ring while a slower rank is still in the previous one."""

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-import deep_ep
+import deep_ep.nn
 from tests import elastic_cases
 from tests.cases import Case, round_trip
 from tests.low_latency_cases import Step, clean, make_buffer, mask_of
@@ -27,6 +27,9 @@ def test_every_kernel(rank, tmp_path, traced):
         )
         batch = elastic_cases.Batch(rank, Case(hidden=1000), do_expand=True, expert_alignment=8, do_zero_padding=True)
         batch.run(elastic, num_sms=2, dtype=torch.float32)
+        batch.run(elastic_cases.make_buffer(rank, 32768, allow_multiple_reduction=False), num_sms=2)
+        layer = deep_ep.nn.ExpertParallel(lambda rows, counts: rows, batch.experts, elastic)
+        layer(batch.x, batch.indices[rank.index], batch.weights[rank.index]).sum().backward()
         for form in ("plain", "fp8"):
             Step(rank, form=form).run(buffer)
     clean(buffer)
@@ -39,9 +42,11 @@ def test_every_kernel(rank, tmp_path, traced):
 def test_every_type_of_every_kernel(rank, tmp_path, traced):
     """The kernels that add or cast are compiled once for each element type."""
     buffer, elastic = make_buffer(rank, num_nvl_bytes=32768), elastic_cases.make_buffer(rank, 32768)
+    every_row = elastic_cases.make_buffer(rank, 32768, allow_multiple_reduction=False)
     with deep_ep.trace(tmp_path) if traced else contextlib.nullcontext():
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             round_trip(rank, buffer, dtype=dtype)
-            elastic_cases.Batch(rank, do_expand=True).run(elastic, dtype=dtype)
+            for each in (elastic, every_row):
+                elastic_cases.Batch(rank, do_expand=True).run(each, dtype=dtype)
         for dtype in (torch.bfloat16, torch.float16):
             Step(rank, Case(hidden=512, dtype=dtype), form="fp8").run(buffer)

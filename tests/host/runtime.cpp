@@ -83,8 +83,12 @@ void describe(Launch& launch, const DispatchParams& p) {
   launch.add(p).add(p.experts).add("out_rows", p.out_rows).add("zeroes_padding", p.zeroes_padding);
 }
 void describe(Launch& launch, const CombineParams& p) {
-  launch.add(p).add("in_rows", p.in_rows);
+  launch.add(p).add("in_rows", p.in_rows).at("factors", p.factors);
   for (int i = 0; i < p.biases; ++i) launch.add("bias" + std::to_string(i), p.bias[i]);
+}
+void describe(Launch& launch, const WeighParams& p) {
+  launch.add("count", p.count).add("rows", p.rows).add("gradients", p.gradients);
+  launch.at("factors", p.factors).at("factor_gradients", p.factor_gradients);
 }
 void describe(Launch& launch, const LowLatencyDispatchParams& p) {
   launch.add(p).at("out", p.out).at("scales", p.scales).at("counts", p.counts).at("source_tokens", p.source_tokens);
@@ -121,9 +125,8 @@ struct Named {
   }
 };
 
-TransferKernels transfer_kernels(const std::string& prefix) {
-  return {Named{prefix + "dispatch"},
-          {Named{prefix + "combine bf16"}, Named{prefix + "combine fp16"}, Named{prefix + "combine fp32"}}};
+CombineKernels combine_kernels(const std::string& prefix) {
+  return {{Named{prefix + "combine bf16"}, Named{prefix + "combine fp16"}, Named{prefix + "combine fp32"}}};
 }
 
 cudaError_t allocate(void** memory, size_t bytes) {
@@ -139,7 +142,9 @@ const NormalKernels kNormalKernels{Named{"layout"},
                                    Named{"ordinal"},
                                    Named{"count"},
                                    Named{"place"},
-                                   {transfer_kernels(""), transfer_kernels("expanded ")}};
+                                   {Named{"dispatch"}, Named{"expanded dispatch"}},
+                                   {combine_kernels(""), combine_kernels("expanded "), combine_kernels("summed ")},
+                                   {Named{"weigh bf16"}, Named{"weigh fp16"}, Named{"weigh fp32"}}};
 const LowLatencyKernels kLowLatencyKernels{Named{"dispatch send"},
                                            {Named{"dispatch send bf16 to FP8"}, Named{"dispatch send fp16 to FP8"}},
                                            Named{"dispatch receive"},

@@ -88,7 +88,7 @@ def test_an_expanded_fp8_dispatch_with_column_major_scales(gpu):
     assert (matrix(sent, "out.scales"), sent["alignment"], sent["blocks"]) == ((8, 4, 4 * 12), 4, 4)
 
     out, _, _ = buffer.combine(y := zeros(12, HIDDEN), handle)
-    (summed,) = gpu.take("expanded combine bf16")
+    (summed,) = gpu.take("summed combine bf16")
     summed.points_to(in__rows=y, out__rows=out, metadata=handle.recv_src_metadata)
 
 
@@ -157,7 +157,7 @@ def test_weights_travel_as_bytes_and_their_gradients_as_numbers(gpu):
     (sums,) = transfer.return_gradients([copies], weight.dtype)
     assert sums.shape == (is_owner, *weight.shape)
     assert not calls.endpoint.has_nvlink  # Neither process sees the other's mock GPU.
-    launches = [each.signature for each in gpu.take() if each.kernel.startswith("expanded")]
+    launches = [each.signature for each in gpu.take() if each.kernel.startswith(("expanded", "summed"))]
     assert [(each.name, each.hidden) for each in launches] == [
         ("weight dispatch", weight.nbytes // 4),
         ("cached weight dispatch", weight.nbytes // 4),

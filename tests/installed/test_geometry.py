@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
+from benchmarks import network_model
 from deep_ep._backends.native import loader
 from deep_ep._common import limits
 
@@ -38,7 +39,7 @@ def test_launches_fit_even_the_smallest_buffer(module, gpu, vectors, topk, scale
         limits.min_nvl_bytes(row_bytes, 0, ranks),
     )
     dispatch = module.dispatch_geometry(
-        payload(row_bytes, 8 * topk, 4 * topk, 4 * scales), True, 32, 1, for_dispatch, device
+        payload(row_bytes, 8 * topk, 4 * topk, 4 * scales), module.RowForm.EXPANDED, 32, 1, for_dispatch, device
     )
     combine = module.combine_geometry(payload(row_bytes, 0, 4 * topk, 0), ranks, 32, for_combine, device)
 
@@ -50,9 +51,11 @@ def test_launches_fit_even_the_smallest_buffer(module, gpu, vectors, topk, scale
             < row_bytes
             <= geometry.chunks_per_row * geometry.chunk_bytes
         )
-        assert geometry.chunk_bytes <= 16 << 10 and 0 < geometry.link_bytes <= 1 << 20
+        assert geometry.chunk_bytes <= 16 << 10 and 0 < geometry.link_bytes <= 4 << 20
+        assert geometry.span in (1, 2, 4, 8, 16, 32, 64) and (geometry.span == 1 or geometry.link_slots >= 4)
     assert dispatch.stages >= 2  # One stage for a producer, and one for a consumer.
     assert min(combine.roles.values()) >= 1 and combine.roles["reducers"] * 2048 >= combine.chunk_bytes
+    assert combine.roles["depth"] >= 2  # One of them can be the spare stage.
 
 
 @hypothesis.seed(2)
@@ -66,6 +69,18 @@ def test_launches_fit_even_the_smallest_buffer(module, gpu, vectors, topk, scale
 def test_the_size_hint_is_what_the_kernels_need(module, ranks, capacity, hidden, local_experts):
     needed = module.region_bytes_needed(ranks, capacity, hidden, local_experts)
     assert limits.min_rdma_bytes(capacity, hidden, ranks, ranks * local_experts, module.across_nodes) == needed
+    if module.across_nodes or ranks <= loader.MAX_NODE_RANKS:
+        experts = module.Experts(local_experts, limits.MAX_TOPK, True)
+        shape = module.Shape(ranks, capacity, hidden, experts, module.Element.BFLOAT16, module.Cast.NONE)
+        assert module.region_holds(needed, shape) and not module.region_holds(8192, shape)
+
+
+@pytest.mark.parametrize("module", ["nvshmem"], indirect=True)
+def test_by_the_model_bytes_limit_normal_mode(module):
+    options = network_model.parse([])
+    for ranks in (16, 32, 64, 128, 256):
+        calls = network_model.calls_of(ranks, options)
+        assert all(calls[name].operations / 1.5e6 < calls[name].bytes / 50e9 for name in ("dispatch", "combine"))
 
 
 @pytest.mark.parametrize("module", ["nvshmem"], indirect=True)

@@ -161,18 +161,13 @@ def test_doctor_reports_three_levels_of_ibgda(machine, capsys):
         assert "the GPU tells the NIC" in line()
 
 
-def test_risks_get_warnings(machine):
-    with mock.patch.object(torch.cuda, "get_device_capability", lambda: (9, 0)):
-        network.warn_of_risks(hosts=2)
-        with afresh(*fake_addon(built_for=(3, 5, 19), library=(3, 99, 0))):
-            with pytest.warns(UserWarning, match=r"NVSHMEM 3\.99\.0 is newer than.*NVSHMEM_IB_ENABLE_IBGDA=0"):
-                network.warn_of_risks(hosts=2)
-            machine.with_connectx()
-            assert ibgda.choose()
-    with mock.patch.object(torch.cuda, "get_device_capability", lambda: (8, 0)):
-        network.warn_of_risks(hosts=1)
-        with pytest.warns(UserWarning, match="on sm80.*stale row.*DEEP_EP_BACKEND=collective"):
-            network.warn_of_risks(hosts=2)
+def test_an_unknown_nvshmem_gets_a_warning(machine):
+    ibgda.warn_of_unknown_version()
+    with afresh(*fake_addon(built_for=(3, 5, 19), library=(3, 99, 0))):
+        with pytest.warns(UserWarning, match=r"NVSHMEM 3\.99\.0 is newer than.*NVSHMEM_IB_ENABLE_IBGDA=0"):
+            ibgda.warn_of_unknown_version()
+        machine.with_connectx()
+        assert ibgda.choose()
 
 
 def test_hosts_must_have_equal_numbers_of_ranks_before_3_9(machine):

@@ -2,7 +2,7 @@
 
 Each node has one rank, and each row one chunk. A source's tokens are cut into **spans** of `span` consecutive tokens.
 The tokens of a span that go to one node are a **run**, which lies packed in one link slot, crosses in one put, and gets
-one answer. The kernels have spans of one token.
+one answer.
 
 A warp is a generator, which yields a condition wherever it waits or another warp could overtake it. The network keeps
 only the promises of csrc/transport/network.cuh: it delivers in any order, and reads a put's source as late as it likes.
@@ -113,8 +113,9 @@ class Dispatch(Call):
         slot, previous = number % self.settings.link_slots, number - self.settings.link_slots
         readers = [node for node in self.ranks if previous >= 0 and self.run_of(rank, node, previous)]
         yield lambda: all(self.released[rank, node, slot] >= previous for node in readers)
-        for node in sorted(self.ranks, key=lambda node: node != rank):
-            if run := self.run_of(rank, node, number):
+        self.answer(rank, rank, number)  # A rank reads its own tokens from its input, so it needs no slot for them.
+        for node in self.ranks:
+            if node != rank and (run := self.run_of(rank, node, number)):
                 self.outgoing[rank, node, slot] = {place: (token, rank) for place, token in enumerate(run)}
                 self.put(rank, node, number)
                 yield _at_once
@@ -124,7 +125,14 @@ class Dispatch(Call):
         number = token // self.settings.span
         slot, run = number % self.settings.link_slots, self.run_of(source, rank, number)
         # The ring has one slot, so an entry waits for the one before it.
-        yield lambda: self.delivered[rank, source, slot] >= number and len(self.results[rank]) == index
+        yield (
+            lambda: (
+                (source == rank or self.delivered[rank, source, slot] >= number) and len(self.results[rank]) == index
+            )
+        )
+        if source == rank:
+            self.results[rank][token, source] = token, source
+            return
         self.results[rank][token, source] = self.incoming[rank, source, slot].get(run.index(token))
         if self.is_last(("read", rank, source, number), len(run)):
             self.answer(rank, source, number)

@@ -89,4 +89,6 @@ def smoke(rank):
 def test_large_groups(pool, platform, ranks, ranks_per_node):
     pool.stop()
     with Pool(ranks, lambda rank: {"NVSHMEM_CUMEM_GRANULARITY": str(64 * MIB)}) as own:
-        own.run(smoke, ranks, Platform("nvshmem", "cuda", ranks // ranks_per_node, ranks_per_node))
+        own.run(
+            smoke, ranks, Platform("nvshmem", "cuda", ranks // ranks_per_node, ranks_per_node, puts_are_copies=False)
+        )

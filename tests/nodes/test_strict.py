@@ -1,6 +1,7 @@
 """The strict network catches what it is there to catch, and counts what crosses between nodes."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ import torch.distributed as dist
 
 from benchmarks import network_model as model
 from deep_ep import DeepEPError
+from deep_ep._backends.native import loader
+from deep_ep._backends.native.window import drain_network
 from tests import oracle
-from tests.cases import Case, Inputs, combine, dispatch
+from tests.cases import Case, Inputs, combine, dispatch, round_trip
 from tests.low_latency_cases import Step, clean, make_buffer
-from tests.pool import on_ranks
+from tests.pool import MIB, on_ranks
 
 pytestmark = pytest.mark.platforms("strict")
 
@@ -88,6 +91,24 @@ def test_a_source_that_is_reused_early_is_caught(rank, fault):
         assert goes_wrong_somewhere(rank, lambda: step.check_combined(x)) == (fault != "none")
 
 
+@pytest.mark.parametrize("acquires", [True, False])
+@on_ranks(4)
+def test_a_gpu_that_sees_puts_late_acquires_them(rank, acquires):
+    with mock.patch.object(loader.nvshmem(), "orders_nic_writes", lambda _: not acquires):
+        buffer = make_buffer(rank, num_nvl_bytes=MIB, timeout=5)
+
+    def every_call():
+        Step(rank, seed=1).run(buffer)  # Without acquiring, this fails already.
+        clean(buffer)
+        Step(rank, seed=2).run(buffer)
+        round_trip(rank, buffer, Case(tokens=(700, 40), hidden=4096))
+
+    with rank.network.fault("late_bytes"):
+        assert goes_wrong_somewhere(rank, every_call) != acquires
+        drain_network(loader.nvshmem(), rank.device.index, 5)
+        rank.barrier()
+
+
 def measure(rank, call):
     rank.network.read_meter()
     result = call()
@@ -96,20 +117,31 @@ def measure(rank, call):
     return result, model.Traffic(meter.puts, meter.signals, meter.bytes)
 
 
+def runs_and_packets(crosses, span=64):
+    """`crosses` says which of a source's tokens go to a node. Rows of a few KB have the longest spans."""
+    return len((crosses.nonzero() // span).unique()), int(crosses.sum())
+
+
 @on_ranks(4)
 def test_a_token_crosses_to_a_node_once_and_one_sum_comes_back(rank):
-    case = Case(tokens=(90, 60, 75), hidden=1024, topk=8, routing="sparse")
+    case = Case(tokens=(290, 60, 375), hidden=1024, topk=8, routing="sparse")
     buffer, inputs, me = rank.buffer(), Inputs(rank, case), rank.index
+    for indices in inputs.indices:
+        indices[64:128] = -1  # A span without a run.
     on_nodes = [oracle.node_membership(membership, rank.node_of) for membership in inputs.memberships]
     home, partner = rank.node_of[me], me ^ 2  # Each is the other's gateway.
-    ours, theirs = int(on_nodes[me][:, 1 - home].sum()), int(on_nodes[partner][:, home].sum())
+    (our_runs, ours), (their_runs, theirs) = map(
+        runs_and_packets, (on_nodes[me][:, 1 - home], on_nodes[partner][:, home])
+    )
     assert 0 < ours < inputs.memberships[me][:, partner & 2 :][:, :2].sum()  # Fewer than one for each rank.
 
     handle, traffic = measure(rank, lambda: dispatch(buffer, inputs))
-    assert traffic == model.normal(2, ours, theirs, 2048 + 8 * 12).plus(model.routing(4, 2, 1, 4, 90))
-    assert measure(rank, lambda: buffer.dispatch(inputs.x, handle))[1] == model.normal(2, ours, theirs, 2048)
-    # A slot's first token needs no credit, and each of these tokens has a slot of its own.
-    assert measure(rank, lambda: combine(buffer, inputs, handle, weights=False))[1] == model.normal(2, theirs, 0, 2048)
+    assert traffic == model.normal(2, our_runs, their_runs, ours, 2048 + 128).plus(model.routing(4, 2, 1, 4, 375))
+    _, traffic = measure(rank, lambda: buffer.dispatch(inputs.x, handle))
+    assert traffic == model.normal(2, our_runs, their_runs, ours, 2048)
+    # A slot's first run needs no credit, and each of these runs has a slot of its own.
+    _, traffic = measure(rank, lambda: combine(buffer, inputs, handle, weights=False))
+    assert traffic == model.normal(2, their_runs, 0, theirs, 2048)
 
 
 @pytest.mark.parametrize("nvlink", [True, False])
@@ -118,7 +150,7 @@ def test_a_low_latency_token_crosses_to_a_rank_once(rank, nvlink):
     buffer, step = make_buffer(rank, allow_nvlink_for_low_latency_mode=nvlink), Step(rank, Case(40, 512, topk=8))
     remote = [r for r in range(4) if r != rank.index and not (nvlink and rank.node_of[r] == rank.node_of[rank.index])]
     sizes = model.fp8_put_bytes(4, 40, 512, 4, 8)
-    assert sizes["message"] == 512 + 16
+    assert sizes["message"] == 512 + 128
 
     handle, traffic = measure(rank, lambda: step.dispatch(buffer))
     messages = int(step.memberships[rank.index][:, remote].sum())

@@ -11,7 +11,7 @@ import torch
 
 from deep_ep._backends.native import loader
 
-FAULTS = ("none", "no_fence", "no_quiet", "signal_apart")
+FAULTS = ("none", "no_fence", "no_quiet", "signal_apart", "late_bytes")
 
 
 class Meter(ctypes.Structure):

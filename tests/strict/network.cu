@@ -15,7 +15,10 @@ namespace deep_ep::network {
 
 // A promise that a test can make the network break. Ignoring fence or quiet has the same effect as deleting those calls
 // from the kernels. kSignalApart sends a put's signal separately, so that it can overtake the bytes.
-enum Fault { kNone, kNoFence, kNoQuiet, kSignalApart };
+//
+// kLateBytes breaks no promise. It acts like a GPU before Hopper: a put's bytes appear only when its target calls
+// `acquire`, or its sender calls quiet.
+enum Fault { kNone, kNoFence, kNoQuiet, kSignalApart, kLateBytes };
 
 // Counts this rank's traffic. `refused` counts the puts that were dropped for an address outside the symmetric heap.
 struct Meter {
@@ -36,8 +39,9 @@ struct Message {
 struct Stack {
   static constexpr int kDepth = 1024;
 
-  uint32_t lock, count;
+  uint32_t lock, count, late_count;
   Message messages[kDepth];
+  Message late[kDepth];  // Puts whose signals have been delivered, but not their bytes.
 };
 
 __device__ Stack* stacks;  // In the symmetric heap. Each target holds one stack for each sender.
@@ -72,7 +76,13 @@ class Connection {
   __device__ void drain() {
     while (!try_locked([&] {
       while (stack_.count != 0) deliver_one();
+      copy_late_bytes();
     })) {
+    }
+  }
+
+  __device__ void acquire() {
+    while (!try_locked([&] { copy_late_bytes(); })) {
     }
   }
 
@@ -96,15 +106,26 @@ class Connection {
     const Message message = stack_.messages[at];
     for (; at < stack_.count; ++at) stack_.messages[at] = stack_.messages[at + 1];
 
-    copy(target_base_ + message.to, sender_base_ + message.from, message.bytes);
+    if (fault == kLateBytes && message.bytes != 0 && stack_.late_count != Stack::kDepth) {
+      stack_.late[stack_.late_count++] = message;
+    } else {
+      copy(message);
+    }
     if (!message.has_signal) return;
     __threadfence_system();  // The signal must land after the bytes.
     auto* word = reinterpret_cast<unsigned long long*>(target_base_ + message.word);
     message.update == Signal::kAdd ? atomicAdd_system(word, message.value) : atomicExch_system(word, message.value);
   }
 
-  __device__ static void copy(byte* __restrict__ to, const byte* __restrict__ from, int bytes) {
-    const int vectors = bytes / kVectorBytes;
+  __device__ void copy_late_bytes() {
+    for (int i = 0; i < stack_.late_count; ++i) copy(stack_.late[i]);
+    stack_.late_count = 0;
+  }
+
+  __device__ void copy(const Message& message) const {
+    byte* __restrict__ to = target_base_ + message.to;
+    const byte* __restrict__ from = sender_base_ + message.from;
+    const int bytes = message.bytes, vectors = bytes / kVectorBytes;
 #pragma unroll 8
     for (int i = 0; i < vectors; ++i)
       reinterpret_cast<uint4*>(to)[i] = __ldcg(reinterpret_cast<const uint4*>(from) + i);
@@ -147,6 +168,12 @@ __device__ __noinline__ void put_by_warp(void* to, const void* from, int bytes, 
 }
 
 __device__ __noinline__ void signal(Signal signal, int pe) { put_by_thread(signal.word, signal.word, 0, signal, pe); }
+
+__device__ __noinline__ void acquire(uint64_t*) {
+  __syncwarp();
+  for (int pe = lane(); pe < nvshmem_n_pes(); pe += kWarpSize) Connection(pe, nvshmem_my_pe()).acquire();
+  __syncwarp();
+}
 
 __device__ __noinline__ void fence() {
   __syncwarp();

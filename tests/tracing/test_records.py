@@ -82,10 +82,12 @@ def test_every_field_of_every_call(rank, tmp_path):
     assert calls["sequence"].tolist() == ([1, 4, 5, 3, 4] if rank.on_kernels else [1, 2, 3, 3, 4])
 
 
+@pytest.mark.parametrize("multiple", [True, False], ids=["summed", "every_row"])
 @on_ranks(3)
-def test_elastic_calls(rank, tmp_path):
+def test_elastic_calls(rank, tmp_path, multiple):
     with mock.patch.dict(os.environ, DEEP_EP_TRACE=f" {tmp_path}/new/folder "):
-        buffer, batch = elastic_cases.make_buffer(rank), elastic_cases.Batch(rank, do_expand=True, expert_alignment=8)
+        buffer = elastic_cases.make_buffer(rank, allow_multiple_reduction=multiple)
+    batch = elastic_cases.Batch(rank, do_expand=True, expert_alignment=8)
     batch.run(buffer)
     buffer.barrier()
     buffer.destroy()
@@ -95,7 +97,8 @@ def test_elastic_calls(rank, tmp_path):
     check_call(
         calls[0], Operation.EXPANDED_DISPATCH, 37, batch.layouts[rank.index][0], 272, batch.expansion[2].tolist()
     )
-    check_call(calls[2], Operation.EXPANDED_COMBINE, 37, [(i // 4 == rank.index).sum() for i in batch.indices], 272)
+    ours = [indices // 4 == rank.index for indices in batch.indices]
+    check_call(calls[2], Operation.EXPANDED_COMBINE, 37, [(i.any(1) if multiple else i).sum() for i in ours], 272)
 
 
 @pytest.mark.parametrize("low_latency", [False, True])

@@ -52,7 +52,7 @@ def launches(path: str, library: str, shared_bytes: str) -> dict[str, list[tuple
     row_sizes = [*range(16, 34 << 10, 112), *(1 << power for power in range(4, 20))]
     for row, topk, scales, sms in itertools.product(row_sizes, (0, 8, 32), (0, 56, 2048), (1, 100)):
         payload = [(0, size, 4, size) for size in (row, 8 * topk, 4 * topk, 4 * scales)]
-        geometries = {"dispatch": module.dispatch_geometry(payload, True, 1, sms, 1 << 30, limits)}
+        geometries = {"dispatch": module.dispatch_geometry(payload, module.RowForm.EXPANDED, 1, sms, 1 << 30, limits)}
         if not scales:
             geometries["combine"] = module.combine_geometry(payload, 8, 1, 1 << 30, limits)
         for kernel, geometry in geometries.items():

@@ -11,9 +11,9 @@
 
 namespace deep_ep {
 
-// Each worker warp copies one chunk of one pair of the return list at a time. RowSink is described in
-// row_sink.cuh.
-template <bool kTraced, class RowSink>
+// Each worker warp copies one chunk of one pair of the return list at a time. Delivery is described in
+// fixed_places.cuh.
+template <bool kTraced, class Delivery>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
     combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
   __shared__ ControlChannel channel;
@@ -29,17 +29,16 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1)
   const unsigned count = p.returns->count;
 
   const LowLatencyCall call = channel.await_call();
-  RowSink sink;
+  typename Delivery::RowSink sink;
 #pragma unroll 1
   while (item < count * chunking.chunks_per_row) {
-    const unsigned chunk_in_row = item % chunking.chunks_per_row;
+    const unsigned index = item / chunking.chunks_per_row, chunk_in_row = item % chunking.chunks_per_row;
     RowChunk chunk(chunking, chunk_in_row);
     const ReturnList::Pair pair = next;
     next = pair_of(item += gridDim.x * workers());
     if (!call.ranks.has(pair.source)) continue;
     const byte* row = p.x + size_t{pair.row} * p.region.row_bytes;
-    byte* return_row = p.region.return_row(call.phase, pair.index);
-    sink.send(p, call, pair.source, return_row, row, chunk);
+    sink.send(p, call, index, pair, row, chunk);
     if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, pair.source);
   }
   ControlChannel::leave();
@@ -70,12 +69,12 @@ struct TokenRouting {
   }
 };
 
-// Returns this lane's vector of a token's weighted sum over the columns whose bits are set in `columns`. `return_row`
-// points to that vector in the return row of column 0, and lane k passes the weight of column k. The other columns add
-// zeros, which saves a branch for each. Called by a whole warp; lanes beyond the end of the row pass false for
-// `in_row`.
-template <class T>
-__device__ uint4 weighted_sum(const Exchange& p, const byte* return_row, unsigned columns, float weight, bool in_row) {
+// Returns this lane's vector of a token's weighted sum over the columns whose bits are set in `columns`. `rows`
+// gives that vector's address in the return row of each column, and lane k passes the weight of column k. The other
+// columns add zeros, which saves a branch for each. Called by a whole warp; lanes beyond the end of the row pass false
+// for `in_row`.
+template <class T, class ReturnRows>
+__device__ uint4 weighted_sum(const Exchange& p, ReturnRows rows, unsigned columns, float weight, bool in_row) {
   if (!(columns >> lane() & 1)) weight = 0;
   if (!in_row) columns = 0;
   VectorSum<T> sum;
@@ -83,8 +82,9 @@ __device__ uint4 weighted_sum(const Exchange& p, const byte* return_row, unsigne
   for (int first = 0; first < p.topk; first += kVectorsPerLane) {
     uint4 vectors[kVectorsPerLane] = {};
 #pragma unroll
-    for (int i = 0; i < kVectorsPerLane; ++i, return_row += p.region.row_bytes) {
-      if (columns >> first >> i & 1) vectors[i] = load_vector(return_row);
+    for (int i = 0; i < kVectorsPerLane; ++i) {
+      const byte* vector = rows.next(p, first + i);
+      if (columns >> first >> i & 1) vectors[i] = load_vector(vector);
     }
 #pragma unroll
     for (int i = 0; i < kVectorsPerLane; ++i) sum.add(vectors[i], from_lane(first + i, weight));
@@ -96,7 +96,7 @@ __device__ uint4 weighted_sum(const Exchange& p, const byte* return_row, unsigne
 
 // Each worker warp sums 32 vectors of one token at a time, with one vector in each lane. If the call has failed, it
 // writes NaN instead.
-template <bool kTraced, class T>
+template <bool kTraced, class T, class Delivery>
 __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
     combine_receive_kernel(const __grid_constant__ LowLatencyCombineParams p) {
   __shared__ ControlChannel channel;
@@ -109,13 +109,14 @@ __global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers +
   for (bool call_known = false;; call_known = true) {
     const unsigned token = item / chunking.chunks_per_row, at = item % chunking.chunks_per_row * kWarpSize + lane();
     const detail::TokenRouting routing(p, token);
+    typename Delivery::ReturnRows rows(p, token);
     if (!call_known) call.phase = channel.await_phase();
 
     // A warp starts its first sum before the control warp has checked the senders, and assumes that all are accepted.
     // If that proves wrong for this token, it repeats the sum.
     const unsigned served = call_known ? routing.served_by(call.ranks) : routing.with_expert();
-    const byte* return_row = p.region.return_row(call.phase, token * p.topk) + at * kVectorBytes;
-    const uint4 sum = detail::weighted_sum<T>(p, return_row, served, routing.weight, at < chunking.vectors);
+    rows.start(p, call.phase, at * kVectorBytes);
+    const uint4 sum = detail::weighted_sum<T>(p, rows, served, routing.weight, at < chunking.vectors);
     if (!call_known) {
       call = channel.await_call();
       if (routing.served_by(call.ranks) != served) continue;

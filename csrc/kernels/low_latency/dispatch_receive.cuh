@@ -111,6 +111,7 @@ __device__ inline int rows_before(const Exchange& p, const LowLatencyCall& call,
 // The data of one ReceiveItem, held in a warp's registers. A warp loads its first item before the control warp has said
 // which sources are accepted. If this source is not, the load has read stale bytes from its segment, and fan_out drops
 // them.
+template <class Delivery>
 class MessageChunk {
  public:
   __device__ MessageChunk(const LowLatencyDispatchParams& p, int phase, const SourceTotals& totals,
@@ -120,7 +121,7 @@ class MessageChunk {
         columns_(lanes_where(work.token < totals.tokens_of(work.source) && record.expert >= 0)),
         chunk_(p.receive_chunking, work.chunk_in_row) {
     if (!columns_) return;
-    const byte* message = p.region.message(phase, work.source, work.token);
+    const byte* message = Delivery::received_message(p, phase, work.source, work.token, totals.tokens_of(work.source));
     chunk_.load(message);
     if (scale_word() < p.region.scale_words)
       scale_ = reinterpret_cast<const uint32_t*>(message + p.region.row_bytes)[scale_word()];
@@ -139,7 +140,8 @@ class MessageChunk {
     const unsigned earlier_pairs = totals.pairs_before(source);
     if (wanted && chunk_in_row == 0) {
       p.source_tokens[row] = token;
-      p.returns->pairs()[earlier_pairs + record_.pair] = {row, source, token * p.topk + lane()};
+      p.returns->pairs()[earlier_pairs + record_.pair] = {row, source,
+                                                          Delivery::return_row(p, call.phase, source, token, record_)};
     }
 
     const Region& region = p.region;
@@ -168,7 +170,7 @@ class MessageChunk {
 
 // Writes each expert's row count and its range of rows from each source, and the header of the return list. Called by
 // the worker warps of one block: a warp takes one expert at a time, and each lane the count from one source.
-template <bool kTraced>
+template <bool kTraced, class Delivery>
 __device__ void summarize(const LowLatencyDispatchParams& p, const LowLatencyCall& call, const SourceTotals& totals) {
 #pragma unroll 2
   for (int expert = warp(); expert < p.local_experts; expert += workers()) {
@@ -186,14 +188,15 @@ __device__ void summarize(const LowLatencyDispatchParams& p, const LowLatencyCal
       if (kTraced) record_expert(*call.record, expert, total, p.local_experts);
     }
   }
+  Delivery::note_sources(p, [&](int source) { return totals.pairs_before(source); });
   const unsigned pairs = totals.pairs_before(kMaxRanks);
   if (threadIdx.x == 0) *p.returns = {call.number, call.ranks, pairs};
 }
 
 }  // namespace detail
 
-// The last block writes the counts, and all other blocks copy rows.
-template <bool kTraced>
+// The last block writes the counts, and all other blocks copy rows. Delivery is described in fixed_places.cuh.
+template <bool kTraced, class Delivery>
 __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
     dispatch_receive_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
   __shared__ ControlChannel channel;
@@ -209,12 +212,12 @@ __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers 
   if (blockIdx.x == blocks) {
     const LowLatencyCall call = channel.await_call();
     totals.keep_only(call.ranks);
-    detail::summarize<kTraced>(p, call, totals);
+    detail::summarize<kTraced, Delivery>(p, call, totals);
   } else {
     LowLatencyCall call;
 #pragma unroll 1
     for (bool call_known = false;; call_known = true) {
-      const detail::MessageChunk message_chunk(p, phase, totals, work, record);
+      const detail::MessageChunk<Delivery> message_chunk(p, phase, totals, work, record);
       // A warp waits for the accepted sources only after it has issued the loads of its first item.
       if (!call_known) call = channel.await_call(), totals.keep_only(call.ranks);
       message_chunk.fan_out(p, call, totals);

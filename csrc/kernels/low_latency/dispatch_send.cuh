@@ -5,7 +5,7 @@
 //     the target computes the output rows of every token.
 //   - The other blocks cast each token once, and write it once to each rank that has any of its experts.
 //
-// Data for a remote rank is written to the staging area and put from there.
+// The template parameter Delivery says where those writes go (fixed_places.cuh).
 #pragma once
 
 #include <type_traits>
@@ -56,11 +56,9 @@ class Router {
 
   // Writes all routing records and counts to `target`. The caller has marked the first kTokens tokens and synchronized;
   // this marks any further tokens itself.
-  __device__ void write_routing(int target, const LowLatencyCall& call) const {
-    const Group& group = p_.context.group;
-    int32_t* own_window_address = p_.region.counts(call.phase, group.rank());
-    int32_t* counts =
-        group.is_mapped(target) ? group.at(target, own_window_address) : p_.region.staged_counts(call.phase, target);
+  template <class TokenSink>
+  __device__ void write_routing(int target, const LowLatencyCall& call, const TokenSink& sink) const {
+    int32_t* counts = sink.segment(p_, call, target);
     RoutingRecord* records = p_.region.records_after(counts);
     uint32_t& pairs = counts_[p_.local_experts];
 
@@ -68,9 +66,12 @@ class Router {
 #pragma unroll 1
       for (unsigned at = first * p_.topk + threadIdx.x; at < end_of(first); at += threads()) {
         const int expert = local_expert(at, target);
-        records[at] = expert < 0 ? RoutingRecord{-1}
-                                 : RoutingRecord{int16_t(expert), uint16_t(ordinal_of(expert, at / p_.topk - first)),
-                                                 atomicAdd(&pairs, 1)};
+        RoutingRecord record{-1};
+        if (expert >= 0) {
+          record = {int16_t(expert), uint16_t(ordinal_of(expert, at / p_.topk - first)), atomicAdd(&pairs, 1)};
+          sink.note_pair(p_, target, at, record.pair);
+        }
+        records[at] = record;
       }
       ControlChannel::sync_workers();  // All ordinals must be computed before the bitmaps and counts change.
 
@@ -89,11 +90,7 @@ class Router {
       ControlChannel::sync_workers();  // All bits must be set before the next ordinals are computed.
     }
     if (threadIdx.x == 0) counts[p_.local_experts] = pairs;
-
-    if (group.is_mapped(target)) return;
-    ControlChannel::sync_workers();  // All workers must have written to the staging area before warp 0 puts it.
-    if (warp() == 0)
-      put_counted(p_, call.number, target, own_window_address, counts, p_.region.routing_bytes(p_.tokens * p_.topk));
+    sink.finish_routing(p_, call, target);
   }
 
  private:
@@ -155,16 +152,10 @@ class TokenVector {
     check_expert(p, id, token_);
   }
 
-  // Stores the vector on each mapped target, and once in the staging area if any target is remote.
-  __device__ void push(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
-    const Group& group = p.context.group;
-    byte* own_window_address = p.region.message(call.phase, group.rank(), token_);
-    bool has_remote_target = false;
-    for_each_target(p, call, in_row_, [&](int target) {
-      if (group.is_mapped(target)) return store(p, group.at(target, own_window_address));
-      has_remote_target = true;
-    });
-    if (has_remote_target) store(p, p.region.staged_message(call.phase, token_));
+  // Stores the vector in the token's message for each of its targets.
+  template <class TokenSink>
+  __device__ void push(const LowLatencyDispatchParams& p, const LowLatencyCall& call, const TokenSink& sink) const {
+    for_each_target(p, call, ranks_, in_row_, [&](int target) { store(p, sink.message(p, call, target, token_)); });
   }
 
   // Counts the token in the trace, once for each target.
@@ -176,31 +167,9 @@ class TokenVector {
     }
   }
 
-  // Puts the token from the staging area to its remote targets, which are distributed over the warps round-robin. All
-  // worker warps call this after they have pushed every chunk of the token.
-  __device__ void put(const LowLatencyDispatchParams& p, const LowLatencyCall& call) const {
-    const Group& group = p.context.group;
-    ControlChannel::sync_workers();  // The whole message must be in the staging area before any warp puts it.
-    int puts = 0;
-    for_each_target(p, call, true, [&](int target) {
-      if (group.is_mapped(target) || puts++ % workers() != warp()) return;
-      put_counted(p, call.number, target, p.region.message(call.phase, group.rank(), token_),
-                  p.region.staged_message(call.phase, token_), p.region.message_bytes());
-    });
-  }
+  __device__ const GroupSet& ranks() const { return ranks_; }
 
  private:
-  template <class Visit>
-  __device__ void for_each_target(const Exchange& p, const LowLatencyCall& call, bool active, Visit visit) const {
-    for (int rank_block = 0; rank_block < p.context.group.rank_blocks(); ++rank_block) {
-#pragma unroll 1
-      for (RankSet left = active ? ranks_.rank_blocks[rank_block] & call.ranks.rank_blocks[rank_block] : RankSet{};
-           left.any();) {
-        visit(rank_block * kWarpSize + pop(left));
-      }
-    }
-  }
-
   // Stores the vector into a message. After a cast, the first thread of each scale group also stores the scale.
   __device__ void store(const LowLatencyDispatchParams& p, byte* message) const {
     store_vector(reinterpret_cast<uint4*>(message) + at_, value_.vector);
@@ -222,9 +191,11 @@ class TokenVector {
 
 // The work of a router block's worker warps. Block b handles targets b, b + p.routers, and so on. It marks the first
 // target's tokens while the control warp is still waiting for the phase.
-__device__ inline void route_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
+template <class TokenSink>
+__device__ void route_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
   const Router router(p);
   router.prefetch();
+  const TokenSink sink(p);
   LowLatencyCall call;
 #pragma unroll 1
   for (int target = blockIdx.x;;) {
@@ -233,7 +204,7 @@ __device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Con
     router.mark(target, 0);
     // All bits must be set before write_routing reads them. For the first target, await_call is that barrier.
     target == blockIdx.x ? void(call = channel.await_call()) : ControlChannel::sync_workers();
-    if (call.ranks.has(target)) router.write_routing(target, call);
+    if (call.ranks.has(target)) router.write_routing(target, call, sink);
     if ((target += p.routers) >= p.ranks) return;
     ControlChannel::sync_workers();  // All workers must be done with this target before shared memory is cleared.
   }
@@ -241,34 +212,38 @@ __device__ inline void route_tokens(const LowLatencyDispatchParams& p, const Con
 
 // The work of the worker warps in a block that sends tokens. It loads and casts its first chunk while the control warp
 // is still waiting for the phase.
-template <bool kTraced, class T, class RowSink>
+template <bool kTraced, class T, class TokenSink>
 __device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
-  const unsigned chunks_per_step = RowSink::chunks_per_step(p), first = (blockIdx.x - p.routers) * chunks_per_step;
+  const unsigned chunks_per_step = TokenSink::chunks_per_step(p), first = (blockIdx.x - p.routers) * chunks_per_step;
+  TokenSink sink(p);
   LowLatencyCall call;
 #pragma unroll 1
   for (unsigned start = first; start < p.tokens * p.send_chunking.chunks_per_row;
        start += (gridDim.x - p.routers) * chunks_per_step) {
+    sink.begin_step(p, start / p.send_chunking.chunks_per_row);
     TokenVector<T> token_vector;
     for (unsigned chunk_in_row = 0; chunk_in_row < chunks_per_step; ++chunk_in_row) {
       token_vector.load(p, start + chunk_in_row);
       // The host launches no more blocks than there is work for, so every block gets here exactly once.
       if (start + chunk_in_row == first) call = channel.await_call();
-      token_vector.push(p, call);
+      token_vector.push(p, call, sink);
       if (kTraced) token_vector.trace(p, call);
     }
-    RowSink::finish_step(p, call, token_vector);
+    sink.finish_step(p, call, token_vector.ranks());
   }
 }
 
 }  // namespace detail
 
-// `T` is as in TokenVector, and RowSink is described in row_sink.cuh.
-template <bool kTraced, class T, class RowSink>
+// `T` is as in TokenVector.
+template <bool kTraced, class T, class Delivery>
 __global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxSendWorkers + 1) * kWarpSize, 2)
     dispatch_send_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
   __shared__ ControlChannel channel;
   if (!is_worker()) return control_send<kTraced>(p, channel, nullptr);
-  blockIdx.x < p.routers ? detail::route_tokens(p, channel) : detail::send_tokens<kTraced, T, RowSink>(p, channel);
+  using TokenSink = typename Delivery::TokenSink;
+  blockIdx.x < p.routers ? detail::route_tokens<TokenSink>(p, channel)
+                         : detail::send_tokens<kTraced, T, TokenSink>(p, channel);
   ControlChannel::leave();
 }
 

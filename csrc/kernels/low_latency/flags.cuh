@@ -22,16 +22,21 @@ __device__ inline uint64_t latest_send(LowLatencyState& state, uint64_t call_num
   return load_acquire(state.sent(call_number, source)) >> LowLatencyState::kCountBits;
 }
 
-// Puts bytes from the staging area to a remote rank. The put adds 1 to this rank's flag there, and is counted in
+// Puts bytes from the staging area to a remote rank. Each put adds 1 to this rank's flag there, and is counted in
 // `state.added` for completing_signal. Called by a whole warp.
 __device__ inline void put_counted(const Exchange& p, uint64_t call_number, int target, void* to, const void* from,
-                                   int bytes) {
+                                   size_t bytes) {
+  constexpr size_t kMaxPutBytes = 1 << 30;  // The size of one put must fit in 31 bits.
   const Group& group = p.context.group;
   LowLatencyState& state = p.region.state();
-  if (lane() == 0) fetch_add(state.added(call_number, target), 1);
+  if (lane() == 0) fetch_add(state.added(call_number, target), ceil_div(bytes, kMaxPutBytes));
   release_writes();  // The network card must see the bytes in the staging area before it gets the put.
-  network::put_by_warp(to, from, bytes, {state.sent(call_number, group.rank()), 1, network::Signal::kAdd},
-                       group.topology.pe[target]);
+#pragma unroll 1
+  for (size_t at = 0; at < bytes; at += kMaxPutBytes) {
+    network::put_by_warp(static_cast<byte*>(to) + at, static_cast<const byte*>(from) + at,
+                         min(bytes - at, kMaxPutBytes),
+                         {state.sent(call_number, group.rank()), 1, network::Signal::kAdd}, group.topology.pe[target]);
+  }
 }
 
 // Returns the signal that, together with the puts counted so far, brings the flag on a remote rank to its final value.

@@ -106,6 +106,7 @@ __global__ void clean_kernel(const __grid_constant__ CleanParams p) {
 
   bool abandoned = false;
   const bool complete = detail::clean_barrier(p.context, masks.cleaning, present, abandoned);
+  acquire_puts(group);  // No earlier put may become visible after the zeroing.
   for (int i = lane(); i < sizeof(LowLatencyState) / kVectorBytes; i += kWarpSize)
     reinterpret_cast<uint4*>(p.state)[i] = {};
   __syncwarp();  // All lanes must finish zeroing before any lane records a failure in the state.

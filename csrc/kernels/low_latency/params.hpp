@@ -68,7 +68,8 @@ struct LowLatencyCombineParams : Exchange {
   static constexpr int kMaxReceiveWorkers = 31;
 
   unsigned most_pairs;            // The number of pairs that the return list has room for.
-  unsigned staged_rows_per_warp;  // Across nodes, the rows of the staging area that each worker warp owns.
+  unsigned packed_rows;           // Across nodes, the rows at the start of the staging area that packs use.
+  unsigned staged_rows_per_warp;  // How many of its other rows each worker warp owns.
   const float* weights;           // [tokens][topk]
   byte* out;                      // [tokens][row bytes]
 };

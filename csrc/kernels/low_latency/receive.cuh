@@ -147,6 +147,7 @@ __device__ void control_receive(const Exchange& p, ControlChannel& channel, cons
   detail::WaitResult waited[kRankBlocks];
   for (int rank_block = 0; rank_block < rank_blocks; ++rank_block)
     waited[rank_block] = detail::await_senders(p, rank_block, start, since_ns, watch);
+  acquire_puts(p.context.group);
 
   LowLatencyCall call{waited[0].number, int(waited[0].number % kPhases), {}, true};
   channel.publish_phase(call.phase);

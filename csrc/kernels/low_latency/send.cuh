@@ -85,8 +85,7 @@ __device__ inline void put_header(const Exchange& p, const LowLatencyCall& call,
   const Group& group = p.context.group;
   LowLatencyState& state = p.region.state();
   CallHeader& staged = link_control(group).headers_out[call.phase][target] = header;
-  // Releases the header to the network card, and acquires the other blocks' put counts for completing_signal.
-  fence_release();
+  fence_release();  // The network card must see the header before it gets the put.
   network::put_by_thread(&state.header(call.phase, group.rank()), &staged, sizeof(CallHeader),
                          completing_signal(group, state, call.number, target), group.topology.pe[target]);
 }
@@ -129,11 +128,16 @@ __device__ inline void close_by_last_block(const Exchange& p, const LowLatencyCa
   fence_release();
   const uint64_t total = from_lane(0, lane() == 0 ? fetch_add(finished, contribution) : 0) + contribution;
   if (uint32_t(total) != gridDim.x) return;
+  // Acquires the other blocks' data through their counts, and releases it to whoever sees the flags below.
+  release_writes();
 
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const RankSet ranks = total >> 32 ? call.ranks.rank_blocks[rank_block] & still_reachable(p.context, rank_block)
                                       : call.ranks.rank_blocks[rank_block];
-    if (const int target = lane_rank(rank_block); ranks.has(lane())) {
+    const int target = lane_rank(rank_block);
+    // If only some blocks gave up on a rank, its pack is left partly counted.
+    if (total >> 32 && target < group.size() && !group.is_mapped(target)) link_control(group).packed[target] = 0;
+    if (ranks.has(lane())) {
       group.is_mapped(target) ? raise_flag(group, p.region.state(), call.number, target)
                               : put_header(p, call, header_for(p, call, returns, target), target);
     }

@@ -1,8 +1,7 @@
 // Helpers that the worker warps of low-latency dispatch and combine share.
 #pragma once
 
-#include "kernels/failure.cuh"
-#include "kernels/low_latency/params.hpp"
+#include "kernels/low_latency/control_warp.cuh"
 
 namespace deep_ep {
 
@@ -27,6 +26,19 @@ __device__ inline bool is_expert(const Exchange& p, int64_t id) { return uint64_
 __device__ inline void check_expert(const Exchange& p, int64_t id, int token) {
   if (!is_expert(p, id) && id != -1)
     report_bad_input(p.context, {BadInput::kNoSuchExpert, token, int(p.ranks * p.local_experts), id});
+}
+
+// If `active`, calls `visit(target)` for each of `ranks` that the call sends to. A single thread may call this.
+template <class Visit>
+__device__ void for_each_target(const Exchange& p, const LowLatencyCall& call, const GroupSet& ranks, bool active,
+                                Visit visit) {
+  for (int rank_block = 0; rank_block < p.context.group.rank_blocks(); ++rank_block) {
+#pragma unroll 1
+    for (RankSet left = active ? ranks.rank_blocks[rank_block] & call.ranks.rank_blocks[rank_block] : RankSet{};
+         left.any();) {
+      visit(rank_block * kWarpSize + pop(left));
+    }
+  }
 }
 
 // One chunk of a row, held in a warp's registers: up to kVectorsPerLane vectors in each lane.

@@ -89,6 +89,7 @@ __device__ inline Call exchange_headers(const Context& context, const CallInfo& 
                               {nullptr, rank_block}, WaitKind::kOpening, watch);
     watch.finish_rank_block(lane_rank(rank_block));
     if (!arrived) return call;
+    acquire_puts(group);
 
     const Handshake* handshakes = control.handshakes[call.number % 2] + rank_block * kWarpSize;
     const CallHeader peer_header = ranks.has(lane()) ? handshakes[lane()].header : own_header;

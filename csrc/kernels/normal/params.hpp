@@ -58,6 +58,9 @@ struct PlaceParams {
   bool is_guess;  // Whether the host sized the route's arrays before it knew the counts.
 };
 
+// Chooses the Placement of a kernel (placement.cuh). A dispatch has only the first two.
+enum class RowForm { kCompact, kExpanded, kSummed };
+
 // The parameters that dispatch_kernel and combine_kernel have in common.
 struct Transfer {
   Context context;
@@ -69,11 +72,6 @@ struct Transfer {
   Links links;
   ExpertGroups groups;
   SourceMetadata source_metadata;  // Absent unless a dispatch is to write it or a combine is to read it.
-
-  // Across nodes only. Returns the destination nodes of a chunk of one of this rank's own tokens.
-  __device__ RankSet nodes_of(unsigned chunk_index) const {
-    return route.destinations()[chunk_index / packet.chunks_per_row].nodes;
-  }
 };
 
 // For dispatch_kernel. The warps of a block are laid out as follows, and each producer and consumer has one stage:
@@ -104,7 +102,7 @@ struct WarpRoles {
   int producers;  // Each has one stage.
   int warp_groups;
   int reducers;  // In each warp group.
-  int depth;     // The number of stages in each warp group's pipeline.
+  int depth;     // The number of stages of each warp group.
 
   __host__ __device__ int warps_per_group() const { return 1 + reducers + kNetworkWarps; }
   __host__ __device__ int warps() const { return producers + 1 + warp_groups * warps_per_group(); }
@@ -117,6 +115,19 @@ struct CombineParams : Transfer {
   int in_rows;  // The number of rows in `in`.
   int biases;   // How many elements of `bias` are in use.
   Matrix bias[2];
+  const float* factors;  // [in_rows], or null. The Summed placement multiplies each row by its factor.
+};
+
+// For weigh_kernel.
+struct WeighParams {
+  static constexpr int kThreads = 256;
+
+  Context context;
+  int count;                // The number of rows.
+  Matrix rows;              // The rows before they were multiplied.
+  const float* factors;     // [count]
+  Matrix gradients;         // Those of the products, which the kernel turns into those of `rows`.
+  float* factor_gradients;  // [count]: the other output.
 };
 
 }  // namespace deep_ep

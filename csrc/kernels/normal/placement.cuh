@@ -1,9 +1,11 @@
-// The two Placement template parameters of dispatch_kernel and combine_kernel. A placement says which rows belong to a
+// The Placement template parameters of dispatch_kernel and combine_kernel. A placement says which rows belong to a
 // received token, in the outputs of a dispatch and in the input of a combine. Compact has one row for each token, and
 // Expanded has one for each of the token's local experts (layout/expert_groups.hpp). Each provides:
 //
 //   deliver   for dispatch: writes a received chunk from shared memory to the outputs
 //   Rows      for combine: iterates over the rows to send back for one token
+//
+// Summed is only for a combine. It reads expanded rows, and sends back their sum as one row.
 //
 // Everything here is called by a whole warp, unless its comment says otherwise.
 #pragma once
@@ -58,10 +60,25 @@ __device__ inline float weight_of_lane(const DispatchParams& p, const Stage& sta
   return reinterpret_cast<const float*>(stage.data() + p.packet.weights_at)[lane()];
 }
 
+// Returns the row of a combine's input that the source metadata names in top-k column lane() of a token, or -1.
+// `token_row` is the token's compact row, or -1 if this rank did not receive the token.
+__device__ inline int named_row(const CombineParams& p, int token_row) {
+  const SourceMetadata& source_metadata = p.source_metadata;
+  const bool exists = token_row >= 0 && lane() < source_metadata.topk;
+  return exists ? source_metadata.metadata_of(token_row)[SourceMetadata::kLeadingColumns + lane()] : -1;
+}
+
+// Whether the input has that row. The caller may have changed the metadata since the dispatch, so a value that is
+// neither a row nor -1 is reported. Any single thread may call this.
+__device__ inline bool is_input_row(const CombineParams& p, int token_row, int row) {
+  if (row < -1 || row >= p.in_rows) report_bad_input(p.context, {BadInput::kNoSuchRow, token_row, p.in_rows, row});
+  return row >= 0 && row < p.in_rows;
+}
+
 }  // namespace detail
 
 struct Compact {
-  static constexpr bool kExpanded = false;
+  static constexpr bool kExpanded = false, kSummed = false;
 
   // Writes the packet in `stage` to the outputs. Expert ids become local ids, or -1 for the experts of other ranks.
   // Buffer also sets the weights of those columns to 0, while ElasticBuffer (which has `groups`) keeps them.
@@ -96,7 +113,7 @@ struct Compact {
     __device__ Rows(const CombineParams&, int row, int part) : row_(row), part_(part) {}
 
     __device__ bool any() const { return true; }
-    __device__ int row() const { return row_; }
+    __device__ const byte* first(const CombineParams& p) const { return p.in.rows.row(row_); }
     __device__ int part() const { return part_; }
     __device__ bool advance() { return false; }
 
@@ -106,7 +123,7 @@ struct Compact {
 };
 
 struct Expanded {
-  static constexpr bool kExpanded = true;
+  static constexpr bool kExpanded = true, kSummed = false;
 
   // Writes the packet in `stage` to the row of each of the token's local experts. Every chunk needs those rows, so in
   // an expanded dispatch every chunk carries the token's choices. The other fields are written only with chunk 0.
@@ -145,43 +162,83 @@ struct Expanded {
     }
   }
 
-  // Iterates over the rows that a combine sends back for one token. They are the rows that the source metadata names
-  // when the combine runs, and the caller may have changed it since the dispatch. A slot has one part for each top-k
-  // column, and a rank's rows take the parts of its own experts' columns in order. So two ranks never write the same
-  // part, whatever the metadata holds.
+  // Iterates over the rows that a combine sends back for one token. A slot has one part for each top-k column, and a
+  // rank's rows take the parts of its own experts' columns in order. So two ranks never write the same part, whatever
+  // the metadata holds.
   class Rows {
    public:
-    // `token_row` is the token's compact row, or -1 if this rank did not receive the token.
-    __device__ Rows(const CombineParams& p, int token_row, int) {
+    __device__ Rows(const CombineParams& p, int token_row, int) : row_(detail::named_row(p, token_row)) {
       const SourceMetadata& source_metadata = p.source_metadata;
-      const bool exists = token_row >= 0 && lane() < source_metadata.topk;
-      row_ = exists ? source_metadata.metadata_of(token_row)[SourceMetadata::kLeadingColumns + lane()] : -1;
-      parts_ = {lanes_where(exists && source_metadata.local_of(token_row)[lane()])};
-      columns_ = {lanes_where(row_ >= 0 && row_ < p.in_rows)};
-      if (row_ < -1 || row_ >= p.in_rows)
-        report_bad_input(p.context, {BadInput::kNoSuchRow, token_row, p.in_rows, row_});
-
-      const int count = __popc(columns_.bits), room = __popc(parts_.bits);
+      const RankSet local{
+          lanes_where(token_row >= 0 && lane() < source_metadata.topk && source_metadata.local_of(token_row)[lane()])};
+      columns_ = {lanes_where(detail::is_input_row(p, token_row, row_))};
+      const int count = __popc(columns_.bits), room = __popc(local.bits);
       if (count > room) {
         if (lane() == 0) report_bad_input(p.context, {BadInput::kTooManyRows, token_row, room, count});
         columns_ = {};
       }
       // Keep only as many parts as there are rows to send.
-      parts_.bits = lanes_where(parts_.has(lane()) && bits_below(parts_.bits, lane()) < __popc(columns_.bits));
+      parts_ = {lanes_where(local.has(lane()) && bits_below(local.bits, lane()) < __popc(columns_.bits))};
     }
 
     // Returns the parts of the current row and of all rows after it.
     __device__ RankSet parts() const { return parts_; }
     __device__ bool any() const { return columns_.any(); }
-    __device__ int row() const { return from_lane(lowest_bit(columns_.bits), row_); }
+    __device__ const byte* first(const CombineParams& p) const {
+      return p.in.rows.row(from_lane(lowest_bit(columns_.bits), row_));
+    }
     __device__ int part() const { return lowest_bit(parts_.bits); }
     // Moves to the next row, and returns whether there is one.
     __device__ bool advance() { return pop(columns_), pop(parts_), any(); }
 
    private:
-    int row_;                  // The row that the metadata names in this lane's column.
-    RankSet columns_, parts_;  // Bit sets of top-k columns: those that name a row still to send, and the parts to fill.
+    int row_;          // The row that this lane's column names.
+    RankSet columns_;  // The columns whose rows are still to be sent.
+    RankSet parts_;    // The parts that they fill.
   };
+};
+
+// Like Compact, a rank sends one row for each token. That row is the sum of the token's expanded rows, each times its
+// factor, added in fp32 in column order and then rounded (rank_sum.cuh).
+struct Summed {
+  static constexpr bool kExpanded = false, kSummed = true;
+
+  // The rows of the sum, with one top-k column in each lane. Rows that do not exist are left out.
+  struct Rows {
+    RankSet columns;
+    const byte* row;  // In this lane's column.
+    float factor;
+
+    __device__ Rows(const CombineParams& p, int token_row, int) {
+      const int index = detail::named_row(p, token_row);
+      const bool exists = unsigned(index) < p.in_rows;
+      columns = {lanes_where(exists)};
+      row = p.in.rows.row(index);
+      factor = exists && p.factors ? p.factors[index] : 1;
+    }
+
+    __device__ bool any() const { return columns.any(); }
+    __device__ const byte* first(const CombineParams&) const { return from_lane(lowest_bit(columns.bits), row); }
+    // Whether there is anything to compute. If not, the sum is first() itself.
+    __device__ bool needs_adding(const CombineParams& p) const { return p.factors || __popc(columns.bits) > 1; }
+  };
+
+  // Reports the faults in the source metadata. That is kept out of the main loops, which are short of room in the
+  // instruction cache. The calling warp is number `index` of `count` that share the work.
+  __device__ static void check_metadata(const CombineParams& p, int token_rows, int index, int count) {
+    const SourceMetadata& source_metadata = p.source_metadata;
+#pragma unroll 1
+    for (int token_row = index * kWarpSize + lane(); token_row < token_rows; token_row += count * kWarpSize) {
+      int rows = 0, room = 0;
+#pragma unroll 1
+      for (int column = 0; column < source_metadata.topk; ++column) {
+        const int row = source_metadata.metadata_of(token_row)[SourceMetadata::kLeadingColumns + column];
+        rows += detail::is_input_row(p, token_row, row), room += source_metadata.local_of(token_row)[column];
+      }
+      if (rows > room) report_bad_input(p.context, {BadInput::kTooManyRows, token_row, room, rows});
+    }
+    __syncwarp();
+  }
 };
 
 }  // namespace deep_ep

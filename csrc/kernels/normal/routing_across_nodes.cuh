@@ -10,6 +10,16 @@ namespace deep_ep {
 
 namespace detail {
 
+// Records which of the 32 tokens of a bitmap word enter each node. Called by a whole warp, with one lane for each
+// token.
+__device__ inline void write_token_masks(const PlaceParams& p, int64_t token) {
+  const Topology& topology = p.context.group.topology;
+  if (token >= round_up(p.route.tokens, TokenMask::kTokens)) return;
+  const RankSet nodes = token < p.route.tokens ? p.route.destinations()[token].nodes.with(topology.node) : RankSet{};
+  uint32_t* halves = reinterpret_cast<uint32_t*>(p.route.masks_around(token) + lane());
+  halves[token / kWarpSize % 2] = transpose(nodes.bits, topology.nodes);
+}
+
 // Builds this rank's bitmaps for all ranks, sends each node's to the gateway there, and waits for those
 // of the sources that this rank is the gateway of. Called by the whole block. Returns false on failure.
 [[nodiscard]] __device__ inline bool put_bitmaps(const PlaceParams& p, const Call& call, int round) {
@@ -21,6 +31,7 @@ namespace detail {
 
   for (int word = warp(); word < kBitmapWords; word += warps()) {
     const int64_t token = token_of(round, word);
+    write_token_masks(p, token);
     for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
       const RankSet ranks =
           token < p.route.tokens ? p.route.destinations()[token].ranks.rank_blocks[rank_block] : RankSet{};
@@ -39,6 +50,7 @@ namespace detail {
   if (const int node = warp(); node == topology.node) {
     const RankSet links = RankSet::first(topology.links).without(topology.own_link);
     ok = wait(p.context, landed, links, call.sequence_number(round), group.sources());
+    acquire_puts(group);
   } else if (node < topology.nodes) {
     const int link = topology.our_link_on[node];
     release_writes();  // Makes the block's bitmaps visible to the network card before the put reads them.
@@ -146,7 +158,9 @@ struct GatewayRouting {
         const RankSet local_ranks = detail::local_ranks_of(group, round, source, word);
         if (!as_entry.is_set) return;
         p.route.send_entries()[entry] = {local_ranks, row};
-        p.route.entry_sources()[entry] = {token, group.topology.link_of[source]};
+        const uint32_t* halves = &link_control(group).entries.bits[source][word & ~1];
+        p.route.entry_sources()[entry] = {
+            token, group.topology.link_of[source], {uint64_t{halves[1]} << 32 | halves[0]}};
       }
     });
   }

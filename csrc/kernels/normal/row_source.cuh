@@ -20,7 +20,7 @@ class FromInput {
 
   // Starts to load the chunk's packet into shared memory.
   __device__ void load(const Transfer& p, Stage& stage, unsigned entry, unsigned chunk_in_row) const {
-    stage.load_row(p.packet, p.in, entry, entry, chunk_in_row);
+    stage.load_token(p.packet, p.in, entry, chunk_in_row);
   }
   // Called when the load has completed, so that the memory that held the chunk can be reused.
   __device__ void release(const Transfer&, const Call&) const {}

@@ -13,24 +13,23 @@ namespace deep_ep {
 class SumQueue {
  public:
   __device__ SumQueue(const StageLayout& stages, int warp_group, bool is_first_reducer)
-      : storage_(
-            *reinterpret_cast<Storage*>(shared_memory() + stages.bytes() + warp_group * WarpRoles::kSumQueueBytes)),
-        is_first_reducer_(is_first_reducer) {}
+      : cursor_(stages.bytes() + warp_group * WarpRoles::kSumQueueBytes), is_first_reducer_(is_first_reducer) {}
 
   // Called by one warp of the warp group. The block must pass a __syncthreads before it uses the queue.
   __device__ void init(int reducers) const {
     if (lane() >= kItems) return;
-    storage_.items[lane()].filled.init(reducers);
-    storage_.items[lane()].taken.init(kWarpSize);
-    if (lane() == 0) storage_.next_position = 0;
+    storage().items[lane()].filled.init(reducers);
+    storage().items[lane()].taken.init(kWarpSize);
+    if (lane() == 0) storage().next_position = 0;
   }
 
   // Called by every reducer warp after it has stored its range of the sum. Its arrival on `filled` releases those
   // stores to the network warp.
   __device__ void enqueue(Sum sum) {
-    Item& next = storage_.items[enqueued_ % kItems];
+    Item& next = storage().items[cursor_ % kItems];
     // Wait until the item's previous sum has been dequeued. On the first pass through the queue this returns at once.
-    next.taken.wait((enqueued_++ / kItems & 1) ^ 1);
+    next.taken.wait((cursor_ / kItems & 1) ^ 1);
+    cursor_ = cursor_ / kPositions * kPositions + (cursor_ + 1) % kPositions;
     __syncwarp();  // Lane 0 arrives for the whole warp, so the stores of all lanes must come first.
     if (lane() == 0 && is_first_reducer_) next.sum = sum;
     if (lane() == 0) next.filled.arrive();
@@ -44,8 +43,8 @@ class SumQueue {
 
   // Called by a network warp. Claims the next position in the queue, and waits for the sum at that position.
   __device__ Sum dequeue() const {
-    const unsigned position = from_lane(0, lane() == 0 ? atomicAdd(&storage_.next_position, 1) : 0);
-    Item& item = storage_.items[position % kItems];
+    const unsigned position = from_lane(0, lane() == 0 ? atomicAdd(&storage().next_position, 1) : 0);
+    Item& item = storage().items[position % kItems];
     item.filled.wait(position / kItems & 1);
     const Sum sum = item.sum;
     item.taken.arrive();
@@ -53,7 +52,7 @@ class SumQueue {
   }
 
  private:
-  static constexpr int kItems = 4;
+  static constexpr int kItems = 4, kPositions = 2 * kItems;
   static_assert(kItems >= WarpRoles::kNetworkWarps,
                 "with fewer items than network warps, two warps could wait on the same item and confuse its parities");
 
@@ -68,9 +67,14 @@ class SumQueue {
   };
   static_assert(sizeof(Storage) <= WarpRoles::kSumQueueBytes);
 
-  Storage& storage_;
+  __device__ Storage& storage() const {
+    return *reinterpret_cast<Storage*>(shared_memory() + cursor_ / kPositions * kPositions);
+  }
+
+  // The queue's offset in shared memory, plus the number of sums that this warp has enqueued, modulo kPositions. The
+  // two share a word because a reducer has no register to spare.
+  unsigned cursor_;
   bool is_first_reducer_;
-  unsigned enqueued_ = 0;
 };
 
 }  // namespace deep_ep

@@ -14,13 +14,12 @@ struct ToOutput {
   // The main loop of a loader warp. It claims chunks of this rank's ring, and feeds their terms to the reducers of its
   // warp group.
   template <class Placement>
-  __device__ static void load_terms(const CombineParams& p, const Call& call, Pipeline<Term>& pipeline,
+  __device__ static void load_terms(const CombineParams& p, const Call& call, TermPipeline<Placement>& pipeline,
                                     unsigned total_chunks) {
     for_each_claim(&p.context.group.control().progress.consumer_claims, total_chunks, [&](unsigned chunk_index) {
       Sum sum{};
       return load_rows<Placement, ToOutput>(p, call, pipeline, chunk_index, total_chunks, sum);
     });
-    pipeline.push({0, {}, Term::kStop, true});
   }
 
   // Sets `sum` to where the sum for a chunk of an entry goes. A row of the output needs no such description.

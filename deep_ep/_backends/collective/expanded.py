@@ -16,6 +16,7 @@ import torch
 
 from deep_ep import errors
 from deep_ep._backends.base import ExpertGroups, Grouping, OutputOptions, Payload, Route
+from deep_ep._backends.collective.reduction import ByRank
 
 
 @dataclass(eq=False)
@@ -33,12 +34,24 @@ class CollectiveExpertGroups(ExpertGroups):
 
 
 class NamedRows(NamedTuple):
-    """The rows that the source metadata names, which an expanded combine sends back, ordered by token and column."""
+    """The rows of a combine's input that the source metadata names. Both tensors are `[received tokens, top-k]`."""
 
-    rows: Sequence[torch.Tensor]  # For each rank, the numbers of the input rows that go to it.
-    tokens: Sequence[torch.Tensor]  # For each rank, the token that each of those rows belongs to.
-    topk: int
+    numbers: torch.Tensor
+    valid: torch.Tensor  # Whether the column names a row that is to be used.
     error: Exception | None  # Set if the metadata is invalid.
+
+    def one_by_one(self, route: Route, received_counts: Sequence[int]) -> tuple[ByRank, ByRank]:
+        """Returns, for each rank, the rows that go to it in order of token and column, and the token of each."""
+        compact_rows, columns = self.valid.nonzero().t().contiguous()
+        bounds = compact_rows.new_tensor([0, *itertools.accumulate(received_counts)])
+        sizes = torch.searchsorted(compact_rows, bounds).diff().tolist()
+        return self.numbers[compact_rows, columns].split(sizes), route.source_tokens.take(compact_rows).split(sizes)
+
+    def by_token(self) -> torch.Tensor:
+        """Returns a table with each received token's rows in column order, filled up with -1."""
+        columns = self.valid.byte().sort(dim=1, descending=True, stable=True).indices
+        most = int(self.valid.sum(1).max()) if len(self.valid) else 0
+        return self.numbers.where(self.valid, -1).gather(1, columns[:, :most])
 
 
 def new_groups(grouping: Grouping, counts: torch.Tensor, source_prefix: torch.Tensor) -> CollectiveExpertGroups:
@@ -110,11 +123,10 @@ def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, option
     return out
 
 
-def named_rows(route: Route, received_counts: Sequence[int], rows: int) -> NamedRows:
+def named_rows(route: Route, received: int, rows: int) -> NamedRows:
     """Reads from the source metadata which of a combine's `rows` input rows to send back. Invalid ones are dropped."""
     assert route.groups is not None
-    bounds = [0, *itertools.accumulate(received_counts)]
-    named, room, error = route.groups.padded_metadata()[: bounds[-1], 2:], route.groups.local[: bounds[-1]].sum(1), None
+    named, room, error = route.groups.padded_metadata()[:received, 2:], route.groups.local[:received].sum(1), None
     valid = (named >= 0) & (named < rows)
     if len(bad := (~valid & (named != -1)).nonzero()):
         token, column = bad[0].tolist()
@@ -123,12 +135,4 @@ def named_rows(route: Route, received_counts: Sequence[int], rows: int) -> Named
         token = int(bad[0])
         error = error or errors.too_many_rows(int(valid[token].sum()), token, int(room[token]))
         valid[bad] = False
-
-    compact_rows, columns = valid.nonzero().t().contiguous()
-    sizes = torch.searchsorted(compact_rows, compact_rows.new_tensor(bounds)).diff().tolist()
-    return NamedRows(
-        named[compact_rows, columns].split(sizes),
-        route.source_tokens.take(compact_rows).split(sizes),
-        named.size(1),
-        error,
-    )
+    return NamedRows(named, valid, error)

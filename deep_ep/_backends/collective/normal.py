@@ -12,9 +12,19 @@ from dataclasses import dataclass
 import torch
 
 from deep_ep import errors
-from deep_ep._backends.base import COMPACT, Call, Grouping, Layout, NormalMode, OutputOptions, Payload, Route
+from deep_ep._backends.base import (
+    COMPACT,
+    Call,
+    ExpandedRows,
+    Grouping,
+    Layout,
+    NormalMode,
+    OutputOptions,
+    Payload,
+    Route,
+)
 from deep_ep._backends.collective import expanded as expansion
-from deep_ep._backends.collective import reduction
+from deep_ep._backends.collective import reduction, sums
 from deep_ep._backends.collective.channel import CallHeader, Channel, find_bad_expert
 from deep_ep._backends.collective.workspace import Arena, Workspace
 from deep_ep._common.torch_private import outside_torch_modes
@@ -173,7 +183,12 @@ class CollectiveNormalMode(NormalMode):
         return out
 
     def combine(
-        self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
+        self,
+        call: Call,
+        route: Route,
+        payload: Payload,
+        bias: Sequence[torch.Tensor],
+        expanded: ExpandedRows | None = None,
     ) -> Payload:
         assert isinstance(route, CollectiveRoute)
         channel, header, out = self._channel, CallHeader(route.number, route.tokens), payload.new_empty(route.tokens)
@@ -184,15 +199,22 @@ class CollectiveNormalMode(NormalMode):
                 result, sent_tokens, received_tokens, route.by_source(rows.detach()), workspace_rows=channel.size
             )
 
-        if expanded:
-            named = expansion.named_rows(route, route.received_counts, len(x))
-            channel.defer_bad_input(named.error)
-            _, arriving = channel.open_call(call.signature, header, named.tokens)
-            workspace_rows = named.topk + len(channel.peers) * min(named.topk, route.local_experts)
-            terms = reduction.Terms(out.rows, named.tokens, arriving, named.rows, workspace_rows, x)
-        else:
+        if expanded is None:
             channel.open_call(call.signature, header)
             terms = compact(out.rows, x)
+        else:
+            named = expansion.named_rows(route, sum(route.received_counts), len(x))
+            channel.defer_bad_input(named.error)
+            if expanded.summed:
+                channel.open_call(call.signature, header)
+                terms = compact(out.rows, named.by_token())._replace(
+                    workspace_rows=channel.size + len(channel.peers), x=x, factors=expanded.factors
+                )
+            else:
+                (rows, tokens), topk = named.one_by_one(route, route.received_counts), named.valid.size(1)
+                _, arriving = channel.open_call(call.signature, header, tokens)
+                workspace_rows = topk + len(channel.peers) * min(topk, route.local_experts)
+                terms = reduction.Terms(out.rows, tokens, arriving, rows, workspace_rows, x)
         channel.trace.sent(dict(enumerate(map(len, terms.sent_tokens))), _row_bytes(payload))
 
         results = [terms._replace(bias=[term.detach() for term in bias])]
@@ -200,3 +222,6 @@ class CollectiveNormalMode(NormalMode):
             results.append(compact(out.weights, payload.weights))
         reduction.reduce(channel, self._workspace, results, max(route.tokens_of))
         return out
+
+    def weigh(self, gradients: torch.Tensor, rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        return sums.weigh(gradients, rows, factors)

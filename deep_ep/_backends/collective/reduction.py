@@ -5,6 +5,7 @@ Round i finishes tokens [i x step, (i + 1) x step) of every rank. A term is one 
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -24,10 +25,13 @@ class Terms(NamedTuple):
     out: torch.Tensor  # The result, with a row for each of this rank's tokens.
     sent_tokens: ByRank  # For each rank, the token of each term that goes to it, in ascending order.
     received_tokens: ByRank  # For each rank, the token of each term that comes from it, in ascending order.
-    parts: ByRank  # For each rank, the terms that go to it: rows or, if `x` is given, row numbers in `x`.
+    # For each rank, the terms that go to it. They are rows, unless `x` is given. Then they are a vector of row numbers
+    # in `x`, or a table of them in which each line is added up to one term, and -1 is no row.
+    parts: ByRank
     workspace_rows: int  # The most rows that one token needs in the workspace.
     x: torch.Tensor | None = None
     bias: Sequence[torch.Tensor] = ()
+    factors: torch.Tensor | None = None  # What each row of `x` is multiplied by when a table's line is added up.
 
     @property
     def bytes_per_token(self) -> int:
@@ -43,13 +47,21 @@ class Terms(NamedTuple):
         arriving = (_cut(tokens, tokens, edges) for tokens in self.received_tokens)
         return zip(zip(*leaving, strict=True), zip(*arriving, strict=True), strict=True)
 
-    def write(self, part: torch.Tensor, room: torch.Tensor) -> torch.Tensor:
-        """Copies the rows of these terms into `room`, and returns it."""
-        return room.copy_(part) if self.x is None else torch.index_select(self.x, 0, part, out=room)
+    def write(self, part: torch.Tensor, room: torch.Tensor, arena: Arena) -> torch.Tensor:
+        """Writes the rows of these terms into `room`, and returns it."""
+        if self.x is None:
+            return room.copy_(part)
+        if part.dim() == 1:
+            return torch.index_select(self.x, 0, part, out=room)
+        table = part.clamp_min(0)
+        factors = None if self.factors is None else self.factors[table]
+        # A copy of the arena leaves the scratch space free for whatever is taken next.
+        sums.add_up(room, self.x, table, copy.copy(arena).take, weights=factors, gaps=part < 0)
+        return room
 
     def ready_to_send(self, part: torch.Tensor, arena: Arena) -> torch.Tensor:
         """Returns the rows of these terms as one contiguous tensor."""
-        return part.contiguous() if self.x is None else self.write(part, self.take(len(part), arena))
+        return part.contiguous() if self.x is None else self.write(part, self.take(len(part), arena), arena)
 
 
 def _cut(items: torch.Tensor, tokens: torch.Tensor, edges: torch.Tensor) -> list[torch.Tensor]:
@@ -75,7 +87,7 @@ def reduce(channel: Channel, workspace: Workspace, results: Sequence[Terms], mos
             pools.append(terms.take(sum(sizes), arena))
             *rooms, zeros = pools[-1].split(sizes)
             zeros.zero_()
-            terms.write(parts[channel.rank], rooms[channel.rank])
+            terms.write(parts[channel.rank], rooms[channel.rank], arena)
             for peer in channel.peers:
                 sends[peer].append(terms.ready_to_send(parts[peer], arena))
                 receives[peer].append(rooms[peer])

@@ -12,6 +12,7 @@ import torch
 
 SCRATCH_BYTES = 10  # The most scratch space that `add_up` needs for each element of its result.
 _CPU_BLOCK_ELEMENTS = 1 << 18  # A CPU sums this many elements at a time, so that the scratch space stays in cache.
+_GPU_BLOCK_ELEMENTS = 1 << 22
 
 
 def tabulate(tokens: torch.Tensor, count: int) -> torch.Tensor:
@@ -39,10 +40,11 @@ def add_up(
     take: Callable[[int, int, torch.dtype], torch.Tensor],
     bias: Sequence[torch.Tensor] = (),
     weights: torch.Tensor | None = None,
+    gaps: torch.Tensor | None = None,
 ) -> None:
     """Row t of `out` becomes the sum of row t of each bias, and then of `rows[table[t, j]] * weights[t, j]` for each j.
 
-    `take(rows, columns, dtype)` gives scratch space.
+    `take(rows, columns, dtype)` gives scratch space. `gaps` marks the entries of the table that add nothing.
     """
     tokens, width = out.shape
     step = max(1, min(tokens, _CPU_BLOCK_ELEMENTS // width) if out.is_cpu else tokens)
@@ -59,5 +61,18 @@ def add_up(
             total += _as(widened, term[block])
         for column, picks in enumerate(table[block].t().contiguous()):
             term = _as(widened, torch.index_select(rows, 0, picks, out=gathered))
-            total += term if weights is None else term.mul_(weights[block, column, None])
+            if weights is not None:
+                term.mul_(weights[block, column, None])
+            total += term if gaps is None else term.masked_fill_(gaps[block, column, None], 0)
         out[block] = total
+
+
+def weigh(gradients: torch.Tensor, rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """See `NormalMode.weigh`. Only a block of rows at a time is widened to fp32."""
+    out, step = torch.empty_like(factors), (_CPU_BLOCK_ELEMENTS if rows.is_cpu else _GPU_BLOCK_ELEMENTS) // rows.size(1)
+    for start in range(0, len(rows), step):
+        block = slice(start, start + step)
+        wide = gradients[block].float()
+        torch.sum(wide * rows[block], 1, out=out[block])
+        gradients[block] = wide.mul_(factors[block, None])
+    return out

@@ -18,6 +18,7 @@ import torch
 from deep_ep._backends.base import (
     COMPACT,
     Call,
+    ExpandedRows,
     ExpertGroups,
     Grouping,
     Layout,
@@ -81,7 +82,7 @@ class NativeNormalMode(NormalMode):
         # whose counts the host waited for.
         self._guess = 0, 0
         self._node_size = window.node_of.count(window.node_of[window.rank])
-        self._no_groups = self._module.ExpertGroups()
+        self._no_groups, self._forms = self._module.ExpertGroups(), self._module.RowForm
         self._experts_of = functools.cache(self._module.Experts)
 
     def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
@@ -150,10 +151,11 @@ class NativeNormalMode(NormalMode):
             )
             row_layout = self._module.RowLayout(
                 options.expanded_rows if expanded else route.rows,
-                expanded,
+                self._forms.EXPANDED if expanded else self._forms.COMPACT,
                 options.zero_padding,
                 groups.native,
                 source_metadata,
+                0,
             )
         request, inputs = self._request(call), _matrices(sent)
         experts = self._experts(route.local_experts, sent.indices)
@@ -165,19 +167,35 @@ class NativeNormalMode(NormalMode):
         return out
 
     def combine(
-        self, call: Call, route: Route, payload: Payload, bias: Sequence[torch.Tensor], expanded: bool = False
+        self,
+        call: Call,
+        route: Route,
+        payload: Payload,
+        bias: Sequence[torch.Tensor],
+        expanded: ExpandedRows | None = None,
     ) -> Payload:
         assert isinstance(route, NativeRoute)
         out, groups, row_layout = call.allocate(lambda: payload.new_empty(route.tokens)), route.groups, None
-        if expanded and isinstance(groups, NativeExpertGroups):
+        if expanded is not None and isinstance(groups, NativeExpertGroups):
             metadata = groups.padded_metadata()
             row_layout = self._module.RowLayout(
-                len(payload.rows), True, False, groups.native, self._source_metadata(groups, metadata)
+                len(payload.rows),
+                self._forms.SUMMED if expanded.summed else self._forms.EXPANDED,
+                False,
+                groups.native,
+                self._source_metadata(groups, metadata),
+                _address(expanded.factors),
             )
         element = self._window.element(payload.rows.dtype)
         self._kernels.combine(
             self._request(call), route.native, _matrices(payload), _matrices(out), _matrices(bias), element, row_layout
         )
+        return out
+
+    def weigh(self, gradients: torch.Tensor, rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        out, element = torch.empty_like(factors), self._window.element(rows.dtype)
+        tensors = _matrix(rows), factors.data_ptr(), _matrix(gradients), out.data_ptr()
+        self._kernels.weigh(self._window.stream(), element, len(rows), *tensors)
         return out
 
     def _place(self, request: _Request, route: NativeRoute, rows: int, entries: int, is_guess: bool = False) -> None:

@@ -60,6 +60,7 @@ class Window:
         self.native: Any = None  # The module's `Window`, once `open` has run.
         self.limits: Any = None  # The GPU resources that every rank has, once `open` has run.
         self.peer_atomics = False  # Whether this GPU can make atomic updates in the windows of all peers.
+        self.puts_are_copies = False  # See `Topology` in csrc/transport/group.hpp. It must be the same on all ranks.
         loader.load_kernels(module, self.device)
 
     def describe(self, sharers: int) -> dict[str, int]:
@@ -79,8 +80,18 @@ class Window:
         NVSHMEM.
         """
         self.limits = self.module.Limits(**{name: min(each[name] for each in descriptions) for name in descriptions[0]})
+        late = self.module.across_nodes and not self.module.orders_nic_writes(self.device.index)
         self.native = self.module.Window(
-            self.device.index, self.rank, self._nodes, pes, addresses, self._layout, self.timeout, owner
+            self.device.index,
+            self.rank,
+            self._nodes,
+            pes,
+            addresses,
+            self._layout,
+            self.timeout,
+            late,
+            self.puts_are_copies,
+            owner,
         )
         keep_for(self, self.native)
 

@@ -37,6 +37,11 @@ def check_nodes(node_of: Sequence[int]) -> None:
         )
 
 
+def puts_are_copies(world: World, pes: Sequence[int]) -> bool:
+    """Whether NVSHMEM reaches all of these PEs with ordinary stores, and so without a NIC."""
+    return all(map(world.heap.maps, pes))
+
+
 def connect(bootstrap: Bootstrap, node_of: Sequence[int], options: Options, why: str) -> NativeBackend:
     """Starts or joins NVSHMEM, and allocates the window from it. `why` tells an error why NVSHMEM was needed."""
     p2p = bootstrap.p2p
@@ -65,6 +70,7 @@ def connect(bootstrap: Bootstrap, node_of: Sequence[int], options: Options, why:
         return window.describe(bootstrap.sharers)
 
     descriptions = bootstrap.run_on_all(describe)
+    window.puts_are_copies = all(bootstrap.run_on_all(lambda: puts_are_copies(world, pes)))
     block = world.allocate(bootstrap, window.bytes)
     bootstrap.run_on_all(lambda: window.open(block, [block.address_on(pe) for pe in pes], descriptions, pes))
     return NativeBackend("nvshmem", window)

@@ -69,6 +69,11 @@ def unknown_version_warning() -> str | None:
     )
 
 
+def warn_of_unknown_version() -> None:
+    if message := unknown_version_warning():
+        warnings.warn(message, stacklevel=1)
+
+
 def choose() -> bool:
     """Whether this rank should use IBGDA. It warns if the NICs allow that or the user asked for it, and it cannot."""
     if not environment.is_on(IBGDA, default="1" if _capable_nics() else "0"):

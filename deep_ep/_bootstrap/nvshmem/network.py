@@ -37,22 +37,6 @@ def check_hosts(hosts: Sequence[str]) -> None:
         )
 
 
-def ordering_warning(capability: tuple[int, int]) -> str | None:
-    """Returns a warning if a running kernel on such a GPU may see a NIC's writes out of order."""
-    if capability >= (9, 0):
-        return None
-    return (
-        f"on sm{capability[0]}{capability[1]}, a kernel may see a NIC's signal before the row that it announces, so "
-        "calls between hosts can rarely return a stale row with no error. DEEP_EP_BACKEND=collective avoids that"
-    )
-
-
-def warn_of_risks(hosts: int) -> None:
-    ordering = ordering_warning(torch.cuda.get_device_capability()) if needs_nic(hosts) else None
-    for message in filter(None, (ibgda.unknown_version_warning(), ordering)):
-        warnings.warn(message, stacklevel=1)
-
-
 def _uses_nic_for_atomics(bootstrap: Bootstrap) -> bool:
     """Whether the ranks of one host should use its NIC, because their GPUs lack atomics on each other, as over PCIe."""
     if all(bootstrap.run_on_all(lambda: ipc.has_peer_atomics(torch.cuda.current_device(), bootstrap.members))):

@@ -67,7 +67,7 @@ class World:
         if len(set(running)) > 1:
             bootstrap.run_on_all(lambda: _refuse_partial_start(bootstrap, running))
         if cls._current is None:
-            bootstrap.run_on_all(lambda: network.warn_of_risks(bootstrap.hosts))
+            bootstrap.run_on_all(ibgda.warn_of_unknown_version)
             started_by_others = running[0] == "others"
             with environment.applied({} if started_by_others else network.start_settings(bootstrap)):
                 _start(bootstrap, started_by_others)
