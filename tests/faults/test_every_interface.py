@@ -1,5 +1,6 @@
 """Each fault of a peer, in each mode and interface."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -193,6 +194,7 @@ def test_destroy_raises_a_bad_expert_id_that_nothing_has_raised(rank):
 
 
 def interrupt(call):
+    gc.collect()  # Python ignores a KeyboardInterrupt that is raised in a callback of the garbage collector.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     fails_in_time(KeyboardInterrupt, None, call, limit=0)

@@ -135,10 +135,11 @@ def test_slots_on_only_one_rank(rank):
 @on_ranks(2)
 def test_a_reentrant_checkpoint_inside_the_layer(rank):
     wrap = functools.partial(checkpoint_wrapper, checkpoint_fn=checkpoint, use_reentrant=True)
-    layer = make_layer(rank, "list", whole_weights(rank.device), balanced.new_buffer(rank, timeout=2), wrap)
+    layer = make_layer(rank, "list", whole_weights(rank.device), buffer := balanced.new_buffer(rank, timeout=2), wrap)
     loss = layer(*batch(rank, rank.index)).sum()
     with pytest.raises(DeepEPError, match="use_reentrant=True" if rank.index == 1 else "rank 1"):
         loss.backward()
+        buffer.check()  # On the kernels, rank 0's backward pass does not wait on the host.
     rank.barrier()
 
 
