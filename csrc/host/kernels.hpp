@@ -46,8 +46,7 @@ struct CombineKernels {
 struct NormalKernels {
   Kernel<LayoutParams> layout;
   Kernel<OrdinalParams> ordinal;
-  Kernel<CountParams> count;
-  Kernel<PlaceParams> place;
+  Kernel<RouteParams> route;
   Kernel<DispatchParams> dispatch[2];  // Indexed by RowForm, as is `combine`.
   CombineKernels combine[3];
   Kernel<WeighParams> weigh[3];  // Indexed by Element.

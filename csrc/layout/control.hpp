@@ -34,7 +34,9 @@ struct alignas(kVectorBytes) CallHeader {
 // How many tokens one source is about to dispatch, as it tells one receiver.
 struct TokenCounts {
   int32_t has_bad_input;  // Whether the source has found invalid expert ids among these tokens.
-  int32_t entries;        // Across nodes only: the entries that the source adds to its gateway on the receiver's node.
+  // The rows that the source has room for, or -1 if its dispatch needs a handshake anyway (see RouteSummary).
+  int32_t room;
+  int32_t entries;  // Across nodes only: the entries that the source adds to its gateway on the receiver's node.
   // The source's tokens for each rank of the group, followed by its tokens for each of the receiver's experts.
   int32_t counts[kMaxRanks + kMaxLocalExperts];
 
@@ -42,14 +44,14 @@ struct TokenCounts {
   __host__ __device__ int32_t* per_expert(int ranks) { return counts + ranks; }
 };
 
-// What opens a normal-mode kernel. Only the count kernel, which begins a route, fills in `counts`.
+// What opens a normal-mode kernel. Only the route kernel fills in `counts`.
 struct Handshake {
   CallHeader header;
   TokenCounts counts;
 
   // The size of the part that is in use, which is all that a put has to carry.
   __host__ __device__ static int bytes_with_counts(int ranks, int local_experts) {
-    return round_up<int>(sizeof(CallHeader) + sizeof(int32_t) * (2 + ranks + local_experts), kVectorBytes);
+    return round_up<int>(sizeof(CallHeader) + sizeof(int32_t) * (3 + ranks + local_experts), kVectorBytes);
   }
 };
 
@@ -111,7 +113,8 @@ struct Control {
   GroupFlags arrived[2];  // Set to the call number once the writer's handshake is in place.
   Handshake handshakes[2][kMaxRanks];
   Flags bitmap_sent;  // Set to a round's sequence number once the writer's bitmaps are in place.
-  uint32_t bitmap[2][kMaxRanks][kBitmapWords];  // By source: which of its tokens in the round come to this rank.
+  // By source: which of its tokens in the round come to this rank. On one node, the first round has a second pair.
+  uint32_t bitmap[kAcrossNodes ? 2 : 4][kMaxRanks][kBitmapWords];
 
   // Flow control for the rings, by slot and by the local rank of the writer, which is the rank that sets the flag. A
   // value is a chunk's sequence number.

@@ -7,11 +7,9 @@
 #include "kernels/low_latency/dispatch_receive.cuh"
 #include "kernels/low_latency/dispatch_send.cuh"
 #include "kernels/normal/combine.cuh"
-#include "kernels/normal/count.cuh"
 #include "kernels/normal/dispatch.cuh"
 #include "kernels/normal/layout.cuh"
-#include "kernels/normal/ordinals.cuh"
-#include "kernels/normal/place.cuh"
+#include "kernels/normal/route.cuh"
 #include "kernels/normal/weigh.cuh"
 #include "modules/data_path.cuh"
 
@@ -35,8 +33,7 @@ static CombineKernels combine_kernels() {
 const NormalKernels kNormalKernels = {
     kernel(layout_kernel<DataPath::Routing>),
     kernel(ordinal_kernel),
-    kernel(count_kernel<DataPath::Routing>),
-    kernel(place_kernel<DataPath::Routing>),
+    kernel(route_kernel<DataPath::Routing>),
     {DEEP_EP_TRACEABLE(dispatch_kernel, Compact, DataPath::RowSource),
      DEEP_EP_TRACEABLE(dispatch_kernel, Expanded, DataPath::RowSource)},
     {combine_kernels<Compact>(), combine_kernels<Expanded>(), combine_kernels<Summed>()},

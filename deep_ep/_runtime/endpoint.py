@@ -176,10 +176,11 @@ class Endpoint:
         return self.scheduler.comm_stream(device.index).stream if device.type == "cuda" else None
 
     def remember(self, key: object, plan: Plan) -> Plan:
-        """Caches a plan and returns it. A full cache is emptied first, which bounds its size."""
+        """Caches a plan unless its key is None, and returns it. A full cache is emptied first, to bound its size."""
         if len(self.plans) >= _MAX_PLANS:
             self.plans.clear()
-        self.plans[key] = plan
+        if key is not None:
+            self.plans[key] = plan
         return plan
 
     def trace_to(self, destination: session.Destination | None, wait: bool) -> None:

@@ -119,7 +119,7 @@ def test_sequence_numbers_pass_2_to_the_32(rank, tmp_path):
     progress = torch.as_tensor(_View(None, opened.call_args.args[2][rank.index], 16), device=rank.device).view(
         torch.int64
     )
-    assert progress[0] == 5
+    assert progress[0] == 4
     progress.fill_(2**32 - 7)
     # The low-latency state holds the latest call numbers, either alone or in flags above a count. They advance by a
     # multiple of 3, so that each call keeps its phase.

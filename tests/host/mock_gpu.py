@@ -72,7 +72,7 @@ class MockGpu:
     def run(self, body, rank, arguments):
         """Runs a test, and fails if any launch or any freeing of a tensor in it was a race."""
         self.rank, self.stream = rank, mock_torch.current_stream()
-        self.rows, self.per_expert, self.bad_input_rank = 5, [3, 0, 4, 1], -1  # What count kernels report.
+        self.rows, self.per_expert, self.bad_input_rank = 5, [3, 0, 4, 1], -1  # What route kernels report.
         self.on_count = self.report_counts
         self.take()
         with self.mode:
@@ -121,7 +121,7 @@ class MockGpu:
         fields = json.loads(text)
         (stream,) = (each for each in mock_torch.streams if each.cuda_stream == fields["stream"])
         self.launches.append(launch := Launch(fields["kernel"], stream, fields))
-        if launch.kernel == "count" and launch["request_id"]:
+        if launch.kernel == "route" and launch["request_id"] and not launch["resumes"]:
             self.on_count(launch)
 
 

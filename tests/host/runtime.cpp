@@ -73,14 +73,16 @@ void describe(Launch& launch, const LayoutParams& p) {
 }
 void describe(Launch& launch, const OrdinalParams& p) {
   launch.add(p.experts).add("tokens", p.tokens).at("ids", p.ids).at("choices", p.choices);
+  launch.at("per_expert", p.per_expert);
 }
-void describe(Launch& launch, const CountParams& p) {
-  launch.add(p.context).add(p.route).add(p.experts).add(p.groups).add("request_id", p.request_id);
-  launch.at("membership", p.membership).at("per_expert", p.per_expert).at("ids", p.ids);
+void describe(Launch& launch, const RouteParams& p) {
+  describe(launch, static_cast<const OrdinalParams&>(p));
+  launch.add(p.context).add(p.route).add(p.groups).add("request_id", p.request_id).add("resumes", p.resumes);
+  launch.at("membership", p.membership).at("copy_of_ids", p.copy_of_ids).add("numbers_choices", p.numbers_choices);
 }
-void describe(Launch& launch, const PlaceParams& p) { launch.add(p.context).add(p.route).add("is_guess", p.is_guess); }
 void describe(Launch& launch, const DispatchParams& p) {
   launch.add(p).add(p.experts).add("out_rows", p.out_rows).add("zeroes_padding", p.zeroes_padding);
+  launch.add("follows_route", p.follows_route);
 }
 void describe(Launch& launch, const CombineParams& p) {
   launch.add(p).add("in_rows", p.in_rows).at("factors", p.factors);
@@ -140,8 +142,7 @@ const Kernel<DrainParams> kDrainKernel = Named{"drain"};
 const Kernel<BreakOffParams> kBreakOffKernel = Named{"break off"};
 const NormalKernels kNormalKernels{Named{"layout"},
                                    Named{"ordinal"},
-                                   Named{"count"},
-                                   Named{"place"},
+                                   Named{"route"},
                                    {Named{"dispatch"}, Named{"expanded dispatch"}},
                                    {combine_kernels(""), combine_kernels("expanded "), combine_kernels("summed ")},
                                    {Named{"weigh bf16"}, Named{"weigh fp16"}, Named{"weigh fp32"}}};

@@ -1,5 +1,5 @@
-// The normal-mode dispatch kernel. It runs after count_kernel and place_kernel have made the route, or on the route of
-// an earlier dispatch, and moves each token to the ranks that have its experts:
+// The normal-mode dispatch kernel. It runs after route_kernel has made the route, or on the route of an earlier
+// dispatch, and moves each token to the ranks that have its experts:
 //
 //   x --producer on the source--> the source's ring --consumer on each destination--> recv_x
 //
@@ -126,7 +126,9 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
   __shared__ SignalQueue signals;
   signals.clear();
   const RouteSummary summary = *p.route.summary;
-  const Call call = open_call(p.context, {kTraced, p.route.tokens, summary.id, int(p.ring.slots)});
+  const Call call = !kTraced && p.follows_route && !summary.dispatch_shakes_hands
+                        ? continue_call(p.context, summary)
+                        : open_call(p.context, {kTraced, p.route.tokens, summary.id, int(p.ring.slots)});
   const auto metadata = [&] {
     return as_matrix(p.source_metadata.metadata, SourceMetadata::kLeadingColumns + p.source_metadata.topk);
   };

@@ -32,6 +32,14 @@ from deep_ep._common.torch_private import outside_torch_modes
 
 @dataclass(eq=False)
 class CollectiveRoute(Route):
+    device: torch.device
+    ranks: int
+    tokens: int
+    rows: int
+    local_experts: int
+    per_expert: list[int]
+    rank_prefix: torch.Tensor
+    source_tokens: torch.Tensor
     number: int  # The number of the call that made the route.
     tokens_of: list[int]  # The number of tokens that each rank dispatches.
     sent: torch.Tensor  # The indices of the tokens that this rank sends, by destination rank and then ascending.
@@ -70,18 +78,24 @@ class CollectiveNormalMode(NormalMode):
         self._workspace = workspace
 
     @outside_torch_modes()
-    def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
+    def layout(self, indices: torch.Tensor, experts: int) -> Layout:
         if error := find_bad_expert(indices, experts):
-            if not within_call:
-                raise error
-            self._channel.defer_bad_input(error)
-            indices = indices.where((indices >= 0) & (indices < experts), -1)
+            raise error
         ranks = self._channel.size
         # Floor division leaves -1 as it is, so after adding one "no expert" is column 0, which is dropped.
         owners = indices.long().div(experts // ranks, rounding_mode="floor").add_(1)
         membership = indices.new_zeros(len(indices), ranks + 1, dtype=torch.bool).scatter_(1, owners, True)[:, 1:]
         per_expert = torch.bincount(indices.flatten() + 1, minlength=experts + 1)[1:]
         return Layout(membership.sum(0, dtype=torch.int32), per_expert.int(), membership.contiguous())
+
+    def route_with_groups(self, call: Call, grouping: Grouping, copies_indices: bool, fixed_rows: int | None) -> Route:
+        indices, experts = grouping.indices, call.signature.num_experts
+        grouping = grouping._replace(indices=indices.clone()) if copies_indices else grouping
+        self._channel.defer_bad_input(find_bad_expert(indices, experts))
+        if grouping.expanded:
+            self._channel.defer_bad_input(expansion.find_repeated_expert(indices))
+        layout = self.layout(indices.where((indices >= 0) & (indices < experts), -1), experts)
+        return self.route(call, layout, None, fixed_rows, grouping)
 
     def route(
         self,
@@ -97,8 +111,6 @@ class CollectiveNormalMode(NormalMode):
         sent, sent_counts = layout.membership.t().nonzero()[:, 1].int(), per_rank.tolist()
         if indices is not None:
             channel.defer_bad_input(find_bad_expert(indices, len(layout.per_expert)))
-        if grouping is not None and grouping.expanded:
-            channel.defer_bad_input(expansion.find_repeated_expert(grouping.indices))
 
         # The body that goes to each rank is:
         # | the token count for every rank | the count for each of its experts | the indices of the tokens it gets |
@@ -118,21 +130,24 @@ class CollectiveNormalMode(NormalMode):
         padding = sent.new_full((rows - totals[channel.rank],), -1)
         counts = all_counts[:, ranks:].sum(0, dtype=torch.int32)
         channel.trace.routed(counts)
-        return CollectiveRoute(
+        route = CollectiveRoute(
+            device=sent.device,
+            ranks=ranks,
             tokens=tokens,
             rows=rows,
             local_experts=per_expert.size(1),
             per_expert=[] if fixed_rows is not None else counts.tolist(),
             rank_prefix=rank_prefix,
             source_tokens=torch.cat([*(message[counts_size:] for message in theirs), padding]),
-            groups=grouping and expansion.new_groups(grouping, counts, rank_prefix[:, channel.rank]),
-            bad_input_rank=next((rank for rank, header in enumerate(headers) if header.has_bad_input), None),
             number=channel.calls,
             tokens_of=[header.tokens for header in headers],
             sent=sent,
             sent_counts=sent_counts,
             received_counts=[len(message) - counts_size for message in theirs],
         )
+        route.groups = grouping and expansion.new_groups(grouping, counts, rank_prefix[:, channel.rank])
+        route.bad_input_rank = next((rank for rank, header in enumerate(headers) if header.has_bad_input), None)
+        return route
 
     def dispatch(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
         assert isinstance(route, CollectiveRoute)
@@ -151,7 +166,7 @@ class CollectiveNormalMode(NormalMode):
         if not channel.is_open:  # A call that has just made the route has already done its handshake.
             channel.open_call(call.signature, CallHeader(route.number, route.tokens))
         channel.trace.sent(dict(enumerate(route.sent_counts)), _row_bytes(payload))
-        out = payload.new_empty(route.rows)
+        out = COMPACT.new_outputs(payload, route.rows)
         fields, sent_to = _raw_fields(payload), route.sent_to()
         targets = list(zip(*map(route.by_source, _raw_fields(out)), strict=True))  # Indexed by source, then field.
         for field, target in zip(fields, targets[channel.rank], strict=True):
@@ -191,7 +206,8 @@ class CollectiveNormalMode(NormalMode):
         expanded: ExpandedRows | None = None,
     ) -> Payload:
         assert isinstance(route, CollectiveRoute)
-        channel, header, out = self._channel, CallHeader(route.number, route.tokens), payload.new_empty(route.tokens)
+        channel, header = self._channel, CallHeader(route.number, route.tokens)
+        out = COMPACT.new_outputs(payload, route.tokens)
         x, sent_tokens, received_tokens = payload.rows.detach(), route.by_source(route.source_tokens), route.sent_to()
 
         def compact(result: torch.Tensor, rows: torch.Tensor) -> reduction.Terms:

@@ -61,6 +61,7 @@ class Window:
         self.limits: Any = None  # The GPU resources that every rank has, once `open` has run.
         self.peer_atomics = False  # Whether this GPU can make atomic updates in the windows of all peers.
         self.puts_are_copies = False  # See `Topology` in csrc/transport/group.hpp. It must be the same on all ranks.
+        self.element = {dtype: getattr(module.Element, name) for dtype, name in _ELEMENTS.items()}
         loader.load_kernels(module, self.device)
 
     def describe(self, sharers: int) -> dict[str, int]:
@@ -97,9 +98,6 @@ class Window:
 
     def stream(self) -> int:
         return current_stream(self.device.index)
-
-    def element(self, dtype: torch.dtype) -> Any:
-        return getattr(self.module.Element, _ELEMENTS[dtype])
 
     def memory(self, rdma: bool) -> torch.Tensor:
         if rdma:
