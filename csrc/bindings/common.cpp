@@ -15,6 +15,7 @@ static py::dict launch_bounds() {
     bounds[kernel] = py::make_tuple(threads, shared_bytes, blocks);
   };
   add("layout", LayoutParams::kThreads);
+  add("probe", kBitmapWords);
   add("weigh", WeighParams::kThreads);
   for (const char* kernel : {"ordinal", "route"}) add(kernel, kRoutingThreads);
   add("dispatch_send", with_control_warp(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts),

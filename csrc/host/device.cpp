@@ -70,6 +70,7 @@ void load_kernels(int device) {
   low_latency.mask.load();
   kBreakOffKernel.load();
   kDrainKernel.load();
+  kProbeKernel.load();
 }
 
 }  // namespace deep_ep

@@ -71,6 +71,12 @@ struct BreakOffParams {
   Cause cause;
 };
 
+struct ProbeParams {
+  Context context;
+  bool checks;
+};
+
+extern const Kernel<ProbeParams> kProbeKernel;
 extern const Kernel<DrainParams> kDrainKernel;
 extern const Kernel<BreakOffParams> kBreakOffKernel;
 extern const NormalKernels kNormalKernels;

@@ -100,7 +100,7 @@ void LowLatencyMode::update_mask(cudaStream_t stream, const GroupSet& mask, cons
 bool LowLatencyMode::has_failed(cudaStream_t stream) const {
   const DeviceGuard guard(window_->device());
   uint32_t failed;
-  check(cudaMemcpyAsync(&failed, &state()->health.failed, sizeof(failed), cudaMemcpyDeviceToHost, stream),
+  check(cudaMemcpyAsync(&failed, &state()->health.failed, sizeof(failed), cudaMemcpyDefault, stream),
         "read the low-latency state");
   check(cudaStreamSynchronize(stream), "read the low-latency state");
   return failed;
@@ -117,6 +117,7 @@ Context LowLatencyMode::context(const Signature& signature) const {
   context.health = &state()->health;
   context.failure = &context.status->low_latency;
   context.shrink = shrink_;
+  if (!window_->is_in_host_memory()) context.opening_nap_ns = 0;  // Only one warp of each block polls.
   context.trace = window_->low_latency_trace();
   context.group.topology.isolated = isolated_;
   return context;

@@ -1,5 +1,4 @@
-// The control block at the start of every window. It holds what ranks tell each other about their calls, and the
-// counters that a rank keeps from one kernel to the next.
+// The control block at the start of every window. It holds what ranks tell each other about their calls.
 #pragma once
 
 #include "layout/ranks.hpp"
@@ -55,21 +54,6 @@ struct Handshake {
   }
 };
 
-// Counters that only the kernels of the window's own rank touch. They live on the device, so that a replayed CUDA graph
-// continues from wherever the previous call left off.
-struct Progress {
-  uint64_t calls;                 // The number of the last normal-mode call that has finished.
-  uint64_t last_sequence_number;  // The highest sequence number (flag value) that those calls have used up.
-  uint64_t bad_input_call;        // The number of the normal-mode call that was running or next at the last bad input.
-  uint32_t blocks_done;           // The blocks of the current kernel that have finished.
-  uint32_t bad_inputs;            // The bad-input records that kernels have begun to write.
-  // The counters from which warps claim work (device/claim.cuh), for producers, for consumers or loaders, and for a
-  // dispatch's network warps. The last block of each kernel resets them.
-  alignas(kLineBytes) uint32_t producer_claims;
-  alignas(kLineBytes) uint32_t consumer_claims;
-  alignas(kLineBytes) uint32_t link_claims;
-};
-
 // Whether a mode has failed. Normal mode and low-latency mode each have their own.
 struct Health {
   static constexpr uint32_t kFailed = 0xfa11ed;
@@ -80,33 +64,18 @@ struct Health {
   GroupFlags peer_failures;
 };
 
-// Which ranks take part in low-latency calls. This state must survive the zeroing of the low-latency region, so it lies
-// outside the region.
-struct MaskState {
-  GroupSet masked;  // The ranks that this rank neither sends to nor waits for.
-  // A send counts its blocks in one of these two, to find the last one (kernels/low_latency/send.cuh).
-  uint32_t begun_blocks;
-  uint64_t finished_blocks;
-
-  // Unlike other flags, the ones below do not grow: they are 0 or 1.
+// The flags of masks and cleans. They must survive the zeroing of the low-latency region, so they lie outside it.
+// Unlike other flags they do not grow: they are 0 or 1.
+struct MaskFlags {
   GroupFlags evicted;           // Set by a peer that has masked this rank, which must then stop writing to it.
   GroupFlags cleaning, zeroed;  // The barriers before and after a clean zeroes the state. The waiter clears them.
-};
-
-// Signs of life from ranks that are waiting for others (kernels/heartbeat.cuh). Both modes share them.
-struct Heartbeats {
-  GroupFlags latest;            // Written by each peer. The value only has to differ from its previous one.
-  uint64_t seen[kMaxRanks];     // The last value that this rank has seen from each peer.
-  uint64_t seen_ns[kMaxRanks];  // When it first saw that value, by this GPU's clock.
-  uint64_t sent_ns;             // When this rank last sent one.
 };
 
 // Peers write the flags, handshakes and bitmaps below, and the window's own rank reads them. Flags and handshakes are
 // indexed by the rank that writes them.
 struct Control {
-  Progress progress;
   Health health;  // For normal mode. Low-latency mode keeps its own in the region.
-  MaskState masks;
+  MaskFlags masks;
 
   // A rank can be one call, or one round of bitmaps, ahead of a peer that is still reading, but never two. So these
   // buffers come in pairs, indexed by the parity of the call or round.
@@ -130,7 +99,9 @@ struct Control {
   // In an expanded combine: the parts of the slot that the writer has stored. Its `filled` flag publishes them.
   RankSet parts[kMaxSlots][kWarpSize];
 
-  Heartbeats heartbeats;
+  // Signs of life from ranks that are waiting for others (kernels/heartbeat.cuh), in either mode. A value only has to
+  // differ from the writer's previous one.
+  GroupFlags heartbeats;
 };
 
 }  // namespace deep_ep

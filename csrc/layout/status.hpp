@@ -61,6 +61,7 @@ struct HostStatus {
   Failure normal, low_latency;
   BadInputRecord bad_input;
   ReceiveCounts counts;
+  RankSet failed_probes;  // The result of probe_kernel.
 };
 
 }  // namespace deep_ep

@@ -11,6 +11,7 @@
 #include "kernels/normal/layout.cuh"
 #include "kernels/normal/route.cuh"
 #include "kernels/normal/weigh.cuh"
+#include "kernels/probe.cuh"
 #include "modules/data_path.cuh"
 
 namespace deep_ep {
@@ -60,6 +61,7 @@ __global__ void drain_kernel(DrainParams) { network::quiet(); }
 // Fails the mode in place of a call that the host cannot finish, and tells the peers why. Launched as one warp.
 __global__ void break_off_kernel(const __grid_constant__ BreakOffParams p) { fail_and_tell(p.context, {p.cause}); }
 
+const Kernel<ProbeParams> kProbeKernel = kernel(probe_kernel);
 const Kernel<DrainParams> kDrainKernel = kernel(drain_kernel);
 const Kernel<BreakOffParams> kBreakOffKernel = kernel(break_off_kernel);
 

@@ -256,5 +256,5 @@ class PointToPoint:
             work.wait()  # On NCCL this blocks the stream and not the host, so the loop below applies the deadline.
         while self.device.type == "cuda" and not torch.cuda.current_stream().query():
             if time.monotonic() > deadline:
-                raise errors.timed_out(operation, peers, self.timeout)  # A batch does not tell which of them is absent.
+                raise errors.timed_out_on_nccl(operation, peers, self.timeout)
             time.sleep(0)

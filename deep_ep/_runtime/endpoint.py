@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep._backends.base import Backend, Options
+from deep_ep._backends.native import NativeBackend
 from deep_ep._backends.point_to_point import PointToPoint
 from deep_ep._bootstrap import ipc, topology
 from deep_ep._bootstrap.group import Bootstrap
@@ -130,7 +131,9 @@ class Endpoint:
     def has_nvlink(self) -> bool:
         """Whether our kernels reach the node's other ranks over NVLink. Over PCIe, GPUs lack atomics on each other."""
         backend = self.backend
-        return backend.name != "collective" and ipc.has_peer_atomics(backend.device.index, self._node_members)
+        if not isinstance(backend, NativeBackend) or backend.window.is_in_host_memory:
+            return False
+        return ipc.has_peer_atomics(backend.device.index, self._node_members)
 
     def destroy(self) -> None:
         self.plans.clear()

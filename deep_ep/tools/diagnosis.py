@@ -122,7 +122,7 @@ class _Features:
         for index, gpu in enumerate(gpus := self._facts["gpus"]):
             if len(gpu["peers"]) < len(gpus) - 1:
                 raise SetupError(
-                    f"GPU {index} cannot map all of the others, so groups with it use the collective backend",
+                    f"GPU {index} cannot map all of the others, so groups with it go through host memory",
                     "choose connected GPUs with CUDA_VISIBLE_DEVICES (nvidia-smi topo -p2p r shows them)",
                 )
 

@@ -144,6 +144,7 @@ def test_scratch_without_a_clean_is_reported(rank):
     Step(rank).run(buffer)
 
 
+@pytest.mark.needs_peer_access
 @on_ranks(8)
 def test_a_full_size_step_needs_only_the_hinted_memory(rank):
     torch.cuda.synchronize()
@@ -161,6 +162,7 @@ def test_a_full_size_step_needs_only_the_hinted_memory(rank):
 
 
 @pytest.mark.platforms("native")
+@pytest.mark.needs_peer_access
 @on_ranks(4)
 def test_ranks_with_and_without_atomics_on_their_peers(rank):
     """As on PCIe cards, half of them set their flags by a plain store."""

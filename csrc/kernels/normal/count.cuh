@@ -90,7 +90,7 @@ __device__ void write_counts(const RouteParams& p, const OwnCounts& own, int pee
   const Group& group = p.context.group;
   TokenCounts& counts = handshake_for(group, next_call_number(group), peer).counts;
   if (lane() == 0) {
-    counts.has_bad_input = load_relaxed(&group.control().progress.bad_input_call) == next_call_number(group);
+    counts.has_bad_input = load_relaxed(&group.own->progress.bad_input_call) == next_call_number(group);
     counts.room = p.request_id || p.context.trace ? -1 : p.route.most_rows;
   }
   Routing::write_entries(p, own.per_node, peer, counts);
@@ -168,7 +168,7 @@ __device__ Call exchange_counts(const RouteParams& p, ChoiceCounts& scratch) {
   const uint64_t start_ns = traced ? now_ns() : 0;
   if (p.membership) prefetch(p.membership, int64_t{p.route.tokens} * group.size());
   prefetch(p.ids, int64_t{p.route.tokens} * p.experts.topk * p.experts.id_bytes());
-  prefetch(&group.control().progress, 1), prefetch(p.context.health, 1);
+  prefetch(&group.own->progress, 1), prefetch(p.context.health, 1);
   __shared__ OwnCounts own;
   if (threadIdx.x < kMaxRanks) own.per_rank[threadIdx.x] = 0;
   if (threadIdx.x < kMaxNodes) own.per_node[threadIdx.x] = 0;

@@ -21,7 +21,7 @@ struct Call {
   __device__ uint64_t sequence_number(unsigned index) const { return last_sequence_number + 1 + index; }
 };
 
-__device__ inline uint64_t next_call_number(const Group& group) { return group.control().progress.calls + 1; }
+__device__ inline uint64_t next_call_number(const Group& group) { return group.own->progress.calls + 1; }
 
 // Returns where this rank writes its handshake for `peer`. That is in the peer's window if it is mapped, and otherwise
 // in a local buffer from which open_call puts it.
@@ -72,7 +72,7 @@ __device__ inline void send_headers(const Group& group, const CallHeader& own_he
 __device__ inline Call exchange_headers(const Context& context, const CallInfo& info) {
   const Group& group = context.group;
   Control& control = group.control();
-  Call call{next_call_number(group), control.progress.last_sequence_number, 0, false};
+  Call call{next_call_number(group), group.own->progress.last_sequence_number, 0, false};
   const Span span = info.slots ? kSecondSpan : kFirstSpan;
   const bool writes_record = info.traced && blockIdx.x == 0;
   const uint64_t record =
@@ -132,7 +132,7 @@ __device__ inline Call open_call(const Context& context, const CallInfo& info) {
 // Takes the place of open_call in a kernel that goes on with the call that has made a route, and so needs no handshake
 // of its own. Called by all threads of every block, and is a block-wide barrier too.
 __device__ inline Call continue_call(const Context& context, const RouteSummary& summary) {
-  const uint64_t last_sequence_number = context.group.control().progress.last_sequence_number;
+  const uint64_t last_sequence_number = context.group.own->progress.last_sequence_number;
   return {summary.id, last_sequence_number, summary.most_tokens, !__syncthreads_or(has_failed(context))};
 }
 
@@ -141,7 +141,7 @@ __device__ inline Call continue_call(const Context& context, const RouteSummary&
 // can then poison the outputs while no other block is still writing them.
 [[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, bool traced,
                                                 uint64_t sequence_numbers_used, Span span = kFirstSpan) {
-  Progress& progress = context.group.control().progress;
+  Progress& progress = context.group.own->progress;
   bool must_poison = false;
   __syncthreads();
   if (threadIdx.x == 0) {

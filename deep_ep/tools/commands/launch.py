@@ -50,6 +50,7 @@ def launch(command: Command, options: argparse.Namespace) -> int:
         settings.backend(None)
         settings.timeout(None)
         settings.ranks_per_node()
+        settings.peer_access()
         session.destination()
         interfaces.check()
         job = find_job(options.ranks)
