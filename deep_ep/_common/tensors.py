@@ -44,6 +44,11 @@ def empty(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> to
     return allocator_for(device)(size, size[1:] + (1,), dtype)  # noqa: RUF005
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns a CPU tensor's values on `device`. A copy from pinned memory does not wait for the GPU."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """On the CPU, torch reports a failed allocation as a plain RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)

@@ -46,11 +46,12 @@ class NamedRows(NamedTuple):
     error: Exception | None  # Set if the metadata is invalid.
 
     def one_by_one(self, route: Route, received_counts: Sequence[int]) -> tuple[ByRank, ByRank]:
-        """Returns, for each rank, the rows that go to it in order of token and column, and the token of each."""
+        """Returns, for each rank, the rows that go to it in order of token and column, and their tokens on the CPU."""
         compact_rows, columns = self.valid.nonzero().t().contiguous()
         bounds = compact_rows.new_tensor([0, *itertools.accumulate(received_counts)])
         sizes = torch.searchsorted(compact_rows, bounds).diff().tolist()
-        return self.numbers[compact_rows, columns].split(sizes), route.source_tokens.take(compact_rows).split(sizes)
+        tokens = route.source_tokens.take(compact_rows).cpu()
+        return self.numbers[compact_rows, columns].split(sizes), tokens.split(sizes)
 
     def by_token(self) -> torch.Tensor:
         """Returns a table with each received token's rows in column order, filled up with -1."""
