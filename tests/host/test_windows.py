@@ -1,5 +1,6 @@
 """Where the `cuda` backend puts its windows, and what it says when it cannot."""
 
+import contextlib
 import gc
 import os
 import re
@@ -13,6 +14,8 @@ import torch.distributed as dist
 import deep_ep
 from deep_ep import DeepEPError, MismatchError
 from deep_ep._bootstrap import host_memory
+from deep_ep.errors import SetupError
+from deep_ep.tools.commands import peer_probe
 from tests.host.mock_gpu import RANKS, on_mock_gpus
 from tests.pool import MIB
 
@@ -91,3 +94,13 @@ def test_the_variable_must_be_clear_and_the_same_on_all_ranks(gpu):
         gpu.buffer()
     with peer_access(str(gpu.rank.index)), pytest.raises(MismatchError, match="disagree on DEEP_EP_PEER_ACCESS"):
         gpu.buffer()
+
+
+@on_mock_gpus
+def test_doctor_makes_the_same_test(gpu):
+    with mock.patch.object(peer_probe, "launch_locally", lambda command, options, ranks: command(options)):
+        peer_probe.probe(RANKS)
+        gpu.unreachable = [0] * gpu.rank.index
+        lost = pytest.raises(SetupError, match=r"on rank 1, bytes to or from rank 0 were lost.*IOMMU")
+        with lost if gpu.rank.index == 0 else contextlib.nullcontext():  # Only rank 0 reports.
+            peer_probe.probe(RANKS)
