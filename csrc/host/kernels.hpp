@@ -46,7 +46,8 @@ struct CombineKernels {
 struct NormalKernels {
   Kernel<LayoutParams> layout;
   Kernel<OrdinalParams> ordinal;
-  Kernel<RouteParams> route;
+  Kernel<CountParams> count;
+  Kernel<PlaceParams> place;
   Kernel<DispatchParams> dispatch[2];  // Indexed by RowForm, as is `combine`.
   CombineKernels combine[3];
   Kernel<WeighParams> weigh[3];  // Indexed by Element.
@@ -71,12 +72,6 @@ struct BreakOffParams {
   Cause cause;
 };
 
-struct ProbeParams {
-  Context context;
-  bool checks;
-};
-
-extern const Kernel<ProbeParams> kProbeKernel;
 extern const Kernel<DrainParams> kDrainKernel;
 extern const Kernel<BreakOffParams> kBreakOffKernel;
 extern const NormalKernels kNormalKernels;

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from deep_ep._backends.native.remedies import UNKNOWN_RELEASE
-from deep_ep.tools.commands import peer_probe
 from deep_ep.tools.diagnosis import diagnose
 
 _TITLES = {
@@ -71,7 +70,7 @@ def _features(report: dict[str, Any]) -> Iterator[str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    report = diagnose(peer_probe.probe)
+    report = diagnose()
     if options.json:
         print(json.dumps(report, indent=2))
     else:
