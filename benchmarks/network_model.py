@@ -51,12 +51,12 @@ def geometry(nodes: int, *row_bytes: int) -> Any:
 def routing(ranks: int, remote_ranks: int, remote_nodes: int, local_experts: int, most_tokens: int) -> Traffic:
     """Models what a dispatch without a handle adds.
 
-    A rank sends token counts and a call header to each remote rank, and its bitmaps through a gateway on each node.
+    A rank sends each remote rank a handshake with its token counts, and its bitmaps through a gateway on each node.
     """
     sizes = loader.nvshmem().message_bytes(ranks, local_experts)
     rounds = math.ceil(most_tokens / sizes["bitmap_tokens"])
-    per_rank = sizes["counts"] + sizes["header"] + rounds * sizes["bitmap"]
-    return Traffic(2 * remote_ranks + rounds * remote_nodes, 0, remote_ranks * per_rank)
+    per_rank = sizes["counts"] + rounds * sizes["bitmap"]
+    return Traffic(remote_ranks + rounds * remote_nodes, 0, remote_ranks * per_rank)
 
 
 def low_latency(remote_ranks: int, rows: float, row_bytes: int, header_bytes: int = 0) -> Traffic:

@@ -63,6 +63,15 @@ def timed_out(operation: str, ranks: list[int], seconds: float) -> PeerTimeoutEr
     )
 
 
+def timed_out_on_nccl(operation: str, peers: list[int], seconds: float) -> PeerTimeoutError:
+    """A batch of NCCL transfers does not tell which of its peers is absent, and cannot be taken back."""
+    return PeerTimeoutError(
+        f"{timed_out(operation, peers, seconds)}. NCCL cannot cancel the transfer, so the current stream stays blocked "
+        "until torch's watchdog ends the process. On a gloo group, a job survives this",
+        peers,
+    )
+
+
 def broken_off(operation: str, rank: int, out_of_memory: bool) -> PeerTimeoutError:
     """The error for the peers of a rank whose call raised an exception of its own, and so will never finish."""
     cause = "ran out of memory" if out_of_memory else "broke off its call"

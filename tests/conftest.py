@@ -28,6 +28,7 @@ def pytest_generate_tests(metafunc):
     if "platform" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("platforms")
         needs_gloo = metafunc.definition.get_closest_marker("needs_gloo")
+        needs_peer_access = metafunc.definition.get_closest_marker("needs_peer_access")
         metafunc.parametrize(
             "platform",
             [
@@ -35,6 +36,7 @@ def pytest_generate_tests(metafunc):
                 for name, platform in ALL_PLATFORMS.items()
                 if (name.startswith(mark.args) if mark else name in PLATFORMS)
                 and not (needs_gloo and platform.group_backend != "gloo")
+                and (platform.peer_access or not needs_peer_access)
             ],
             indirect=True,
         )

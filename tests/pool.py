@@ -40,6 +40,7 @@ class Platform:
     strict_module: str | None = None
     group_backend: str = "gloo"  # Of the process group that the tests pass to buffers.
     puts_are_copies: bool = True  # If False, virtual nodes send runs and packs, as they would through a NIC.
+    peer_access: bool = True  # If False, the windows are in host memory.
     proxy_folder: str | None = None  # Where the transport of tests/proxy was built, if the ranks use it.
 
     def node_size(self, ranks):
@@ -55,6 +56,7 @@ PLATFORMS = {
     "collective_gpu": Platform("collective", "cuda"),
     "native": Platform("cuda", "cuda"),
     "native_nccl": Platform("cuda", "cuda", group_backend="nccl"),
+    "native_host": Platform("cuda", "cuda", peer_access=False),
     "nvshmem_2x2": Platform("nvshmem", "cuda", 2, 2),
     **{
         f"nvshmem_{n}x{m}": Platform("nvshmem", "cuda", n, m, puts_are_copies=False)
@@ -124,6 +126,7 @@ def _serve(rank, size, store, connection, environment):
                     torch.cuda.set_device(rank % torch.cuda.device_count())
                 body = inspect.unwrap(getattr(importlib.import_module(module), name))
                 os.environ["DEEP_EP_RANKS_PER_NODE"] = str(platform.node_size(len(members))) if platform.nodes else ""
+                os.environ["DEEP_EP_PEER_ACCESS"] = str(int(platform.peer_access))
                 member = Rank(groups[members, platform.group_backend], platform, groups[members, "gloo"])
                 with contextlib.nullcontext() if platform.puts_are_copies else _as_through_a_nic():
                     result = body(member, **arguments)

@@ -1,6 +1,6 @@
 """The tests that `pytest --gpu -m quick` runs. They cover every kernel and every backend within four minutes."""
 
-PLATFORMS = ("collective_gpu", "native", "nvshmem_2x2")
+PLATFORMS = ("collective_gpu", "native", "native_host", "nvshmem_2x2")
 
 TESTS = {
     "gpu/test_tour.py": ["test_every_kernel", "test_every_type_of_every_kernel"],

@@ -28,7 +28,7 @@ VERSION: str = runpy.run_path(str(ROOT / "deep_ep/version.py"))["__version__"]
 NVSHMEM_LICENCE = "NVSHMEM-LICENSE.txt"  # This file is shipped beside the module that has a part of NVSHMEM linked in.
 
 # The sources that belong to one module only. Every other .cpp file is in both modules.
-OWN_SOURCES = {"core": ("bindings/core.cpp", "host/ipc.cpp"), "nvshmem": ("bindings/nvshmem.cpp",)}
+OWN_SOURCES = {"core": ("bindings/core.cpp", "host/ipc.cpp", "host/pinned.cpp"), "nvshmem": ("bindings/nvshmem.cpp",)}
 
 
 def _run(*command: object) -> str:
@@ -106,6 +106,8 @@ def build_module(
     device_flags = [*common, "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden", *_gencode(module, variant)]
     if not variant.sm90_features:
         device_flags.append("-DDISABLE_SM90_FEATURES")
+    if any(target.ptx and target.major < 9 for target in variant.targets_of(module)):
+        device_flags.append("-DDEEP_EP_HAS_AMPERE_PTX")  # See copy_in in csrc/device/copy.cuh.
     # NVSHMEM's device library is linked in. Functions that a block of 1024 threads calls must fit in 64 registers.
     if nvshmem:
         device_flags += ["-rdc=true", "-maxrregcount=64"]

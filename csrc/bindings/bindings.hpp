@@ -1,5 +1,5 @@
-// What the pybind11 bindings of both modules share. Python passes addresses, sizes and stream handles as integers.
-// Nothing here depends on torch, so one build serves every version of it.
+// What the pybind11 bindings of both modules share. Python passes sizes and stream handles as integers, and tensors as
+// addresses or as objects (tensors.hpp). Nothing here links torch, so one build serves every version of it.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -40,11 +40,12 @@ py::class_<T...> local_class(py::module_& module, const char* name) {
   return {module, name, py::module_local()};
 }
 
-// Sets the attributes that describe the module's build, and calls the four functions below.
+// Sets the attributes that describe the module's build, and calls the functions below.
 void bind_common(py::module_& module);
 
 void bind_window(py::module_& module);
 void bind_normal(py::module_& module);
+void bind_geometry(py::module_& module);
 void bind_low_latency(py::module_& module);
 void bind_trace(py::module_& module);
 

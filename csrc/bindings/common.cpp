@@ -15,8 +15,9 @@ static py::dict launch_bounds() {
     bounds[kernel] = py::make_tuple(threads, shared_bytes, blocks);
   };
   add("layout", LayoutParams::kThreads);
+  add("probe", kBitmapWords);
   add("weigh", WeighParams::kThreads);
-  for (const char* kernel : {"ordinal", "count", "place"}) add(kernel, kRoutingThreads);
+  for (const char* kernel : {"ordinal", "route"}) add(kernel, kRoutingThreads);
   add("dispatch_send", with_control_warp(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts),
       2);
   add("dispatch_receive", with_control_warp(Dispatch::kMaxReceiveWorkers));
@@ -36,6 +37,7 @@ void bind_common(py::module_& module) {
   py::register_local_exception<CudaError>(module, "CudaError", PyExc_RuntimeError);
   bind_window(module);
   bind_normal(module);
+  bind_geometry(module);
   bind_low_latency(module);
   bind_trace(module);
 }

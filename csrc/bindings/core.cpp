@@ -1,6 +1,7 @@
 // The entry point of the core module, deep_ep._core. Importing it makes no CUDA call.
 #include "bindings/bindings.hpp"
 #include "host/ipc.hpp"
+#include "host/pinned.hpp"
 
 using namespace deep_ep;
 using namespace pybind11::literals;
@@ -18,4 +19,7 @@ PYBIND11_MODULE(_core, module) {
             return addresses;
           },
           "rank"_a, "handles"_a, kReleaseGil);
+  local_class<PinnedWindows>(module, "PinnedWindows")
+      .def(py::init<int, size_t>(), "device"_a, "bytes"_a)
+      .def("add", [](PinnedWindows& windows, int file) { return Address(windows.add(file)); }, "file"_a, kReleaseGil);
 }

@@ -13,10 +13,10 @@ static std::vector<int32_t> words_of(const Signature& signature) {
   return {std::begin(signature.words), std::end(signature.words)};
 }
 
-static std::vector<int> ranks_in(const Failure& failure) {
+static std::vector<int> ranks_in(RankSet set, int rank_block = 0) {
   std::vector<int> ranks;
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    if (failure.ranks.has(lane)) ranks.push_back(failure.rank_block * kWarpSize + lane);
+    if (set.has(lane)) ranks.push_back(rank_block * kWarpSize + lane);
   }
   return ranks;
 }
@@ -37,14 +37,14 @@ static void bind_layout(py::module_& module) {
 
 static std::shared_ptr<Window> open_window(int device, int rank, const Nodes& nodes, const std::vector<int>& pes,
                                            const std::vector<Address>& addresses, WindowLayout layout, double timeout,
-                                           bool sees_puts_late, bool puts_are_copies,
+                                           bool is_in_host_memory, bool sees_puts_late, bool puts_are_copies,
                                            const py::object& /*owner of the memory*/) {
   std::vector<byte*> windows;
   for (Address address : addresses) windows.push_back(pointer(address));
   const py::gil_scoped_release unlocked;
   Group group = nodes.group(rank, pes, windows);
   group.topology.sees_puts_late = sees_puts_late, group.topology.puts_are_copies = puts_are_copies;
-  return std::make_shared<Window>(device, group, layout, timeout);
+  return std::make_shared<Window>(device, group, layout, timeout, is_in_host_memory);
 }
 
 static void bind_basics(py::module_& module) {
@@ -80,7 +80,8 @@ static void bind_records(py::module_& module) {
   local_class<Failure>(module, "Failure")
       .def_readonly("cause", &Failure::cause)
       .def_readonly("reporter", &Failure::reporter)
-      .def_property_readonly("ranks", &ranks_in)
+      .def_property_readonly("ranks",
+                             [](const Failure& failure) { return ranks_in(failure.ranks, failure.rank_block); })
       .def_readonly("rows", &Failure::rows)
       .def_readonly("output_rows", &Failure::output_rows)
       .def_property_readonly("ours", [](const Failure& failure) { return words_of(failure.ours); })
@@ -98,11 +99,15 @@ void bind_window(py::module_& module) {
   bind_records(module);
   bind_layout(module);
   local_class<Window, std::shared_ptr<Window>>(module, "Window")
-      // keep_alive ties `owner` (argument 11, counting self as 1) to the Window, so the memory outlives it.
+      // keep_alive ties `owner` (argument 12, counting self as 1) to the Window, so the memory outlives it.
       .def(py::init(&open_window), "device"_a, "rank"_a, "nodes"_a, "pes"_a, "addresses"_a, "layout"_a, "timeout"_a,
-           "sees_puts_late"_a, "puts_are_copies"_a, "owner"_a, py::keep_alive<1, 11>())
+           "is_in_host_memory"_a, "sees_puts_late"_a, "puts_are_copies"_a, "owner"_a, py::keep_alive<1, 12>())
       .def_property_readonly("ring_address", [](const Window& window) { return Address(window.ring()); })
       .def_property_readonly("region_address", [](const Window& window) { return Address(window.region()); })
+      .def_property_readonly("own_state_address", [](const Window& window) { return Address(window.group().own); })
+      .def("write_probes", &Window::write_probes, kReleaseGil)
+      .def(
+          "check_probes", [](const Window& window) { return ranks_in(window.check_probes()); }, kReleaseGil)
       .def("trace",
            [](Window& window, Address normal, Address low_latency) {
              window.trace(pointer<TraceRing>(normal), pointer<TraceRing>(low_latency));

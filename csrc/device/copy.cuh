@@ -134,9 +134,15 @@ __device__ inline void finish_shared_writes() {
 __device__ inline void copy_in(byte* to, const byte* from, int bytes, Cache cache, Barrier& landed) {
 #pragma unroll 4
   for (int at = lane() * kVectorBytes; at < bytes; at += kWarpSize * kVectorBytes) {
+    // ptxas 13.1 to 13.3 can turn the hint into an illegal instruction for sm90 and later, also when a driver compiles
+    // PTX that was made for an older GPU.
+#if __CUDA_ARCH__ >= 900 || defined(DEEP_EP_HAS_AMPERE_PTX)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + at)), "l"(from + at) : "memory");
+#else
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to + at)),
                  "l"(from + at), "l"(cache.policy)
                  : "memory");
+#endif
   }
   detail::hold_until_copied(landed);
   arrive_without_copy(landed);

@@ -52,8 +52,7 @@ void load_kernels(int device) {
   const int shared_bytes = query_limits(device).shared_bytes;
   const NormalKernels& normal = kNormalKernels;
   normal.layout.load();
-  normal.count.load();
-  normal.place.load();
+  normal.route.load();
   normal.ordinal.load();
   for (const auto& kernel : normal.weigh) kernel.load();
   for (const auto& kernel : normal.dispatch) kernel.load(shared_bytes);
@@ -71,6 +70,7 @@ void load_kernels(int device) {
   low_latency.mask.load();
   kBreakOffKernel.load();
   kDrainKernel.load();
+  kProbeKernel.load();
 }
 
 }  // namespace deep_ep

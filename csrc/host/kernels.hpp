@@ -46,8 +46,7 @@ struct CombineKernels {
 struct NormalKernels {
   Kernel<LayoutParams> layout;
   Kernel<OrdinalParams> ordinal;
-  Kernel<CountParams> count;
-  Kernel<PlaceParams> place;
+  Kernel<RouteParams> route;
   Kernel<DispatchParams> dispatch[2];  // Indexed by RowForm, as is `combine`.
   CombineKernels combine[3];
   Kernel<WeighParams> weigh[3];  // Indexed by Element.
@@ -72,6 +71,12 @@ struct BreakOffParams {
   Cause cause;
 };
 
+struct ProbeParams {
+  Context context;
+  bool checks;
+};
+
+extern const Kernel<ProbeParams> kProbeKernel;
 extern const Kernel<DrainParams> kDrainKernel;
 extern const Kernel<BreakOffParams> kBreakOffKernel;
 extern const NormalKernels kNormalKernels;

@@ -19,6 +19,11 @@ Grid grid_for_items(size_t items, int sms, int most_workers) {
   return grid_of(std::clamp<size_t>(ceil_div<size_t>(items, workers), 1, sms), workers);
 }
 
+// A receive's blocks wait for peers, and leave no room on their SMs. If they took all of them, another buffer's send on
+// another stream could not start, and a peer that runs the two calls in the opposite order would wait for it for ever.
+// Under MPS, where `blocks` equals `sms`, a rank has only a share of the SMs anyway.
+int receive_sms(const Limits& limits) { return std::max(limits.sms - (limits.blocks > limits.sms), 1); }
+
 }  // namespace
 
 Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape, const Signature& signature,
@@ -31,7 +36,7 @@ Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape,
 
   // Each kernel needs at least two blocks, because it has two kinds. The send has blocks that write the routing and
   // blocks that send tokens. The receive has blocks that copy rows, and a last block that writes the counts.
-  const int blocks = std::max(limits_.blocks, 2), sms = std::max(limits_.sms, 2);
+  const int blocks = std::max(limits_.blocks, 2), sms = std::max(receive_sms(limits_), 2);
   params.routers = std::min(shape.ranks, blocks / 2);
   const int senders =
       std::min<int>(kAcrossNodes ? tokens : tokens * params.send_chunking.chunks_per_row, blocks - params.routers);
@@ -73,8 +78,8 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
       params.packed_rows = staged - size_t{params.staged_rows_per_warp} * send.blocks.x * workers;
     }
   }
-  const Grid receive =
-      grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, limits_.sms, Params::kMaxReceiveWorkers);
+  const Grid receive = grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, receive_sms(limits_),
+                                      Params::kMaxReceiveWorkers);
 
   const LowLatencyKernels& kernels = kLowLatencyKernels;
   return {
@@ -95,7 +100,7 @@ void LowLatencyMode::update_mask(cudaStream_t stream, const GroupSet& mask, cons
 bool LowLatencyMode::has_failed(cudaStream_t stream) const {
   const DeviceGuard guard(window_->device());
   uint32_t failed;
-  check(cudaMemcpyAsync(&failed, &state()->health.failed, sizeof(failed), cudaMemcpyDeviceToHost, stream),
+  check(cudaMemcpyAsync(&failed, &state()->health.failed, sizeof(failed), cudaMemcpyDefault, stream),
         "read the low-latency state");
   check(cudaStreamSynchronize(stream), "read the low-latency state");
   return failed;
@@ -112,6 +117,7 @@ Context LowLatencyMode::context(const Signature& signature) const {
   context.health = &state()->health;
   context.failure = &context.status->low_latency;
   context.shrink = shrink_;
+  if (!window_->is_in_host_memory()) context.opening_nap_ns = 0;  // Only one warp of each block polls.
   context.trace = window_->low_latency_trace();
   context.group.topology.isolated = isolated_;
   return context;

@@ -1,6 +1,7 @@
 #include "host/normal.hpp"
 
 #include <thread>
+#include <utility>
 
 namespace deep_ep {
 
@@ -20,11 +21,13 @@ void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
   kNormalKernels.layout.launch({blocks, LayoutParams::kThreads}, stream, params);
 }
 
-void NormalMode::assign_ordinals(cudaStream_t stream, OrdinalParams params) const {
+void NormalMode::assign_ordinals(cudaStream_t stream, const RouteArrays& arrays, const byte* ids,
+                                 int32_t* per_expert) const {
   const DeviceGuard guard(window_->device());
-  params.context = window_->context({});
-  const dim3 blocks(ceil_div(window_->group().size() * params.experts.per_rank, OrdinalParams::kExpertsPerBlock));
-  kNormalKernels.ordinal.launch({blocks, kRoutingThreads}, stream, params);
+  const RouteShape& shape = arrays.shape;
+  const dim3 blocks(ceil_div(shape.ranks * shape.experts.per_rank, OrdinalParams::kExpertsPerBlock));
+  kNormalKernels.ordinal.launch({blocks, kRoutingThreads}, stream,
+                                {window_->context({}), shape.tokens, shape.experts, ids, arrays.choices, per_expert});
 }
 
 void NormalMode::weigh(cudaStream_t stream, Element element, WeighParams params) const {
@@ -35,10 +38,30 @@ void NormalMode::weigh(cudaStream_t stream, Element element, WeighParams params)
   kNormalKernels.weigh[int(element)].launch({blocks, WeighParams::kThreads}, stream, params);
 }
 
-void NormalMode::count(const Request& request, CountParams params) const {
+void NormalMode::route(const Request& request, const RouteArrays& arrays, const RouteInputs& inputs,
+                       uint64_t request_id) const {
   const DeviceGuard guard(window_->device());
-  params.context = window_->context(request.signature);
-  kNormalKernels.count.launch({1, kRoutingThreads}, request.stream, params);
+  const RouteShape& shape = arrays.shape;
+  RouteParams params{{window_->context(request.signature), shape.tokens, shape.experts, inputs.ids, arrays.choices,
+                      shape.has_groups ? arrays.per_expert : inputs.per_expert},
+                     arrays.route,
+                     arrays.groups,
+                     inputs.membership,
+                     inputs.copy_of_ids};
+  params.request_id = request_id;
+  if (shape.has_groups) {
+    params.numbers_choices = shape.ranks * shape.experts.per_rank <= RouteParams::kMostExpertsToNumber;
+    if (!params.numbers_choices) assign_ordinals(request.stream, arrays, inputs.ids, arrays.per_expert);
+  }
+  kNormalKernels.route.launch({1, kRoutingThreads}, request.stream, params);
+}
+
+void NormalMode::resume_route(const Request& request, const RouteArrays& arrays, uint64_t request_id) const {
+  const DeviceGuard guard(window_->device());
+  RouteParams params{{window_->context(request.signature)}, arrays.route};
+  params.request_id = request_id;
+  params.resumes = true;
+  kNormalKernels.route.launch({1, kRoutingThreads}, request.stream, params);
 }
 
 const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::duration<double> max_wait) const {
@@ -56,47 +79,51 @@ const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::
   return nullptr;
 }
 
-void NormalMode::place(const Request& request, const Route& route, bool is_guess) const {
+void NormalMode::dispatch(const Request& request, RouteArrays& arrays, Payload in, const Payload& out,
+                          const RowLayout& row_layout, bool zeroes_padding) const {
   const DeviceGuard guard(window_->device());
-  kNormalKernels.place.launch({1, kRoutingThreads}, request.stream,
-                              {window_->context(request.signature), route, is_guess});
-}
+  const bool is_expanded = row_layout.form != RowForm::kCompact;
+  // Indices travel only if they are those that the route was made from. With expanded rows, its choices do instead.
+  Experts experts = arrays.shape.experts;
+  if (is_expanded) {
+    const int row_bytes = experts.topk * sizeof(Choice);
+    in.indices = {reinterpret_cast<byte*>(arrays.choices), row_bytes, kWordBytes, row_bytes};
+  }
+  if (!in.indices.present()) experts.topk = 0;
 
-void NormalMode::dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                          Experts experts, const RowLayout& row_layout) const {
-  const DeviceGuard guard(window_->device());
   const Geometry geometry =
       dispatch_geometry(in, row_layout.form, link_shape_, blocks(request), window_->layout().ring_bytes, limits_);
-  const DispatchParams params{transfer(request, route, in, out, geometry, row_layout), experts, row_layout.rows,
-                              row_layout.zeroes_padding};
-  kNormalKernels.dispatch[row_layout.form != RowForm::kCompact].launch(grid(request, geometry), request.stream, params);
+  const DispatchParams params{transfer(request, arrays, in, out, geometry, row_layout), experts, row_layout.rows,
+                              zeroes_padding, !std::exchange(arrays.is_dispatched, true)};
+  kNormalKernels.dispatch[is_expanded].launch(grid(request, geometry), request.stream, params);
 }
 
-void NormalMode::combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
-                         const std::vector<Matrix>& biases, Element element, const RowLayout& row_layout) const {
+void NormalMode::combine(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
+                         const RowLayout& row_layout, const std::vector<Matrix>& biases, const float* factors,
+                         Element element) const {
   const DeviceGuard guard(window_->device());
   const Group& group = window_->group();
   const int parts = row_layout.form == RowForm::kExpanded ? row_layout.source_metadata.topk : group.largest_node() - 1;
   const Geometry geometry = combine_geometry(in, parts, link_shape_, window_->layout().ring_bytes, limits_);
-  CombineParams params{transfer(request, route, in, out, geometry, row_layout), geometry.roles, row_layout.rows,
+  CombineParams params{transfer(request, arrays, in, out, geometry, row_layout), geometry.roles, row_layout.rows,
                        int(biases.size())};
   std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
-  params.factors = row_layout.factors;
+  params.factors = factors;
   const auto& kernel = kNormalKernels.combine[int(row_layout.form)].by_element[int(element)];
   kernel.launch(grid(request, geometry), request.stream, params);
 }
 
-Transfer NormalMode::transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
+Transfer NormalMode::transfer(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
                               const Geometry& geometry, const RowLayout& row_layout) const {
   Transfer transfer{window_->context(request.signature),
-                    route,
+                    arrays.route,
                     in,
                     out,
                     geometry.packet,
                     geometry.ring,
                     geometry.stages,
                     geometry.links,
-                    row_layout.groups,
+                    arrays.groups,
                     row_layout.source_metadata};
   transfer.ring.base = window_->ring();
   transfer.links.base = window_->links();

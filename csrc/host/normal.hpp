@@ -1,5 +1,5 @@
 // Launches the normal-mode kernels on one window. The Python caller checks the arguments and orders the calls. A
-// dispatch that needs a new route runs count, place and dispatch; one that reuses a route runs only dispatch.
+// dispatch that needs a new route runs route and dispatch; one that reuses a route runs only dispatch.
 #pragma once
 
 #include <chrono>
@@ -7,6 +7,7 @@
 
 #include "host/geometry.hpp"
 #include "host/kernels.hpp"
+#include "host/route_arrays.hpp"
 #include "host/window.hpp"
 
 namespace deep_ep {
@@ -18,14 +19,20 @@ struct Request {
   int num_sms;
 };
 
+// What a route is made from.
+struct RouteInputs {
+  const byte* ids;  // [tokens][topk]. With a layout they are only checked, and may be null.
+  // The layout, for a route without ExpertGroups.
+  const bool* membership;
+  int32_t* per_expert;
+  byte* copy_of_ids;  // Where to copy the ids, or null.
+};
+
 // Describes the received rows, which are a dispatch's output or a combine's input.
 struct RowLayout {
   int rows;  // The rows that the tensors have room for.
-  RowForm form = RowForm::kCompact;
-  bool zeroes_padding = false;  // Whether an expanded dispatch zeroes the padding after each expert's rows.
-  ExpertGroups groups;
-  SourceMetadata source_metadata;
-  const float* factors = nullptr;  // See CombineParams.
+  RowForm form;
+  SourceMetadata source_metadata;  // Absent unless a dispatch is to write it or a combine is to read it.
 };
 
 class NormalMode {
@@ -35,26 +42,30 @@ class NormalMode {
         limits_(limits),
         link_shape_{window_->group().topology.most_links, !window_->group().topology.puts_are_copies} {}
 
-  // These four fill in `params.context` themselves.
+  // These two fill in `params.context` themselves.
   void layout(cudaStream_t stream, LayoutParams params) const;
-  void assign_ordinals(cudaStream_t stream, OrdinalParams params) const;
   void weigh(cudaStream_t stream, Element element, WeighParams params) const;
-  void count(const Request& request, CountParams params) const;
 
-  // Polls the host status until the count kernel has written the counts for `request_id`. Returns null if normal mode
+  // Writes the route's `choices`, if it has them, and `per_expert` unless that is null.
+  void assign_ordinals(cudaStream_t stream, const RouteArrays& arrays, const byte* ids, int32_t* per_expert) const;
+
+  // A nonzero `request_id` says that the host will wait for the counts, and has guessed the route's room. If that turns
+  // out too small, the caller must give it more and call resume_route.
+  void route(const Request& request, const RouteArrays& arrays, const RouteInputs& inputs, uint64_t request_id) const;
+  void resume_route(const Request& request, const RouteArrays& arrays, uint64_t request_id) const;
+
+  // Polls the host status until the route kernel has written the counts for `request_id`. Returns null if normal mode
   // fails or `max_wait` passes first.
   const ReceiveCounts* await_counts(uint64_t request_id, std::chrono::duration<double> max_wait) const;
 
-  // `is_guess` says that the route was allocated before the counts were known. If it turns out too small, the kernel
-  // does nothing, and the caller must launch it again with a larger route.
-  void place(const Request& request, const Route& route, bool is_guess) const;
-  void dispatch(const Request& request, const Route& route, const Payload& in, const Payload& out, Experts experts,
-                const RowLayout& row_layout) const;
-  void combine(const Request& request, const Route& route, const Payload& in, const Payload& out,
-               const std::vector<Matrix>& biases, Element element, const RowLayout& row_layout) const;
+  void dispatch(const Request& request, RouteArrays& arrays, Payload in, const Payload& out,
+                const RowLayout& row_layout, bool zeroes_padding) const;
+  void combine(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
+               const RowLayout& row_layout, const std::vector<Matrix>& biases, const float* factors,
+               Element element) const;
 
  private:
-  Transfer transfer(const Request& request, const Route& route, const Payload& in, const Payload& out,
+  Transfer transfer(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
                     const Geometry& geometry, const RowLayout& row_layout) const;
   int blocks(const Request& request) const { return std::clamp(request.num_sms, 1, limits_.sms); }
   Grid grid(const Request& request, const Geometry& geometry) const;

@@ -18,23 +18,35 @@ T load_acquire(const T& field) {
 
 }  // namespace
 
-Window::Window(int device, const Group& group, WindowLayout layout, double timeout_seconds)
+Window::Window(int device, const Group& group, WindowLayout layout, double timeout_seconds, bool is_in_host_memory)
     : device_(device),
       group_(group),
       layout_(layout),
       timeout_ns_(uint64_t(timeout_seconds * 1e9)),
-      status_(nullptr, {device, cudaFreeHost}) {
+      is_in_host_memory_(is_in_host_memory),
+      status_(nullptr, {device, cudaFreeHost}),
+      own_(nullptr, {device, cudaFree}) {
   const DeviceGuard guard(device);
   void* memory;
   check(cudaHostAlloc(&memory, sizeof(HostStatus), cudaHostAllocMapped), "allocate pinned host memory");
   status_.reset(new (memory) HostStatus{});
-  check(cudaMemsetAsync(base(), 0, layout.bytes(), cudaStreamPerThread), "clear the window");
+  check(cudaMalloc(&memory, sizeof(OwnState)), "allocate GPU memory");
+  own_.reset(group_.own = static_cast<OwnState*>(memory));
+  check(cudaMemsetAsync(memory, 0, sizeof(OwnState), cudaStreamPerThread), "clear the window");
+  // New host memory is all zeros already.
+  if (!is_in_host_memory) check(cudaMemsetAsync(base(), 0, layout.bytes(), cudaStreamPerThread), "clear the window");
   check(cudaStreamSynchronize(cudaStreamPerThread), "clear the window");
 }
 
 Context Window::context(const Signature& signature) const {
-  return {group_,       &group_.control().health, &status_->normal, status_.get(), timeout_ns_, false, signature,
-          normal_trace_};
+  // Sleeping between polls leaves the memory system to the working warps. In host memory each poll crosses PCIe, where
+  // hundreds of warps that wait for slots would otherwise crowd out the rows.
+  const unsigned opening_nap_ns = is_in_host_memory_ ? 1000 : 200, slot_nap_ns = is_in_host_memory_ ? 16000 : 200;
+  return {group_,           &group_.control().health,
+          &status_->normal, status_.get(),
+          timeout_ns_,      opening_nap_ns,
+          slot_nap_ns,      false,
+          signature,        normal_trace_};
 }
 
 bool Window::has_errors() const {
@@ -68,6 +80,12 @@ const ReceiveCounts* Window::counts(uint64_t request_id) const {
 void Window::abandon(Cause normal, Cause low_latency) {
   __atomic_store_n(&status_->normal.abandon, uint32_t(normal), __ATOMIC_RELAXED);
   __atomic_store_n(&status_->low_latency.abandon, uint32_t(low_latency), __ATOMIC_RELAXED);
+}
+
+void Window::probe(bool checks) const {
+  const DeviceGuard guard(device_);
+  kProbeKernel.launch({1, kBitmapWords}, cudaStreamPerThread, {context({}), checks});
+  check(cudaStreamSynchronize(cudaStreamPerThread), "reach the peers' windows");
 }
 
 void Window::break_off(cudaStream_t stream, const Context& context, Cause cause) const {

@@ -1,5 +1,5 @@
 // The host's view of a rank's window, and of the host status that its kernels write to. This class owns the host
-// status, but not the window's memory.
+// status and the rank's OwnState, but not the window's memory.
 #pragma once
 
 #include <optional>
@@ -14,9 +14,10 @@ class Window {
  public:
   // Zeroes the window, which would erase a peer's signals. So no rank may launch a kernel until all ranks have
   // constructed their Window.
-  Window(int device, const Group& group, WindowLayout layout, double timeout_seconds);
+  Window(int device, const Group& group, WindowLayout layout, double timeout_seconds, bool is_in_host_memory);
 
   int device() const { return device_; }
+  bool is_in_host_memory() const { return is_in_host_memory_; }
   const Group& group() const { return group_; }
   const WindowLayout& layout() const { return layout_; }
   byte* ring() const { return base() + layout_.ring_offset(); }
@@ -41,14 +42,22 @@ class Window {
   // Launches a kernel that fails the context's mode, and tells the peers why.
   void break_off(cudaStream_t stream, const Context& context, Cause cause) const;
 
+  // The two steps of a test that the ranks of a node really reach each other's windows. All ranks must finish the first
+  // before any starts the second, which returns the peers whose bytes were wrong. Both wait for the GPU.
+  void write_probes() const { probe(false); }
+  RankSet check_probes() const { return probe(true), status_->failed_probes; }
+
  private:
+  void probe(bool checks) const;
   byte* base() const { return group_.peers.window; }
 
   int device_;
   Group group_;
   WindowLayout layout_;
   uint64_t timeout_ns_;
+  bool is_in_host_memory_;
   Owned<HostStatus> status_;
+  Owned<OwnState> own_;
   TraceRing *normal_trace_ = nullptr, *low_latency_trace_ = nullptr;
 };
 

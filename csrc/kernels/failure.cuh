@@ -31,12 +31,30 @@ __device__ inline Cause abandoned_because(const Context& context) {
   return Cause(from_lane(0, lane() == 0 ? load_relaxed(&context.failure->abandon) : 0));
 }
 
+namespace detail {
+
+// Sets the mode's failure word, and returns whether this thread was the first to. An atomic exchange would do, but the
+// word may be in host memory.
+__device__ __noinline__ inline bool set_failed(const Context& context) {
+  uint32_t *failed = &context.health->failed, *lock = &context.group.own->failure_lock;
+  do {
+    if (load_relaxed(failed) == Health::kFailed) return false;
+  } while (atomicExch(lock, 1));
+  fence_release();  // With the next fence, this keeps the load and the store within the lock.
+  const bool is_first = load_relaxed(failed) != Health::kFailed;
+  store_relaxed(failed, Health::kFailed);
+  fence_release();
+  atomicExch(lock, 0);
+  return is_first;
+}
+
+}  // namespace detail
+
 // Marks the mode as failed. Only the first failure is recorded for the host, and the result says whether this was it.
 // `reporter` is the rank that noticed the failure, and `add_details` fills in the fields that depend on the cause.
 template <class AddDetails>
 __device__ bool fail(const Context& context, FailureSignal failure_signal, int reporter, AddDetails add_details) {
-  if (!lanes_where(lane() == 0 && atomicExch(&context.health->failed, Health::kFailed) != Health::kFailed))
-    return false;
+  if (!lanes_where(lane() == 0 && detail::set_failed(context))) return false;
   if (lane() == 0) {
     Failure& failure = *context.failure;
     failure.reporter = reporter;
@@ -82,7 +100,7 @@ __device__ __noinline__ inline void fail_by_mismatch(const Context& context, int
 // There is room for one record, and later reports are dropped until the host has read it. A compare-and-swap on a
 // counter in device memory selects the one thread that writes, which avoids an atomic on host memory.
 __device__ __noinline__ inline void report_bad_input(const Context& context, BadInput entry) {
-  Progress& progress = context.group.control().progress;
+  Progress& progress = context.group.own->progress;
   store_relaxed(&progress.bad_input_call, progress.calls + 1);
   BadInputRecord& record = context.status->bad_input;
   const uint32_t read = load_relaxed(&record.read);

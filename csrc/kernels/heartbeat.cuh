@@ -20,7 +20,7 @@ constexpr int kMaxTimeouts = 3;  // The longest wait for a peer, however many he
 // one. `skipped` are the ranks of `rank_block` that get none. In low-latency mode, masked ranks get none either.
 __device__ inline void send_heartbeat(const Context& context, uint64_t since_ns, int rank_block, RankSet skipped) {
   const Group& group = context.group;
-  Heartbeats& heartbeats = group.control().heartbeats;
+  HeartbeatLog& heartbeats = group.own->heartbeats;
   const uint64_t now = from_lane(0, now_ns()), period = context.timeout_ns / kHeartbeatsPerTimeout;
   const uint64_t sent_ns = load_relaxed(&heartbeats.sent_ns);
   const bool is_due = lane() == 0 && now > max(since_ns, sent_ns) + period;
@@ -30,20 +30,20 @@ __device__ inline void send_heartbeat(const Context& context, uint64_t since_ns,
   for (int each = 0; each < group.rank_blocks(); ++each) {
     RankSet targets = group.everyone_in(each) & RankSet{lanes_where(lane_rank(each) != group.rank())};
     if (each == rank_block) targets = targets - skipped;
-    if (context.shrink) targets = targets - RankSet{load_relaxed(&group.control().masks.masked.rank_blocks[each].bits)};
-    signal(group, heartbeats.latest, each, targets, now);  // It announces no data, so it needs no fence.
+    if (context.shrink) targets = targets - RankSet{load_relaxed(&group.own->masked.rank_blocks[each].bits)};
+    signal(group, group.control().heartbeats, each, targets, now);  // It announces no data, so it needs no fence.
   }
 }
 
 // Returns those of the `late` lanes whose time is up. `rank` is the rank that this lane waits for.
 __device__ inline RankSet overdue(const Context& context, RankSet late, int rank, uint64_t since_ns) {
-  Heartbeats& heartbeats = context.group.control().heartbeats;
+  HeartbeatLog& heartbeats = context.group.own->heartbeats;
   const uint64_t now = now_ns();
   uint64_t deadline = ~uint64_t{0};
   if (late.has(lane())) {
     // The clocks of two GPUs cannot be compared, so a heartbeat counts from when some warp here first saw it. The time
     // is released with the value, so that a warp which finds the value already seen also finds its time.
-    const uint64_t latest = load_relaxed(heartbeats.latest.from(rank));
+    const uint64_t latest = load_relaxed(context.group.control().heartbeats.from(rank));
     if (latest != load_acquire(&heartbeats.seen[rank])) {
       atomic_max(&heartbeats.seen_ns[rank], now);
       store_release_gpu(&heartbeats.seen[rank], latest);

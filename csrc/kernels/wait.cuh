@@ -10,10 +10,9 @@ namespace deep_ep {
 
 namespace detail {
 
-// This many polls take up to a millisecond, so a wait of ordinary length never pays for reading the clock or for
-// checking whether to give up.
+// This many polls take about a millisecond or more, so a wait of ordinary length never pays for reading the clock or
+// for checking whether to give up.
 constexpr unsigned kPollsPerCheck = 1024;
-constexpr unsigned kNapNs = 200;  // Sleeping between polls leaves the memory system to the working warps.
 
 }  // namespace detail
 
@@ -22,13 +21,13 @@ constexpr unsigned kNapNs = 200;  // Sleeping between polls leaves the memory sy
 //
 // `since_ns` must start at 0, and is set to the time of the first `give_up` check. The caller owns it so that the waits
 // for several rank blocks can share one deadline.
-template <unsigned kNapNs = 0, class Ready, class GiveUp>
-__device__ RankSet spin(RankSet ranks, uint64_t& since_ns, Ready ready, GiveUp give_up) {
+template <class Ready, class GiveUp>
+__device__ RankSet spin(RankSet ranks, unsigned nap_ns, uint64_t& since_ns, Ready ready, GiveUp give_up) {
   RankSet late;
 #pragma unroll 1
   for (unsigned polls = 1; (late = ranks - RankSet{lanes_where(ready())}).any(); ++polls) {
     network::progress();
-    if constexpr (kNapNs != 0) __nanosleep(kNapNs);
+    if (nap_ns) __nanosleep(nap_ns);
     if (polls % detail::kPollsPerCheck != 0) continue;
     if (since_ns == 0) since_ns = now_ns();
     if (give_up(late)) break;
@@ -122,7 +121,8 @@ template <class Watch>
     watch.record_wait(lane_ranks.rank_at(lane()));
     return should_give_up(context, late, lane_ranks.rank_at(lane()), since_ns, kind);
   };
-  return !spin<detail::kNapNs>(lanes, since_ns, ready, give_up).any();
+  const unsigned nap_ns = kind == WaitKind::kOpening ? context.opening_nap_ns : context.slot_nap_ns;
+  return !spin(lanes, nap_ns, since_ns, ready, give_up).any();
 }
 
 namespace detail {
@@ -144,7 +144,7 @@ namespace detail {
     if (value < target) value = load_acquire(&flags.from[lane()]);
     if (!lanes_where(value < target)) return __syncwarp(), true;
     network::progress();
-    __nanosleep(detail::kNapNs);
+    __nanosleep(context.slot_nap_ns);
   }
   return detail::keep_waiting(context, flags, lanes, target, lane_ranks);
 }

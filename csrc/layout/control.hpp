@@ -1,5 +1,4 @@
-// The control block at the start of every window. It holds what ranks tell each other about their calls, and the
-// counters that a rank keeps from one kernel to the next.
+// The control block at the start of every window. It holds what ranks tell each other about their calls.
 #pragma once
 
 #include "layout/ranks.hpp"
@@ -34,7 +33,9 @@ struct alignas(kVectorBytes) CallHeader {
 // How many tokens one source is about to dispatch, as it tells one receiver.
 struct TokenCounts {
   int32_t has_bad_input;  // Whether the source has found invalid expert ids among these tokens.
-  int32_t entries;        // Across nodes only: the entries that the source adds to its gateway on the receiver's node.
+  // The rows that the source has room for, or -1 if its dispatch needs a handshake anyway (see RouteSummary).
+  int32_t room;
+  int32_t entries;  // Across nodes only: the entries that the source adds to its gateway on the receiver's node.
   // The source's tokens for each rank of the group, followed by its tokens for each of the receiver's experts.
   int32_t counts[kMaxRanks + kMaxLocalExperts];
 
@@ -42,30 +43,15 @@ struct TokenCounts {
   __host__ __device__ int32_t* per_expert(int ranks) { return counts + ranks; }
 };
 
-// What opens a normal-mode kernel. Only the count kernel, which begins a route, fills in `counts`.
+// What opens a normal-mode kernel. Only the route kernel fills in `counts`.
 struct Handshake {
   CallHeader header;
   TokenCounts counts;
 
   // The size of the part that is in use, which is all that a put has to carry.
   __host__ __device__ static int bytes_with_counts(int ranks, int local_experts) {
-    return round_up<int>(sizeof(CallHeader) + sizeof(int32_t) * (2 + ranks + local_experts), kVectorBytes);
+    return round_up<int>(sizeof(CallHeader) + sizeof(int32_t) * (3 + ranks + local_experts), kVectorBytes);
   }
-};
-
-// Counters that only the kernels of the window's own rank touch. They live on the device, so that a replayed CUDA graph
-// continues from wherever the previous call left off.
-struct Progress {
-  uint64_t calls;                 // The number of the last normal-mode call that has finished.
-  uint64_t last_sequence_number;  // The highest sequence number (flag value) that those calls have used up.
-  uint64_t bad_input_call;        // The number of the normal-mode call that was running or next at the last bad input.
-  uint32_t blocks_done;           // The blocks of the current kernel that have finished.
-  uint32_t bad_inputs;            // The bad-input records that kernels have begun to write.
-  // The counters from which warps claim work (device/claim.cuh), for producers, for consumers or loaders, and for a
-  // dispatch's network warps. The last block of each kernel resets them.
-  alignas(kLineBytes) uint32_t producer_claims;
-  alignas(kLineBytes) uint32_t consumer_claims;
-  alignas(kLineBytes) uint32_t link_claims;
 };
 
 // Whether a mode has failed. Normal mode and low-latency mode each have their own.
@@ -78,40 +64,26 @@ struct Health {
   GroupFlags peer_failures;
 };
 
-// Which ranks take part in low-latency calls. This state must survive the zeroing of the low-latency region, so it lies
-// outside the region.
-struct MaskState {
-  GroupSet masked;  // The ranks that this rank neither sends to nor waits for.
-  // A send counts its blocks in one of these two, to find the last one (kernels/low_latency/send.cuh).
-  uint32_t begun_blocks;
-  uint64_t finished_blocks;
-
-  // Unlike other flags, the ones below do not grow: they are 0 or 1.
+// The flags of masks and cleans. They must survive the zeroing of the low-latency region, so they lie outside it.
+// Unlike other flags they do not grow: they are 0 or 1.
+struct MaskFlags {
   GroupFlags evicted;           // Set by a peer that has masked this rank, which must then stop writing to it.
   GroupFlags cleaning, zeroed;  // The barriers before and after a clean zeroes the state. The waiter clears them.
-};
-
-// Signs of life from ranks that are waiting for others (kernels/heartbeat.cuh). Both modes share them.
-struct Heartbeats {
-  GroupFlags latest;            // Written by each peer. The value only has to differ from its previous one.
-  uint64_t seen[kMaxRanks];     // The last value that this rank has seen from each peer.
-  uint64_t seen_ns[kMaxRanks];  // When it first saw that value, by this GPU's clock.
-  uint64_t sent_ns;             // When this rank last sent one.
 };
 
 // Peers write the flags, handshakes and bitmaps below, and the window's own rank reads them. Flags and handshakes are
 // indexed by the rank that writes them.
 struct Control {
-  Progress progress;
   Health health;  // For normal mode. Low-latency mode keeps its own in the region.
-  MaskState masks;
+  MaskFlags masks;
 
   // A rank can be one call, or one round of bitmaps, ahead of a peer that is still reading, but never two. So these
   // buffers come in pairs, indexed by the parity of the call or round.
   GroupFlags arrived[2];  // Set to the call number once the writer's handshake is in place.
   Handshake handshakes[2][kMaxRanks];
   Flags bitmap_sent;  // Set to a round's sequence number once the writer's bitmaps are in place.
-  uint32_t bitmap[2][kMaxRanks][kBitmapWords];  // By source: which of its tokens in the round come to this rank.
+  // By source: which of its tokens in the round come to this rank. On one node, the first round has a second pair.
+  uint32_t bitmap[kAcrossNodes ? 2 : 4][kMaxRanks][kBitmapWords];
 
   // Flow control for the rings, by slot and by the local rank of the writer, which is the rank that sets the flag. A
   // value is a chunk's sequence number.
@@ -127,7 +99,9 @@ struct Control {
   // In an expanded combine: the parts of the slot that the writer has stored. Its `filled` flag publishes them.
   RankSet parts[kMaxSlots][kWarpSize];
 
-  Heartbeats heartbeats;
+  // Signs of life from ranks that are waiting for others (kernels/heartbeat.cuh), in either mode. A value only has to
+  // differ from the writer's previous one.
+  GroupFlags heartbeats;
 };
 
 }  // namespace deep_ep

@@ -21,7 +21,7 @@ struct alignas(8) Choice {
   int32_t ordinal;  // The token's position among the source's tokens for that expert.
 };
 
-// The size and position of each local expert's rows. The count kernel writes the arrays.
+// The size and position of each local expert's rows. The route kernel writes the arrays.
 struct ExpertGroups {
   int experts = 0;    // The number of local experts.
   int alignment = 1;  // Each expert's count is padded to a multiple of this.

@@ -61,7 +61,7 @@ struct LinkControl {
   NodeBitmaps bitmaps_in[2][kMaxLinks];           // By link: what this rank receives as a gateway.
   Flags bitmaps_landed[2];                        // By link: the signals of the puts into `bitmaps_in`.
   uint32_t entering[2][kMaxRanks][kBitmapWords];  // By source: which of its tokens are entries on this node.
-  // The place kernel's numberings of Control::bitmap and of `entering`. They are too large for shared memory.
+  // The route kernel's numberings of Control::bitmap and of `entering`. They are too large for shared memory.
   Numbering rows, entries;
 
   // Flow control for the links, by slot. A gateway indexes the flags by link, and a source indexes them by node. A

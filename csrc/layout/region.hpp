@@ -57,7 +57,6 @@ struct LowLatencyState {
 
   Health health;
   uint64_t calls;                         // The call number of this rank's latest send.
-  uint64_t decisions[kRankBlocks];        // The ranks whose data the latest receive accepted.
   uint64_t number_by_request[kRequests];  // Each send leaves its call number here for its receive.
   RankBlock rank_blocks[kRankBlocks];     // Last, so that a small group's state fits even the smallest region.
 

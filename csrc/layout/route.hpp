@@ -1,4 +1,4 @@
-// A route says which ranks get each token, and in which output rows. The count and place kernels write it once, and
+// A route says which ranks get each token, and in which output rows. The route kernel writes it once, and
 // dispatch and combine both follow it.
 //
 // A rank's entries are the tokens that pass through its ring. On one node they are exactly its own tokens. Across nodes
@@ -12,9 +12,14 @@ namespace deep_ep {
 // A route's totals on this rank.
 struct alignas(kVectorBytes) RouteSummary {
   uint64_t id;              // The number of the call that made the route.
+  int32_t most_tokens;      // The largest number of tokens on any rank.
   int32_t rows;             // The tokens received from all ranks, including this one.
   int32_t receive_entries;  // How many of those come through another rank's ring.
   int32_t entries;          // Across nodes only: the entries of this rank's ring.
+  // Whether the first dispatch makes a handshake of its own, which is the same on all ranks. The route's has already
+  // proved all that it needs. But only a second one finds a rank whose host was slow after its wait for the counts, or
+  // whose rows did not fit, and only that one is timed in a trace.
+  bool dispatch_shakes_hands;
 };
 
 // Where one of this rank's entries goes within the node.
@@ -56,8 +61,8 @@ struct alignas(8) EntrySource {
   TokenMask nearby;  // The source's tokens around this one that enter this node.
 };
 
-// A view of a route's arrays, which Python allocates. The size of the outbound allocation follows from the number of
-// tokens. The size of the inbound allocation depends on how many tokens arrive.
+// A view of a route's arrays, which host/route_arrays.hpp places. The size of the outbound ones follows from the number
+// of tokens. The size of the inbound ones depends on how many tokens arrive.
 //
 //               one node                                across nodes
 //   outbound    | RouteSummary | SendEntry[tokens] |    | RouteSummary | TokenMask[tokens / 64][32 nodes] |
@@ -69,8 +74,8 @@ struct Route {
   int output_rows;              // The compact rows that the outputs have room for.
   int most_rows, most_entries;  // The rows and entries that the route's own arrays have room for.
 
-  RouteSummary* summary;          // The start of the outbound allocation.
-  ReceiveEntry* receive_entries;  // The start of the inbound allocation.
+  RouteSummary* summary;          // The first of the outbound arrays.
+  ReceiveEntry* receive_entries;  // The first of the inbound arrays.
   int32_t* rank_prefix;           // [ranks][ranks]: element (i, j) counts the tokens that ranks 0 to i send to rank j.
   int32_t* source_tokens;         // [most_rows]: each row's token index on its source.
 
@@ -106,7 +111,7 @@ struct Route {
   }
 };
 
-// The place kernel's working state: the current round of each source's bitmap, with prefix sums that give every set bit
+// The route kernel's working state: the current round of each source's bitmap, with prefix sums that give every set bit
 // its ordinal among all of that source's set bits.
 struct Numbering {
   static constexpr int kTokens = kBitmapWords * kWarpSize;  // The tokens that one round covers.

@@ -49,7 +49,7 @@ struct BadInputRecord {
   BadInput entry;
 };
 
-// What a dispatch is about to receive. The count kernel writes it, so that the host can allocate the outputs.
+// What a dispatch is about to receive. The route kernel writes it, so that the host can allocate the outputs.
 struct ReceiveCounts {
   uint64_t request_id;     // Stored last: the number that the host gave to this dispatch.
   int32_t rows, entries;   // As in RouteSummary.
@@ -61,6 +61,7 @@ struct HostStatus {
   Failure normal, low_latency;
   BadInputRecord bad_input;
   ReceiveCounts counts;
+  RankSet failed_probes;  // The result of probe_kernel.
 };
 
 }  // namespace deep_ep

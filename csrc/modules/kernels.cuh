@@ -7,12 +7,11 @@
 #include "kernels/low_latency/dispatch_receive.cuh"
 #include "kernels/low_latency/dispatch_send.cuh"
 #include "kernels/normal/combine.cuh"
-#include "kernels/normal/count.cuh"
 #include "kernels/normal/dispatch.cuh"
 #include "kernels/normal/layout.cuh"
-#include "kernels/normal/ordinals.cuh"
-#include "kernels/normal/place.cuh"
+#include "kernels/normal/route.cuh"
 #include "kernels/normal/weigh.cuh"
+#include "kernels/probe.cuh"
 #include "modules/data_path.cuh"
 
 namespace deep_ep {
@@ -35,8 +34,7 @@ static CombineKernels combine_kernels() {
 const NormalKernels kNormalKernels = {
     kernel(layout_kernel<DataPath::Routing>),
     kernel(ordinal_kernel),
-    kernel(count_kernel<DataPath::Routing>),
-    kernel(place_kernel<DataPath::Routing>),
+    kernel(route_kernel<DataPath::Routing>),
     {DEEP_EP_TRACEABLE(dispatch_kernel, Compact, DataPath::RowSource),
      DEEP_EP_TRACEABLE(dispatch_kernel, Expanded, DataPath::RowSource)},
     {combine_kernels<Compact>(), combine_kernels<Expanded>(), combine_kernels<Summed>()},
@@ -63,6 +61,7 @@ __global__ void drain_kernel(DrainParams) { network::quiet(); }
 // Fails the mode in place of a call that the host cannot finish, and tells the peers why. Launched as one warp.
 __global__ void break_off_kernel(const __grid_constant__ BreakOffParams p) { fail_and_tell(p.context, {p.cause}); }
 
+const Kernel<ProbeParams> kProbeKernel = kernel(probe_kernel);
 const Kernel<DrainParams> kDrainKernel = kernel(drain_kernel);
 const Kernel<BreakOffParams> kBreakOffKernel = kernel(break_off_kernel);
 

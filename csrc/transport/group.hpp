@@ -5,6 +5,7 @@
 // each source that it serves, itself included, and numbers its links in rank order.
 #pragma once
 
+#include "layout/own_state.hpp"
 #include "transport/mapped.hpp"
 
 namespace deep_ep {
@@ -54,6 +55,7 @@ struct Topology {
 struct Group {
   Peers peers;  // The ranks of this node, by local rank.
   Topology topology;
+  OwnState* own;
 
   __host__ __device__ int rank() const { return kAcrossNodes ? topology.rank : peers.rank; }
   __host__ __device__ int size() const { return kAcrossNodes ? topology.size : peers.size; }

@@ -10,16 +10,16 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from deep_ep._backends.low_latency import LowLatencyMode
 from deep_ep._common.limits import round_up
 from deep_ep._common.signature import Signature
-from deep_ep._common.tensors import empty, is_out_of_memory
+from deep_ep._common.tensors import allocator_for, is_out_of_memory
 from deep_ep.errors import DeepEPError
 from deep_ep.tracing.format import LOADS, Header
 from deep_ep.tracing.ranges import Range
@@ -38,14 +38,22 @@ class Options:
     allow_nvlink_for_low_latency_mode: bool = True
 
 
+# Takes `OutputOptions.new_outputs` and its two arguments, and returns its result.
+Allocate = Callable[[Callable[["Payload", int], "Payload"], "Payload", int], "Payload"]
+
+
+def allocate_here(new_outputs: Callable[[Payload, int], Payload], payload: Payload, rows: int) -> Payload:
+    return new_outputs(payload, rows)
+
+
 class Call(NamedTuple):
     """What all steps of one normal-mode call share."""
 
     signature: Signature  # What the ranks compare.
     num_sms: int
-    # Runs a function that allocates the call's outputs, and chooses the stream that their memory belongs to. A backend
-    # that does not wait on the host must use it, or the outputs of asynchronous calls cannot be reused in time.
-    allocate: Callable[[Callable[[], Payload]], Payload] = lambda new_outputs: new_outputs()
+    # Chooses the stream that the memory of the call's outputs belongs to. A backend that does not wait on the host
+    # must use it, or the outputs of asynchronous calls cannot be reused in time.
+    allocate: Allocate = allocate_here
 
 
 class Layout(NamedTuple):
@@ -61,21 +69,13 @@ class Payload(NamedTuple):
     """The tensors that travel together, each with one row for each token.
 
     Each row of `rows` is dense and aligned. `indices` and `weights` are contiguous, and `scales` may have any strides.
+    All are matrices, except that the weights of expanded rows are a vector.
     """
 
     rows: torch.Tensor
     indices: torch.Tensor | None = None
     weights: torch.Tensor | None = None
     scales: torch.Tensor | None = None
-
-    def new_empty(self, rows: int) -> Payload:
-        """Allocates a contiguous payload of `rows` tokens, with the same tensors, widths and dtypes as this one."""
-        values, *others = self
-        device = values.device
-        return Payload(
-            empty((rows, values.shape[1]), values.dtype, device),
-            *[None if each is None else empty((rows, each.shape[1]), each.dtype, device) for each in others],
-        )
 
 
 class OutputOptions(NamedTuple):
@@ -89,21 +89,19 @@ class OutputOptions(NamedTuple):
     first: bool = False  # Whether this is the route's first dispatch, which writes its groups' source metadata.
 
     def new_outputs(self, payload: Payload, compact_rows: int) -> Payload:
-        """Allocates the results of a dispatch of `payload` in which this rank receives up to `compact_rows` tokens."""
-        rows = compact_rows
-        if self.expanded_rows is not None:
-            rows = self.expanded_rows
-            payload = payload._replace(
-                indices=None, weights=None if payload.weights is None else payload.weights[:, :1]
-            )
-        if payload.scales is None or not self.column_major_scales:
-            return payload.new_empty(rows)
-        return payload._replace(scales=None).new_empty(rows)._replace(scales=self.new_scales(payload.scales, rows))
-
-    @staticmethod
-    def new_scales(like: torch.Tensor, rows: int) -> torch.Tensor:
-        """Allocates column-major scales, with each column aligned to 16 bytes."""
-        return like.new_empty_strided((rows, like.size(1)), (1, round_up(rows, 4)))
+        """Allocates the results of a call that sends `payload`, and in which this rank gets `compact_rows` tokens."""
+        (values, indices, weights, scales), (expanded_rows, _, column_major, _) = payload, self
+        new, rows = allocator_for(values.device), compact_rows if expanded_rows is None else expanded_rows
+        if expanded_rows is not None:
+            indices, weights = None, None if weights is None else new((rows,), (1,), weights.dtype)
+        elif weights is not None:
+            weights = new((rows, topk := weights.shape[1]), (topk, 1), weights.dtype)
+        if indices is not None:
+            indices = new((rows, topk := indices.shape[1]), (topk, 1), indices.dtype)
+        if scales is not None:  # Column-major ones have each column aligned to 16 bytes.
+            columns = scales.shape[1]
+            scales = new((rows, columns), (1, round_up(rows, 4)) if column_major else (columns, 1), scales.dtype)
+        return Payload(new((rows, hidden := values.shape[1]), (hidden, 1), values.dtype), indices, weights, scales)
 
 
 class ExpandedRows(NamedTuple):
@@ -130,45 +128,46 @@ class Grouping(NamedTuple):
     total_counts: torch.Tensor | None  # Running totals to which the count of each local expert is added.
 
 
-@dataclass(eq=False)
 class ExpertGroups:
     """How the received tokens group by local expert. csrc/layout/expert_groups.hpp defines the fields in full.
 
-    All tensors are int32, except `local`.
+    All tensors are int32, except `local`. Here and in `Route`, a backend may make a tensor only when it is first read.
     """
 
     grouping: Grouping
     counts: torch.Tensor  # [local experts]: the tokens received, without padding.
     prefix: torch.Tensor  # [local experts]: where each expert's rows end.
     source_prefix: torch.Tensor  # [ranks]: the compact rows from all sources up to and including this one.
-    # The source metadata. These two fields are valid only after the route's first dispatch.
-    metadata: torch.Tensor = field(init=False)  # [rows, 2 + top-k]: DeepEP's `recv_src_metadata`.
-    local: torch.Tensor = field(init=False)  # bool [rows, top-k]: whether the column's expert is on this rank.
+    # The source metadata. These fields are valid only after the route's first dispatch.
+    rows: int  # As in `Route`.
+    metadata: torch.Tensor  # [rows, 2 + top-k]: DeepEP's `recv_src_metadata`.
+    local: torch.Tensor  # bool [rows, top-k]: whether the column's expert is on this rank.
 
     def padded_metadata(self) -> torch.Tensor:
         """`metadata` with a row for each compact row. The caller may have cut it short, and the rest names no rows."""
-        missing = self.local.size(0) - self.metadata.size(0)
+        missing = self.rows - self.metadata.shape[0]
         return torch.nn.functional.pad(self.metadata, (0, 0, 0, missing), value=-1) if missing else self.metadata
 
 
-@dataclass(eq=False)
 class Route:
     """Says which ranks get each token. Received rows are ordered by source rank, then by token index."""
 
+    device: torch.device
+    ranks: int
     tokens: int  # The number of tokens that this rank dispatches.
     rows: int  # The rows of compact outputs: the number received, or the number that the caller fixed.
     local_experts: int
     per_expert: list[int]  # The tokens received by each local expert. Empty if the caller fixed the number.
     rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
-    source_tokens: torch.Tensor  # int32 [rows] or longer: each row's token index on the rank that sent it.
-    groups: ExpertGroups | None  # Only `ElasticBuffer`'s routes have these.
+    source_tokens: torch.Tensor  # int32 [rows]: each row's token index on the rank that sent it.
+    groups: ExpertGroups | None = None  # Only `ElasticBuffer`'s routes have these.
     # The lowest rank whose expert ids were invalid. It is the same on all ranks, and known only with `per_expert`.
-    bad_input_rank: int | None = field(default=None, kw_only=True)
+    bad_input_rank: int | None = None
 
     def tensors(self) -> Iterator[torch.Tensor]:
         """Yields the route's tensors, including those of a subclass, so that `record_stream` can be called on them."""
         for record in [self] if self.groups is None else [self, self.groups]:
-            yield from (value for value in vars(record).values() if isinstance(value, torch.Tensor))
+            yield from [value for value in vars(record).values() if isinstance(value, torch.Tensor)]
         if self.groups is not None:
             yield self.groups.grouping.indices
 
@@ -180,28 +179,24 @@ class NormalMode(abc.ABC):
     """
 
     @abc.abstractmethod
-    def layout(self, indices: torch.Tensor, experts: int, within_call: bool = False) -> Layout:
-        """Works out where this rank's tokens go, without communicating.
-
-        `within_call` says that this is a step of a call that peers are waiting for. A bad expert id must then be left
-        for `Backend.raise_bad_input` to raise, so that the call still finishes.
-        """
+    def layout(self, indices: torch.Tensor, experts: int) -> Layout:
+        """Works out where this rank's tokens go, without communicating."""
 
     @abc.abstractmethod
-    def route(
-        self,
-        call: Call,
-        layout: Layout,
-        indices: torch.Tensor | None,
-        fixed_rows: int | None,
-        grouping: Grouping | None = None,
-    ) -> Route:
-        """Exchanges token counts with all ranks, and returns the route. `indices` are only checked for bad ids.
+    def route(self, call: Call, layout: Layout, indices: torch.Tensor | None, fixed_rows: int | None) -> Route:
+        """Exchanges token counts with all ranks, and returns the route.
+
+        `indices` are checked for bad ids, which `Backend.raise_bad_input` then raises. If the first dispatch has
+        indices, they must be these.
 
         Given `fixed_rows`, the outputs have that many rows, so the host need not wait to learn how many arrive.
         Otherwise the host waits, but the backend may put that wait off until `await_counts` or the first `dispatch`,
         which then sets the route's `rows` and `per_expert`.
         """
+
+    @abc.abstractmethod
+    def route_with_groups(self, call: Call, grouping: Grouping, copies_indices: bool, fixed_rows: int | None) -> Route:
+        """The same from the grouping's contiguous indices, with no layout. The route keeps them, or a copy."""
 
     def await_counts(self, call: Call, route: Route) -> None:  # noqa: B027
         """Completes a route with groups. It must come before the route's first dispatch."""
@@ -324,17 +319,38 @@ class Backend(abc.ABC):
         if self._failure is not None:
             raise copy.copy(self._failure)
 
-    @contextlib.contextmanager
-    def communicating(self, operation: str) -> Iterator[None]:
+    def communicating(self, operation: str) -> contextlib.AbstractContextManager[None]:
         """Wraps the part of a normal-mode call that peers take part in. Any exception in it fails normal mode."""
+        return _Communicating(self, operation)
+
+    def fail(self, operation: str, error: BaseException) -> None:
+        """Fails normal mode because of an exception within a call, unless it has already failed."""
+        if self._failure is None:
+            # Store a copy of the error. The original's traceback would keep the call's tensors and buffer alive.
+            message = f"an earlier {operation} was broken off by {type(error).__name__}; make a new buffer"
+            self._failure = copy.copy(error) if isinstance(error, DeepEPError) else DeepEPError(message)
+            self.break_off(is_out_of_memory(error))
+
+
+class _Communicating:
+    """The context of `Backend.communicating`. A generator would take three times as long."""
+
+    __slots__ = ("_backend", "_operation", "_range")
+
+    def __init__(self, backend: Backend, operation: str) -> None:
+        self._backend, self._operation, self._range = backend, operation, backend.writer and backend.range(operation)
+
+    def __enter__(self) -> None:
+        if self._range:
+            self._range.__enter__()
         try:
-            with self.range(operation):
-                self.raise_failure()
-                yield
+            self._backend.raise_failure()
         except BaseException as error:
-            if self._failure is None:
-                # Store a copy of the error. The original's traceback would keep the call's tensors and buffer alive.
-                message = f"an earlier {operation} was broken off by {type(error).__name__}; make a new buffer"
-                self._failure = copy.copy(error) if isinstance(error, DeepEPError) else DeepEPError(message)
-                self.break_off(is_out_of_memory(error))
+            self.__exit__(type(error), error, None)
             raise
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._range:
+            self._range.__exit__(kind, error, traceback)
+        if error is not None:
+            self._backend.fail(self._operation, error)

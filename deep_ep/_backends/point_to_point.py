@@ -19,14 +19,14 @@ import torch
 import torch.distributed as dist
 
 from deep_ep import errors
-from deep_ep._backends import waiting
+from deep_ep._backends import nccl, waiting
 from deep_ep._backends.connections import Connections, connections_of
+from deep_ep._backends.nccl import TensorsByPeer
 from deep_ep._backends.status import Cause, Notice
 from deep_ep._backends.transfers import FOREVER, finish, post
 from deep_ep._backends.waiting import Step, Transfers
 from deep_ep._common import torch_private
 
-TensorsByPeer = Mapping[int, Sequence[torch.Tensor]]  # For each peer, its tensors in the order in which they travel.
 Watch = Callable[[Transfers], contextlib.AbstractContextManager[object]]  # Wraps a wait, so that tracing can time it.
 
 # A value travels as JSON, padded with spaces to this size. Its last byte is changed if the sender withdraws it.
@@ -106,6 +106,10 @@ class PointToPoint:
         # A stand-in may replace its NCCL group between calls to free GPU memory, so that group is looked up each time.
         self.group = real if self.has_tags else group
 
+    @property
+    def real_group(self) -> dist.ProcessGroup:
+        return _real_group(self.group)
+
     @functools.cached_property
     def _connections(self) -> Connections:
         return connections_of(self.group)
@@ -139,7 +143,8 @@ class PointToPoint:
                     # Raising `error` itself would form a cycle with this stack frame, and keep the buffer alive.
                     raise copy.copy(error)
         else:
-            self._exchange_in_order(step.operation, peers, outgoing, incoming)
+            nccl.exchange(self.real_group, outgoing, incoming)
+            self._await_stream(step.operation, peers)
         for peer, tensors in targets.items():
             for target, received in zip(tensors, incoming[peer], strict=True):
                 if received is not target:
@@ -155,7 +160,7 @@ class PointToPoint:
         # Transfers between all pairs of ranks would make NCCL set aside GPU memory for each pair.
         texts = torch.empty(self.size, _VALUE_BYTES, dtype=torch.uint8, device=self.device)
         ours = torch.frombuffer(_encode(value), dtype=torch.uint8)
-        dist.all_gather(list(texts), ours.to(self.device), group=_real_group(self.group))
+        dist.all_gather(list(texts), ours.to(self.device), group=self.real_group)
         return [json.loads(text.tobytes()) for text in texts.cpu().numpy()]
 
     def swap_values(self, step: Step, tag: int, value: Any) -> tuple[dict[int, Any], errors.PeerTimeoutError | None]:
@@ -240,21 +245,10 @@ class PointToPoint:
         room[: len(body)].copy_(body)
         return frame, room[:0]
 
-    def _exchange_in_order(
-        self, operation: str, peers: list[int], sends: TensorsByPeer, receives: TensorsByPeer
-    ) -> None:
-        """Does the transfers of `exchange` on a group without tags, as one batch."""
-        group = _real_group(self.group)
-        batch = [
-            dist.P2POp(start, tensor, dist.get_global_rank(group, peer), group)
-            for peer in peers
-            for start, tensors_by_peer in ((dist.irecv, receives), (dist.isend, sends))
-            for tensor in tensors_by_peer.get(peer, ())
-        ]
+    def _await_stream(self, operation: str, peers: list[int]) -> None:
+        """Applies the deadline to transfers that NCCL has put on the current stream."""
         deadline = time.monotonic() + self.timeout
-        for work in dist.batch_isend_irecv(batch):
-            work.wait()  # On NCCL this blocks the stream and not the host, so the loop below applies the deadline.
         while self.device.type == "cuda" and not torch.cuda.current_stream().query():
             if time.monotonic() > deadline:
-                raise errors.timed_out(operation, peers, self.timeout)  # A batch does not tell which of them is absent.
+                raise errors.timed_out_on_nccl(operation, peers, self.timeout)
             time.sleep(0)

@@ -1,8 +1,8 @@
-"""Opens the `cuda` backend: each rank of one node allocates a window, and maps its peers' through CUDA IPC."""
+"""Opens the `cuda` backend on GPU memory: each rank of a node allocates a window, and maps its peers' by CUDA IPC."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,29 @@ from deep_ep._backends.native.window import Window
 from deep_ep._bootstrap.group import Bootstrap, Member, StepError
 from deep_ep.errors import DeepEPError
 
+_WHY_NO_MAPPING = (
+    "GeForce cards have no peer access, and CUDA IPC also fails between containers, or if each rank can open only its "
+    "own GPU, as with SLURM's --gpus-per-task"
+)
+_WHY_BYTES_ARE_LOST = "The usual causes are an IOMMU that is not in pass-through mode, and PCIe access control (ACS)"
 
-class NoPeerAccessError(DeepEPError):
-    """Some rank could not map a peer's window, so another backend must be used."""
+
+class NoSharedMemoryError(DeepEPError):
+    """The ranks cannot share windows in one kind of memory, so another kind or another backend must be used."""
 
 
 def has_peer_atomics(gpu: int, members: Sequence[Member]) -> bool:
     """Whether this GPU can make atomic updates on these ranks' GPUs. One that this process cannot see counts as no."""
     ordinals = {str(torch.cuda.get_device_properties(each).uuid): each for each in range(torch.cuda.device_count())}
     return all(member.gpu in ordinals and loader.core().has_atomics_on(gpu, ordinals[member.gpu]) for member in members)
+
+
+def try_on_all(bootstrap: Bootstrap, step: Callable[[], Any], advice: str) -> list[Any]:
+    """`Bootstrap.run_on_all`, for a step whose failure means that the ranks cannot share this kind of memory."""
+    try:
+        return bootstrap.run_on_all(step)
+    except StepError as error:
+        raise NoSharedMemoryError(f"on rank {error.rank}, {error.problem}. {advice}") from error
 
 
 def connect(bootstrap: Bootstrap, options: Options) -> NativeBackend:
@@ -42,9 +56,8 @@ def connect(bootstrap: Bootstrap, options: Options) -> NativeBackend:
         window.open(memory, memory.connect(p2p.rank, [bytes.fromhex(handle) for handle in handles]), descriptions)
 
     handles, descriptions = zip(*bootstrap.run_on_all(allocate), strict=True)
-    try:
-        # Trying is the only test of peer access that also works when each rank sees just its own GPU.
-        bootstrap.run_on_all(map_peers)
-    except StepError as error:
-        raise NoPeerAccessError(f"the GPUs cannot reach each other's memory ({error})") from error
+    # Trying is the only test of peer access that also works when each rank sees just its own GPU.
+    try_on_all(bootstrap, map_peers, _WHY_NO_MAPPING)
+    for step in (window.native.write_probes, window.check_probes):
+        try_on_all(bootstrap, step, _WHY_BYTES_ARE_LOST)
     return NativeBackend("cuda", window)

@@ -11,7 +11,7 @@ from deep_ep._backends.base import Backend, Options
 from deep_ep._backends.collective import CollectiveBackend
 from deep_ep._backends.native import loader
 from deep_ep._backends.point_to_point import PointToPoint
-from deep_ep._bootstrap import ipc, nvshmem
+from deep_ep._bootstrap import host_memory, ipc, nvshmem
 from deep_ep._bootstrap.group import VERSION, Bootstrap, first_contact
 from deep_ep._common import settings
 from deep_ep.errors import DeepEPError, NvshmemUnavailableError
@@ -45,6 +45,7 @@ def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootst
         "num_rdma_bytes": options.num_rdma_bytes,
         "enable_shrink": options.enable_shrink,
         "DEEP_EP_RANKS_PER_NODE": settings.ranks_per_node(),
+        "DEEP_EP_PEER_ACCESS": int(settings.peer_access()),
     }
     return Bootstrap(p2p, agreed, use_gpu=requested != "collective")
 
@@ -60,6 +61,24 @@ def survey_nodes(p2p: PointToPoint) -> list[int]:
     purpose, ranks_per_node = "asking for the domain size", settings.ranks_per_node()
     agreed = {**_doing(purpose), "DEEP_EP_RANKS_PER_NODE": ranks_per_node}
     return find_nodes([member.host for member in first_contact(p2p, purpose, agreed, use_gpu=True)], ranks_per_node)
+
+
+def _open_cuda(bootstrap: Bootstrap, options: Options) -> Backend:
+    """Puts the windows in GPU memory if the peers really reach each other's, and otherwise in host memory."""
+    obstacle = "DEEP_EP_PEER_ACCESS is 0"
+    if settings.peer_access():
+        try:
+            return ipc.connect(bootstrap, options)
+        except ipc.NoSharedMemoryError as error:
+            obstacle = f"the GPUs cannot reach each other's memory: {error}"
+    try:
+        backend = host_memory.connect(bootstrap, options)
+    except ipc.NoSharedMemoryError as error:
+        raise ipc.NoSharedMemoryError(f"{obstacle}. Nor can the ranks share host memory: {error}") from error
+    if settings.peer_access():
+        message = f"deep_ep is sending tokens through host memory, because {obstacle}"
+        warnings.warn(f"{message}. DEEP_EP_PEER_ACCESS=0 does so without this warning", stacklevel=1)
+    return backend
 
 
 def open_backend(bootstrap: Bootstrap, requested: str, options: Options) -> Backend:
@@ -85,8 +104,8 @@ def open_backend(bootstrap: Bootstrap, requested: str, options: Options) -> Back
         obstacle = f"it takes up to {loader.MAX_NODE_RANKS} ranks, and the group has {p2p.size}"
     else:
         try:
-            return ipc.connect(bootstrap, options)
-        except ipc.NoPeerAccessError as error:
+            return _open_cuda(bootstrap, options)
+        except ipc.NoSharedMemoryError as error:
             obstacle = str(error)
 
     if requested == "cuda":

@@ -8,6 +8,7 @@ from pathlib import Path
 BACKENDS = ("auto", "cuda", "nvshmem", "collective")
 DEFAULT_TIMEOUT = 300.0
 MAX_TIMEOUT = 1e7
+_YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 
 def _choose(keyword: str, argument: object, variable: str, default: object) -> tuple[str, object]:
@@ -44,9 +45,17 @@ def seconds(source: str, value: object) -> float:
 def trace_folder() -> Path | None:
     """The folder that `DEEP_EP_TRACE` names, or None if tracing is off."""
     source, value = _choose("", None, "DEEP_EP_TRACE", "off")
-    if str(value).lower() in ("1", "true", "on", "yes"):
+    if str(value).lower() in _YES:
         raise ValueError(f"{source} is {value!r}; it must name a folder, such as ./traces")
-    return None if str(value).lower() in ("0", "false", "off", "no") else Path(str(value)).expanduser()
+    return None if str(value).lower() in _NO else Path(str(value)).expanduser()
+
+
+def peer_access() -> bool:
+    """Whether `DEEP_EP_PEER_ACCESS` lets the `cuda` backend keep its windows in GPU memory."""
+    source, value = _choose("", None, "DEEP_EP_PEER_ACCESS", "1")
+    if str(value).lower() not in (*_YES, *_NO):
+        raise ValueError(f"{source} is {value!r}; it must be 1, or 0 to go through host memory")
+    return str(value).lower() in _YES
 
 
 def ranks_per_node() -> int | None:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
 from deep_ep._common import torch_private
+
+Allocator = Callable[
+    [tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor
+]  # Takes a size, strides and a dtype.
 
 
 class TensorSpec(NamedTuple):
@@ -23,22 +27,26 @@ class TensorSpec(NamedTuple):
         return cls(size, torch.empty(size, device="meta").stride(), dtype)
 
 
-def _is_current_gpu(device: torch.device) -> bool:
+def allocator_for(device: torch.device) -> Allocator:
+    """Returns a function like `torch.empty_strided`. It is valid until the current GPU changes."""
     gpu = device.index  # None for a CPU tensor's device. Reading `device.type` would take seven times as long.
-    return gpu is not None and gpu == torch_private.current_device()
+    if gpu is not None and gpu == torch_private.current_device():
+        return torch_private.empty_on_current_gpu
+    return lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device=device)
 
 
 def allocate(specs: Iterable[TensorSpec], device: torch.device) -> list[torch.Tensor]:
-    if _is_current_gpu(device):
-        return list(itertools.starmap(torch_private.empty_on_current_gpu, specs))
-    return [torch.empty_strided(size, stride, dtype=dtype, device=device) for size, stride, dtype in specs]
+    return list(itertools.starmap(allocator_for(device), specs))
 
 
 def empty(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty`, for a vector or a matrix."""
-    if _is_current_gpu(device):
-        return torch_private.empty_on_current_gpu(size, (*size[1:], 1), dtype)
-    return torch.empty(size, dtype=dtype, device=device)
+    return allocator_for(device)(size, size[1:] + (1,), dtype)  # noqa: RUF005
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns a CPU tensor's values on `device`. A copy from pinned memory does not wait for the GPU."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

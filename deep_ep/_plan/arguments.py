@@ -27,7 +27,7 @@ class HeldRoute(NamedTuple):
         """Returns the route, if this buffer can use it for tensors on this device."""
         if self.buffer_id is not buffer_id:
             buffer_id.check_can_use(self.buffer_id)
-        if (expected := self.route.rank_prefix.device) != device:
+        if (expected := self.route.device) != device:
             raise ValueError(f"x is on {device}; it must be on {expected}, like the handle")
         return self.route
 
@@ -139,8 +139,9 @@ def signature(operation: Operation, payload: Payload, experts: int = 0, origin: 
 
 def aligned_rows(rows: torch.Tensor) -> torch.Tensor:
     """Returns `rows` itself if each row is dense and aligned, as in a slice of a wider matrix, or else a copy."""
-    misalignment = (rows.data_ptr() | rows.stride(0) * rows.element_size()) % limits.ROW_ALIGNMENT
-    if rows.stride(1) == 1 and not misalignment:
+    if not rows.data_ptr() % limits.ROW_ALIGNMENT and (
+        rows.is_contiguous() or (rows.stride(1) == 1 and not rows.stride(0) * rows.itemsize % limits.ROW_ALIGNMENT)
+    ):
         return rows
     return rows.new_empty(rows.shape).copy_(rows.detach())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from deep_ep._backends.base import Call, Layout, Payload, Route
@@ -11,6 +10,7 @@ from deep_ep._common.signature import Operation, Signature
 from deep_ep._common.streams import is_capturing
 from deep_ep._plan import arguments
 from deep_ep._plan.arguments import HeldRoute
+from deep_ep._plan.keys import key_of
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.events import EventOverlap
 
@@ -111,14 +111,10 @@ class NormalCalls:
         """
         indices, weights, per_rank, per_expert, membership = others
         endpoint, parts = self._endpoint, x if isinstance(x, tuple) else (x,)
-        key: object = None
-        with contextlib.suppress(AttributeError, KeyError):  # An argument is not a tensor, or the shapes are new.
-            key = (
-                parts is x,
-                *[t if t is None else (type(t), t.shape, t.dtype, t.device, t.layout) for t in (*parts, *others)],
-            )
-            signature = endpoint.plans[key]
-            return Payload(parts[0], indices, weights, *parts[1:]), Layout(per_rank, per_expert, membership), signature
+        key = key_of((*parts, *others), "dispatch", parts is x)
+        if (signature := endpoint.plans.get(key)) is not None:
+            payload = Payload(parts[0], indices, weights, *parts[1:])
+            return payload, Layout(per_rank, per_expert, membership), signature
 
         self._check_room(payload := arguments.dispatch_payload(x, indices, weights))
         layout = arguments.dispatch_layout(payload.rows, endpoint.ranks, per_rank, per_expert, membership)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep._backends.base import Backend, Options
+from deep_ep._backends.native import NativeBackend
 from deep_ep._backends.point_to_point import PointToPoint
 from deep_ep._bootstrap import ipc, topology
 from deep_ep._bootstrap.group import Bootstrap
@@ -130,7 +131,9 @@ class Endpoint:
     def has_nvlink(self) -> bool:
         """Whether our kernels reach the node's other ranks over NVLink. Over PCIe, GPUs lack atomics on each other."""
         backend = self.backend
-        return backend.name != "collective" and ipc.has_peer_atomics(backend.device.index, self._node_members)
+        if not isinstance(backend, NativeBackend) or backend.window.is_in_host_memory:
+            return False
+        return ipc.has_peer_atomics(backend.device.index, self._node_members)
 
     def destroy(self) -> None:
         self.plans.clear()
@@ -176,10 +179,11 @@ class Endpoint:
         return self.scheduler.comm_stream(device.index).stream if device.type == "cuda" else None
 
     def remember(self, key: object, plan: Plan) -> Plan:
-        """Caches a plan and returns it. A full cache is emptied first, which bounds its size."""
+        """Caches a plan unless its key is None, and returns it. A full cache is emptied first, to bound its size."""
         if len(self.plans) >= _MAX_PLANS:
             self.plans.clear()
-        self.plans[key] = plan
+        if key is not None:
+            self.plans[key] = plan
         return plan
 
     def trace_to(self, destination: session.Destination | None, wait: bool) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from deep_ep._backends.base import Payload
+from deep_ep._backends.base import Allocate, Payload, allocate_here
 from deep_ep._common import torch_private
 from deep_ep._common.streams import HeldTensors, StreamHandle, await_stream, current_stream, handle_of
 from deep_ep.events import EventHandle, EventOverlap
@@ -23,11 +23,7 @@ from deep_ep.events import EventHandle, EventOverlap
 _HIGH_PRIORITY = -1
 _MOST_CALLS_AHEAD, _MOST_SECONDS_HELD_BACK = 3, 1.0  # See `Scheduler._limit_run_ahead`.
 
-NewOutputs = Callable[[], Payload]
-
-
-def _on_current_stream(new_outputs: NewOutputs) -> Payload:
-    return new_outputs()
+NewOutputs = Callable[[Payload, int], Payload]
 
 
 class CallScope:
@@ -37,7 +33,7 @@ class CallScope:
         # The body adds every tensor that the call reads or returns, grouped in any way.
         self.tensors: list[Iterable[torch.Tensor | None]] = []
         self.event = EventOverlap()  # The event to return to the caller. It is filled in when the scope ends.
-        self.allocate: Callable[[NewOutputs], Payload] = _on_current_stream  # For the backend's `Call`.
+        self.allocate: Allocate = allocate_here  # For the backend's `Call`.
 
 
 def _captures(stream: torch.cuda.Stream) -> bool:
@@ -119,7 +115,7 @@ class Scheduler:
         `torch.empty` makes in deterministic mode. So the body allocates on the stream on which it launches, except
         through `CallScope.allocate`, which orders the streams itself.
         """
-        after = event_in(previous_event)
+        after = None if previous_event is None else event_in(previous_event)
         scope = CallScope()
         with self.lock:
             if device.index is None:  # The tensors are on the CPU.
@@ -169,16 +165,20 @@ class Scheduler:
             else:
                 self._order(comm, caller)
 
-    def _allocate_for_caller(self, caller: StreamHandle, comm: StreamHandle, new_outputs: NewOutputs) -> Payload:
+    def _allocate_for_caller(
+        self, caller: StreamHandle, comm: StreamHandle, new_outputs: NewOutputs, payload: Payload, rows: int
+    ) -> Payload:
         """Allocates on the caller's stream, where the memory can be reused as soon as the caller drops the outputs."""
         torch.cuda.set_stream(caller.stream)
         try:
-            return new_outputs()
+            return new_outputs(payload, rows)
         finally:
             torch.cuda.set_stream(comm.stream)
             self._order(caller, comm)
 
-    def _limit_run_ahead(self, caller: StreamHandle, comm: StreamHandle, new_outputs: NewOutputs) -> Payload:
+    def _limit_run_ahead(
+        self, caller: StreamHandle, comm: StreamHandle, new_outputs: NewOutputs, payload: Payload, rows: int
+    ) -> Payload:
         """Allocates for a call with a `previous_event`, once the host is no more than a few such calls ahead.
 
         Such a call does not wait for the caller's stream, so it can reuse earlier outputs only when the GPU has really
@@ -190,4 +190,4 @@ class Scheduler:
             self._recent_calls[-1].record(caller.stream)
             if len(self._recent_calls) > _MOST_CALLS_AHEAD:
                 await_stream(self._recent_calls.popleft(), _MOST_SECONDS_HELD_BACK)
-        return new_outputs()
+        return new_outputs(payload, rows)

@@ -234,8 +234,8 @@ class Buffer:
         out, route, event = self._normal.dispatch(tensors, num_worst_tokens, sms, previous_event, async_finish)
         assert is_token_in_rank is not None
         counts = [*route.per_expert] if alignment == 1 else [limits.round_up(n, alignment) for n in route.per_expert]
-        prefix, source_tokens = route.rank_prefix, route.source_tokens[: route.rows]
-        handle = Handle(prefix, route, prefix.select(1, self.rank), source_tokens, is_token_in_rank, self._endpoint.id)
+        prefix, buffer_id = route.rank_prefix, self._endpoint.id
+        handle = Handle(prefix, route, prefix.select(1, self.rank), route.source_tokens, is_token_in_rank, buffer_id)
         return self._endpoint.finish((arguments.rows_of(out), out.indices, out.weights, counts, handle, event))
 
     @never_compiled

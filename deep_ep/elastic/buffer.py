@@ -165,9 +165,7 @@ class ElasticBuffer(BufferBase):
             return self._cached_dispatch(x, topk_idx, topk_weights, handle, form, scheduling)
         sizes = num_experts, num_max_tokens_per_rank, expert_alignment
         routing = self._routing(topk_idx, *sizes, cumulative_local_expert_recv_stats, do_handle_copy, do_cpu_sync)
-        return self._dispatch_results(
-            *self._calls.dispatch(x, topk_weights, routing, form, scheduling), form, scheduling
-        )
+        return self._dispatch_results(*self._calls.dispatch(x, topk_weights, routing, form, scheduling), scheduling)
 
     @never_compiled
     def combine(
@@ -282,11 +280,9 @@ class ElasticBuffer(BufferBase):
         )
         return Routing(topk_idx, experts, tokens, alignment, totals, do_handle_copy, do_cpu_sync in (None, True))
 
-    def _dispatch_results(
-        self, out: Payload, route: Route, event: EventOverlap, form: OutputForm, scheduling: Scheduling
-    ) -> _Dispatched:
+    def _dispatch_results(self, out: Payload, route: Route, event: EventOverlap, scheduling: Scheduling) -> _Dispatched:
         handle = EPHandle(self._endpoint.id, route, route.local_experts * self.group_size, scheduling.num_sms)
-        return self._endpoint.finish((*_tensors_of(out, form), handle, event))
+        return self._endpoint.finish((arguments.rows_of(out), out.indices, out.weights, handle, event))
 
     def _cached_dispatch(
         self,
@@ -301,7 +297,7 @@ class ElasticBuffer(BufferBase):
         if topk_idx is not None:
             raise ValueError("topk_idx was given; with a handle it must be None")
         out, event = self._calls.cached_dispatch(x, topk_weights, held, handle.num_expanded_tokens, form, scheduling)
-        return self._endpoint.finish((*_tensors_of(out, form), handle, event))
+        return self._endpoint.finish((arguments.rows_of(out), out.indices, out.weights, handle, event))
 
     def _combine_for_layer(self, rows: torch.Tensor, handle: EPHandle, weights: torch.Tensor | None) -> torch.Tensor:
         """The expanded combine of `deep_ep.nn`, which multiplies each row by its weight."""
@@ -335,7 +331,7 @@ class ElasticBuffer(BufferBase):
             raise errors.bad_expert_on(route.bad_input_rank)
         assert out.weights is not None
         handle = EPHandle(self._endpoint.id, route, experts, scheduling.num_sms, self._calls.traced_layer(layer))
-        return arguments.rows_of(out), out.weights.view(-1), handle
+        return arguments.rows_of(out), out.weights, handle
 
     def _balancing_calls(self, layer: int, num_sms: int) -> BalancingCalls:
         return BalancingCalls(self._endpoint, self._calls, layer, self._num_sms(num_sms))
@@ -343,8 +339,3 @@ class ElasticBuffer(BufferBase):
     def _num_sms(self, requested: object) -> int:
         automatic = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE
         return checks.integer("num_sms", requested, 0, limits.MAX_ROWS) or automatic
-
-
-def _tensors_of(out: Payload, form: OutputForm) -> tuple[Rows, torch.Tensor | None, torch.Tensor | None]:
-    weights = out.weights.view(-1) if form.expand and out.weights is not None else out.weights
-    return arguments.rows_of(out), out.indices, weights

@@ -129,7 +129,7 @@ class EPBuffer(ElasticBuffer):
                 version = torch_private.version_of(cast(Tensor, topk_idx))
 
                 def finish() -> tuple[Any, ...]:
-                    *tensors, new_handle, moved = self._dispatch_results(*move_rows(), form, scheduling)
+                    *tensors, new_handle, moved = self._dispatch_results(*move_rows(), scheduling)
                     moved.current_stream_wait()
                     if new_handle.topk_idx is topk_idx:
                         new_handle._topk_version = version
@@ -138,7 +138,7 @@ class EPBuffer(ElasticBuffer):
                 event.register_hook_after_wait(finish)
                 return event
             sent = self._calls.dispatch(x, topk_weights, routing, form, scheduling)
-            *results, event = self._dispatch_results(*sent, form, scheduling)
+            *results, event = self._dispatch_results(*sent, scheduling)
         if not defer_epilogue:
             return (*results, event)
         event.register_hook_after_wait(lambda: tuple(results))

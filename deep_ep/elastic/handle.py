@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from deep_ep._backends.base import Route
-from deep_ep._common import checks, limits, torch_private
+from deep_ep._common import checks, torch_private
 from deep_ep._plan.arguments import HeldRoute
-from deep_ep._plan.elastic import expanded_rows
+from deep_ep._plan.elastic import aligned_counts, expanded_rows
 from deep_ep._runtime.endpoint import BufferId
 
 
@@ -44,14 +44,14 @@ class EPHandle:
         self.topk_idx, self._topk_version = grouping.indices, torch_private.version_of(grouping.indices)
         self.do_expand = grouping.expanded
         self.num_experts = num_experts
-        self.expert_alignment = alignment = grouping.alignment
+        self.expert_alignment = grouping.alignment
         self.num_max_tokens_per_rank = grouping.tokens_per_rank
         self.num_sms = num_sms
 
         self.psum_num_recv_tokens_per_scaleup_rank = groups.source_prefix
         self.psum_num_recv_tokens_per_expert = groups.prefix
         self.num_unaligned_recv_tokens_per_expert = groups.counts
-        self.num_recv_tokens_per_expert_list = [limits.round_up(count, alignment) for count in route.per_expert]
+        self.num_recv_tokens_per_expert_list = aligned_counts(route.per_expert, grouping.alignment)
         self.num_recv_tokens = route.rows
         self.num_expanded_tokens = expanded_rows(route)
 

@@ -85,8 +85,8 @@ def _conflicts() -> list[dict[str, str]]:
 class _Features:
     """Each method raises SetupError unless its feature is available."""
 
-    def __init__(self, facts: dict[str, Any]) -> None:
-        self._facts = facts
+    def __init__(self, facts: dict[str, Any], probe: Callable[[int], None] | None = None) -> None:
+        self._facts, self._probe = facts, probe
 
     def installation(self) -> None:
         if conflicts := self._facts["conflicts"]:
@@ -122,9 +122,12 @@ class _Features:
         for index, gpu in enumerate(gpus := self._facts["gpus"]):
             if len(gpu["peers"]) < len(gpus) - 1:
                 raise SetupError(
-                    f"GPU {index} cannot map all of the others, so groups with it use the collective backend",
+                    f"GPU {index} cannot map all of the others, so groups with it go through host memory",
                     "choose connected GPUs with CUDA_VISIBLE_DEVICES (nvidia-smi topo -p2p r shows them)",
                 )
+        if self._probe is not None and len(gpus) > 1:
+            self.variables()  # The test's ranks read them.
+            self._probe(len(gpus))
 
     def nvshmem(self) -> None:
         module = loader.nvshmem()
@@ -160,7 +163,8 @@ def _availability(check: Callable[[], None]) -> dict[str, Any]:
     return {"available": True, "reason": None, "fix": None}
 
 
-def diagnose() -> dict[str, Any]:
+def diagnose(probe: Callable[[int], None] | None = None) -> dict[str, Any]:
+    """`probe` tests peer access between that many GPUs. Without it, the driver's word is taken."""
     facts: dict[str, Any] = build_info() | {
         "python": platform.python_version(),
         "torch": {"version": str(torch.__version__), "cuda": torch.version.cuda},
@@ -174,7 +178,7 @@ def diagnose() -> dict[str, Any]:
         "warnings": _warnings(),
         "unusable_variables": variables.unusable(),
     }
-    features = _Features(facts)
+    features = _Features(facts, probe)
     # A backend that DEEP_EP_BACKEND demands has no fallback. Each backend is also the name of a feature.
     if (backend := variables.demanded_backend()) and (reason := _availability(getattr(features, backend))["reason"]):
         facts["unusable_variables"]["DEEP_EP_BACKEND"] = f"DEEP_EP_BACKEND is {backend!r}, but {reason}"

@@ -26,6 +26,7 @@ def _check_trace_folder() -> None:
 CHECKS: dict[str, Callable[[], object]] = {
     "DEEP_EP_BACKEND": lambda: settings.backend(None),
     "DEEP_EP_RANKS_PER_NODE": settings.ranks_per_node,
+    "DEEP_EP_PEER_ACCESS": settings.peer_access,
     "DEEP_EP_TIMEOUT": lambda: settings.timeout(None),
     "DEEP_EP_TRACE": _check_trace_folder,
 }

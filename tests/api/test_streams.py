@@ -87,9 +87,9 @@ def test_deterministic_mode_does_not_overwrite_the_results(rank, overlap):
 )
 @on_ranks(1)
 def test_that_test_finds_outputs_that_are_allocated_after_the_stream_wait(rank, overlap, method):
-    def allocate_without_ordering(scheduler, caller, comm, new_outputs):
+    def allocate_without_ordering(scheduler, caller, comm, new_outputs, *arguments):
         with torch.cuda.stream(caller.stream):
-            return new_outputs()
+            return new_outputs(*arguments)
 
     with mock.patch.object(Scheduler, method, allocate_without_ordering), pytest.raises(AssertionError, match="is nan"):
         round_trip_with_late_fills(rank, overlap)

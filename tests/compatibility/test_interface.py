@@ -42,7 +42,7 @@ def with_flag(*arguments, **options):
 
 
 def without_key(key):
-    def diagnose():
+    def diagnose(probe):
         return {name: value for name, value in diagnosis.diagnose().items() if name != key}
 
     return mock.patch.object(doctor, "diagnose", diagnose)
@@ -81,7 +81,7 @@ def changes_after_additions(rank):
     with (
         mock.patch.multiple(deep_ep, create=True, __all__=[*deep_ep.__all__, "new"], new=argparse.Namespace),
         mock.patch.multiple(deep_ep.Buffer, create=True, new_method=lambda self, x: None, new_attribute=1),
-        mock.patch.object(doctor, "diagnose", lambda: diagnosis.diagnose() | {"new": 1}),
+        mock.patch.object(doctor, "diagnose", lambda probe: diagnosis.diagnose() | {"new": 1}),
         with_flag("--mode", choices=["new", "normal", "low-latency"], default="normal"),
         with_flag("--seed"),
     ):

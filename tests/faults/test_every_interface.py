@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from deep_ep import DeepEPError, ExpertIdError, MismatchError, PeerTimeoutError, nn
 from deep_ep._backends.native.window import Window
+from deep_ep._common import settings
 from tests import elastic_cases, low_latency_cases
 from tests.cases import Case, Combination, Inputs
 from tests.oracle import assert_identical
@@ -265,10 +266,9 @@ def test_one_rank_runs_out_of_memory_at_construction(rank, interface):
         make(window, *arguments)
         window.bytes += (rank.index == 1) << 40
 
+    cause = "could not allocate a window" if settings.peer_access() else r"the windows need \d+ bytes of host memory"
     with mock.patch.object(Window, "__init__", ask_for_too_much):
-        fails_in_time(
-            DeepEPError, "failed on rank 1: could not allocate a window", lambda: INTERFACES[interface](rank), 5
-        )
+        fails_in_time(DeepEPError, f"on rank 1[:,] {cause}", lambda: INTERFACES[interface](rank), 5)
     INTERFACES[interface](rank).run()
 
 

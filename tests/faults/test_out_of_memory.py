@@ -22,12 +22,12 @@ def ask_for_too_much(device):
 def outputs_do_not_fit(rank):
     with contextlib.ExitStack() as stack:
         for name in (
-            "_backends.base.empty",
             "_backends.native.low_latency.allocate",
             "_backends.collective.low_latency.allocate",
             "_plan.low_latency.allocate",
         ):
             stack.enter_context(mock.patch(f"deep_ep.{name}", ask_for_too_much(rank.device)))
+        stack.enter_context(mock.patch("deep_ep._backends.base.allocator_for", ask_for_too_much(rank.device)))
         yield
 
 

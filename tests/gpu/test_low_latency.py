@@ -1,5 +1,6 @@
 """What only the kernels have: graphs, races, and failures that come to light later."""
 
+import os
 import random
 import time
 from unittest import mock
@@ -143,6 +144,7 @@ def test_scratch_without_a_clean_is_reported(rank):
     Step(rank).run(buffer)
 
 
+@pytest.mark.needs_peer_access
 @on_ranks(8)
 def test_a_full_size_step_needs_only_the_hinted_memory(rank):
     torch.cuda.synchronize()
@@ -160,6 +162,7 @@ def test_a_full_size_step_needs_only_the_hinted_memory(rank):
 
 
 @pytest.mark.platforms("native")
+@pytest.mark.needs_peer_access
 @on_ranks(4)
 def test_ranks_with_and_without_atomics_on_their_peers(rank):
     """As on PCIe cards, half of them set their flags by a plain store."""
@@ -172,3 +175,22 @@ def test_ranks_with_and_without_atomics_on_their_peers(rank):
             buffer.low_latency_update_mask_buffer(peer, masked)
         Step(rank, seed=seed).run(buffer, without=other_pair if masked else ())
         rank.barrier()
+
+
+@pytest.mark.platforms("native")
+@pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" in os.environ, reason="under MPS a rank cannot fill the GPU")
+@on_ranks(2)
+def test_two_buffers_on_two_streams_may_start_in_opposite_orders(rank):
+    """At this size a receive has a full block for every SM, so the other buffer's send needs one to be left free."""
+    buffers = [make_buffer(rank, 512, 7168, timeout=3) for _ in range(2)]
+    steps = [Step(rank, Case(tokens=8, hidden=7168, seed=seed), 512, "plain") for seed in range(2)]
+    results = {}
+    torch.cuda.synchronize()
+    for which in (rank.index, 1 - rank.index):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results[which] = buffers[which].low_latency_dispatch(**steps[which].dispatch_arguments())
+        time.sleep(0.2)  # By then the receive is waiting for the peer, which has started with the other buffer.
+    torch.cuda.synchronize()
+    for which, result in results.items():
+        buffers[which].check()
+        steps[which].check_dispatched(result)

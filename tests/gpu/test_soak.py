@@ -1,13 +1,12 @@
 """Long runs, and counters that pass 2^32."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
 
 import deep_ep
-from deep_ep._backends.native.window import Window, _View
+from deep_ep._backends.native.window import _View
 from tests import oracle
 from tests.cases import ROUTINGS, Case, Combination, Inputs, round_trip
 from tests.elastic_cases import Batch
@@ -106,8 +105,7 @@ def test_a_hundred_thousand_mixed_calls(rank):
 
 @on_ranks(4)
 def test_sequence_numbers_pass_2_to_the_32(rank, tmp_path):
-    with mock.patch.object(Window, "open", autospec=True, side_effect=Window.open) as opened:
-        buffer = make_buffer(rank, num_nvl_bytes=MIB)
+    buffer = make_buffer(rank, num_nvl_bytes=MIB)
     round_trip(rank, buffer)
     step, calls = Step(rank), 40
     for _ in range(calls):
@@ -115,11 +113,10 @@ def test_sequence_numbers_pass_2_to_the_32(rank, tmp_path):
     buffer.check()
     rank.barrier()
 
-    # A window begins with normal mode's count of kernels and its sequence number.
-    progress = torch.as_tensor(_View(None, opened.call_args.args[2][rank.index], 16), device=rank.device).view(
-        torch.int64
-    )
-    assert progress[0] == 5
+    # A rank's own state begins with normal mode's count of kernels and its sequence number.
+    address = buffer._endpoint.backend.window.native.own_state_address
+    progress = torch.as_tensor(_View(None, address, 16), device=rank.device).view(torch.int64)
+    assert progress[0] == 4
     progress.fill_(2**32 - 7)
     # The low-latency state holds the latest call numbers, either alone or in flags above a count. They advance by a
     # multiple of 3, so that each call keeps its phase.

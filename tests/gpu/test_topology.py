@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from deep_ep import DeepEPError
+from deep_ep._bootstrap.group import Bootstrap
 from tests.cases import round_trip
 from tests.low_latency_cases import Step, make_buffer
-from tests.pool import Platform, Pool, Rank, on_ranks
+from tests.pool import MIB, Platform, Pool, Rank, on_ranks
 
 pytestmark = pytest.mark.platforms("native")
 
@@ -50,25 +51,34 @@ def test_each_rank_sees_only_its_own_gpu_by_uuid(platform):
         pool.run(as_device_zero, 2, platform)
 
 
+@pytest.mark.parametrize(("step", "cause"), [("map_peers", "containers"), ("write_probes", "IOMMU")])
 @on_ranks(2)
-def test_without_peer_access_the_collective_backend_takes_over(rank):
-    def refuse(*arguments):
-        if rank.index == 1:
-            raise RuntimeError("peer access is not supported")
+def test_without_peer_access_the_windows_go_to_host_memory(rank, step, cause):
+    """Rank 1 either cannot map its peer, or its writes are dropped."""
+    run_on_all = Bootstrap.run_on_all
 
-    with mock.patch("deep_ep._backends.native.window.Window.open", refuse):
-        with pytest.raises(DeepEPError, match=r"rank 1: peer access.*backend=\"collective\""):
-            rank.buffer(backend="cuda")
-        with pytest.warns(UserWarning, match="collective backend.*rank 1"):
-            buffer = rank.buffer(backend="auto")
-    assert buffer.backend == "collective"
+    def refuse():
+        raise RuntimeError("peer access is not supported")
+
+    def with_fault(bootstrap, function):
+        is_hit = rank.index == 1 and function.__name__ == step
+        return run_on_all(bootstrap, {"map_peers": refuse, "write_probes": lambda: None}[step] if is_hit else function)
+
+    with (
+        mock.patch.dict(os.environ, DEEP_EP_PEER_ACCESS="1"),
+        mock.patch.object(Bootstrap, "run_on_all", with_fault),
+        pytest.warns(UserWarning, match=f"through host memory.*rank 1.*{cause}"),
+    ):
+        buffer = make_buffer(rank, num_nvl_bytes=MIB)
+    assert buffer.backend == "cuda" and buffer._endpoint.backend.window.is_in_host_memory
     round_trip(rank, buffer)
+    Step(rank).run(buffer)
 
 
 @pytest.mark.platforms("native", "nvshmem_2x2")
 @on_ranks(2)
 def test_a_window_that_does_not_fit_fails_on_all_ranks(rank):
-    with pytest.raises(DeepEPError, match=r"failed on rank 0: could not allocate a window of \d+ bytes"):
+    with pytest.raises(DeepEPError, match=r"on rank 0(: could not allocate a window of|, the windows need) \d+ bytes"):
         rank.buffer(1 << 40)
     round_trip(rank, rank.buffer())
 

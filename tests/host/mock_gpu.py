@@ -72,8 +72,9 @@ class MockGpu:
     def run(self, body, rank, arguments):
         """Runs a test, and fails if any launch or any freeing of a tensor in it was a race."""
         self.rank, self.stream = rank, mock_torch.current_stream()
-        self.rows, self.per_expert, self.bad_input_rank = 5, [3, 0, 4, 1], -1  # What count kernels report.
+        self.rows, self.per_expert, self.bad_input_rank = 5, [3, 0, 4, 1], -1  # What route kernels report.
         self.on_count = self.report_counts
+        self.unreachable = []  # The next test of a window fails for the peer that is in here.
         self.take()
         with self.mode:
             body(self, **arguments)
@@ -119,9 +120,13 @@ class MockGpu:
 
     def _on_launch(self, text):
         fields = json.loads(text)
+        if fields["kernel"] == "probe":  # It runs on a stream of the runtime's own, and the host waits for it.
+            if fields["checks"] and self.unreachable:
+                self._runtime.report_failed_probe(ctypes.c_void_p(fields["status"]), self.unreachable.pop())
+            return
         (stream,) = (each for each in mock_torch.streams if each.cuda_stream == fields["stream"])
         self.launches.append(launch := Launch(fields["kernel"], stream, fields))
-        if launch.kernel == "count" and launch["request_id"]:
+        if launch.kernel == "route" and launch["request_id"] and not launch["resumes"]:
             self.on_count(launch)
 
 

@@ -14,6 +14,7 @@
 namespace deep_ep {
 namespace {
 
+constexpr size_t kMostPinnedBytes = 32 << 20;
 void (*listener)(const char* json);
 
 // The description of one launch: a flat JSON object of numbers. The key of an address starts with "&".
@@ -73,14 +74,16 @@ void describe(Launch& launch, const LayoutParams& p) {
 }
 void describe(Launch& launch, const OrdinalParams& p) {
   launch.add(p.experts).add("tokens", p.tokens).at("ids", p.ids).at("choices", p.choices);
+  launch.at("per_expert", p.per_expert);
 }
-void describe(Launch& launch, const CountParams& p) {
-  launch.add(p.context).add(p.route).add(p.experts).add(p.groups).add("request_id", p.request_id);
-  launch.at("membership", p.membership).at("per_expert", p.per_expert).at("ids", p.ids);
+void describe(Launch& launch, const RouteParams& p) {
+  describe(launch, static_cast<const OrdinalParams&>(p));
+  launch.add(p.context).add(p.route).add(p.groups).add("request_id", p.request_id).add("resumes", p.resumes);
+  launch.at("membership", p.membership).at("copy_of_ids", p.copy_of_ids).add("numbers_choices", p.numbers_choices);
 }
-void describe(Launch& launch, const PlaceParams& p) { launch.add(p.context).add(p.route).add("is_guess", p.is_guess); }
 void describe(Launch& launch, const DispatchParams& p) {
   launch.add(p).add(p.experts).add("out_rows", p.out_rows).add("zeroes_padding", p.zeroes_padding);
+  launch.add("follows_route", p.follows_route);
 }
 void describe(Launch& launch, const CombineParams& p) {
   launch.add(p).add("in_rows", p.in_rows).at("factors", p.factors);
@@ -103,6 +106,7 @@ void describe(Launch& launch, const MaskParams& p) {
   }
   launch.at("mask_status", p.status);
 }
+void describe(Launch& launch, const ProbeParams& p) { launch.add(p.context).add("checks", p.checks); }
 void describe(Launch& launch, const CleanParams& p) { launch.add(p.context); }
 void describe(Launch& launch, const DrainParams& p) { launch.add(p.context); }
 void describe(Launch& launch, const BreakOffParams& p) { launch.add(p.context).add("cause", int(p.cause)); }
@@ -136,12 +140,12 @@ cudaError_t allocate(void** memory, size_t bytes) {
 
 }  // namespace
 
+const Kernel<ProbeParams> kProbeKernel = Named{"probe"};
 const Kernel<DrainParams> kDrainKernel = Named{"drain"};
 const Kernel<BreakOffParams> kBreakOffKernel = Named{"break off"};
 const NormalKernels kNormalKernels{Named{"layout"},
                                    Named{"ordinal"},
-                                   Named{"count"},
-                                   Named{"place"},
+                                   Named{"route"},
                                    {Named{"dispatch"}, Named{"expanded dispatch"}},
                                    {combine_kernels(""), combine_kernels("expanded "), combine_kernels("summed ")},
                                    {Named{"weigh bf16"}, Named{"weigh fp16"}, Named{"weigh fp32"}}};
@@ -155,7 +159,7 @@ const LowLatencyKernels kLowLatencyKernels{Named{"dispatch send"},
 
 EXPORTED void listen_to_launches(void (*function)(const char*)) { listener = function; }
 
-// With the next three functions, tests write to the host status what a kernel would.
+// With the next four functions, tests write to the host status what a kernel would.
 EXPORTED void report_counts(HostStatus* status, uint64_t request_id, int rows, const int* per_expert, int experts,
                             int bad_input_rank) {
   status->counts = {request_id, rows, 0, bad_input_rank < 0 ? kMaxRanks : bad_input_rank};
@@ -165,6 +169,7 @@ EXPORTED void report_failure(Failure* failure, Cause cause, int reporter, int ra
                              const Signature* theirs) {
   *failure = {cause, reporter, 0, RankSet::only(rank), 0, 0, 0, *ours, *theirs};
 }
+EXPORTED void report_failed_probe(HostStatus* status, int peer) { status->failed_probes = RankSet::only(peer); }
 EXPORTED void report_bad_input(HostStatus* status, BadInput::Kind kind, int row, int limit, int value) {
   status->bad_input.entry = {kind, row, limit, value};
   ++status->bad_input.written;
@@ -206,6 +211,13 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) { return allocate(memory, by
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) { return allocate(memory, bytes); }
 cudaError_t cudaFree(void* memory) { return std::free(memory), cudaSuccess; }
 cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
+cudaError_t cudaHostRegister(void*, size_t bytes, unsigned) {
+  return bytes > kMostPinnedBytes ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* memory, unsigned) {
+  return *on_device = memory, cudaSuccess;
+}
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void*) { return *handle = {}, cudaSuccess; }
 cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t, unsigned) { return allocate(memory, 1); }
 cudaError_t cudaIpcCloseMemHandle(void* memory) { return cudaFree(memory); }

@@ -1,5 +1,7 @@
 """The kernels get the caller's tensors, in the fields, strides and types that they expect."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -61,14 +63,14 @@ def test_a_normal_dispatch_of_a_slice_and_its_combine(gpu):
 
 
 @on_mock_gpus
-def test_a_route_is_placed_again_only_if_its_rows_exceed_twice_the_last(gpu):
+def test_a_route_is_resumed_only_if_its_rows_exceed_twice_the_last(gpu):
     buffer = gpu.buffer()
     for gpu.rows, rooms in ((5, [0, 5]), (10, [10]), (3, [20]), (7, [6, 7])):
         dispatch(buffer, *gpu.batch())
-        *_, sent = launches = gpu.take(*LAYOUT, "count", *["place"] * len(rooms), "dispatch")
-        places = [each for each in launches if each.kernel == "place"]
-        assert [(each["most_rows"], each["is_guess"]) for each in places] == list(zip(rooms, (1, 0), strict=False))
-        assert (sent["&inbound"], sent["out_rows"]) == (places[-1]["&inbound"], gpu.rows)
+        *_, sent = launches = gpu.take(*LAYOUT, *["route"] * len(rooms), "dispatch")
+        routes = [each for each in launches if each.kernel == "route"]
+        assert [(each["most_rows"], each["resumes"]) for each in routes] == list(zip(rooms, (0, 1), strict=False))
+        assert (sent["&inbound"], sent["out_rows"]) == (routes[-1]["&inbound"], gpu.rows)
 
 
 @on_mock_gpus
@@ -80,11 +82,12 @@ def test_an_expanded_fp8_dispatch_with_column_major_scales(gpu):
     (rows, row_scales), _, row_weights, handle, _ = buffer.dispatch(
         (x, scales), indices, weights, totals, EXPERTS, **options
     )
-    *_, ordinal, count, _, _, sent = gpu.take(*LAYOUT, "ordinal", "count", "place", "place", "expanded dispatch")
+    route, _, sent = gpu.take("route", "route", "expanded dispatch")
     assert handle.num_recv_tokens_per_expert_list == [4, 0, 4, 4] and len(rows) == sent["out_rows"] == 12
-    count.points_to(total_counts=totals, prefix=handle.psum_num_recv_tokens_per_expert)
+    route.points_to(ids=indices, copy_of_ids=handle.topk_idx, total_counts=totals, membership=None)
+    route.points_to(prefix=handle.psum_num_recv_tokens_per_expert, counts=handle.num_unaligned_recv_tokens_per_expert)
     sent.points_to(in__rows=x, in__scales=scales, out__rows=rows, out__scales=row_scales, out__weights=row_weights)
-    assert sent["&in.indices"] == ordinal["&choices"] and ordinal["&ids"] == handle.topk_idx.data_ptr()
+    assert sent["&in.indices"] == route["&choices"] and route["numbers_choices"]
     assert (matrix(sent, "out.scales"), sent["alignment"], sent["blocks"]) == ((8, 4, 4 * 12), 4, 4)
 
     out, _, _ = buffer.combine(y := zeros(12, HIDDEN), handle)
@@ -95,9 +98,35 @@ def test_an_expanded_fp8_dispatch_with_column_major_scales(gpu):
 @on_mock_gpus
 def test_without_a_wait_the_outputs_have_room_for_the_worst_case(gpu):
     rows, *_ = gpu.elastic_buffer().dispatch(*gpu.batch(), num_experts=EXPERTS, do_cpu_sync=False)
-    *_, count, place, sent = gpu.take(*LAYOUT, "count", "place", "dispatch")
-    assert (count["request_id"], place["is_guess"]) == (0, 0)
-    assert len(rows) == place["most_rows"] == sent["out_rows"] == RANKS * TOKENS
+    route, sent = gpu.take("route", "dispatch")
+    assert route["request_id"] == 0 and len(rows) == route["most_rows"] == sent["out_rows"] == RANKS * TOKENS
+
+
+@on_mock_gpus
+def test_choices_get_a_launch_of_their_own_for_many_experts_or_a_compact_route(gpu):
+    buffer, (x, indices, _) = gpu.elastic_buffer(), gpu.batch()
+    buffer.dispatch(x, indices, num_experts=RANKS * 512, do_cpu_sync=False, do_expand=True)
+    ordinal, route, _ = gpu.take("ordinal", "route", "expanded dispatch")
+    assert not route["numbers_choices"] and all(ordinal[each] == route[each] for each in ("&choices", "&per_expert"))
+
+    handle = buffer.dispatch(x, indices, num_experts=EXPERTS, do_cpu_sync=False)[3]
+    assert gpu.take("route", "dispatch")[1]["follows_route"]
+    for _ in range(2):
+        buffer.dispatch(x, handle=handle, do_expand=True)
+    ordinal, *sent = gpu.take("ordinal", "expanded dispatch", "expanded dispatch")
+    ordinal.points_to(ids=handle.topk_idx, per_expert=None)
+    assert all(each["&in.indices"] == ordinal["&choices"] and not each["follows_route"] for each in sent)
+
+
+@on_mock_gpus
+def test_the_arrays_of_a_route_do_not_overlap_and_keep_no_rows_alive(gpu):
+    rows, _, _, handle, _ = gpu.elastic_buffer().dispatch(*gpu.batch(), num_experts=EXPERTS, do_expand=True)
+    route = handle._held.route
+    names = "counts", "prefix", "source_prefix", "metadata", "local"
+    arrays = [route.rank_prefix, route.source_tokens, handle.topk_idx, *(getattr(route.groups, each) for each in names)]
+    spans = sorted((each.data_ptr(), each.data_ptr() + each.nbytes) for each in arrays)
+    assert all(start % 16 == 0 and end <= following for (start, end), (following, _) in itertools.pairwise(spans))
+    assert max(each.untyped_storage().nbytes() for each in arrays) < rows.nbytes // 4
 
 
 @pytest.mark.parametrize("use_fp8", [False, True])
@@ -140,8 +169,8 @@ def test_the_calls_of_a_traced_layer_name_it(gpu, tmp_path):
         buffer.combine(rows := deep_ep.nn.dequantize_fp8(values, scales), handle)
         buffer.dispatch(x, handle=handle, do_expand=True)
     assert rows.shape == (sum(gpu.per_expert), HIDDEN)
-    calls = [(each.signature.operation, each.signature.layer, each["traced"]) for each in gpu.take()[-5:]]
-    operations = [*[Operation.EXPANDED_DISPATCH] * 3, Operation.EXPANDED_COMBINE, Operation.CACHED_EXPANDED_DISPATCH]
+    calls = [(each.signature.operation, each.signature.layer, each["traced"]) for each in gpu.take()[-4:]]
+    operations = [*[Operation.EXPANDED_DISPATCH] * 2, Operation.EXPANDED_COMBINE, Operation.CACHED_EXPANDED_DISPATCH]
     assert calls == [(operation, 2, True) for operation in operations]
 
 

@@ -17,7 +17,7 @@ def ep_buffer(gpu):
 
 
 def makes_the_host_wait(launches):
-    return any(each["request_id"] for each in launches if each.kernel == "count")
+    return any(each["request_id"] for each in launches if each.kernel == "route")
 
 
 @pytest.mark.parametrize("first", ["wait", "barrier", "destroy"])
@@ -27,15 +27,15 @@ def test_a_deferred_dispatch_launches_its_route_at_once_and_its_rows_later(gpu, 
     producer = gpu.work(*batch)
     event = buffer.dispatch(*batch, **DEFERRED)
     del batch
-    *_, count, place = gpu.take("memset", "memset", "layout", "count", "place")
+    (route,) = gpu.take("route")
     overlapping = gpu.work()
-    gpu.report_counts(count)
+    gpu.report_counts(route)
     if first != "wait":
         getattr(buffer, first)()
         assert "dispatch" in [each.kernel for each in gpu.launches[:2]]
     rows, *_ = event.wait()
     (moved,) = (each for each in gpu.take() if each.kernel == "dispatch")
-    assert len(rows) == gpu.rows and {producer, place} <= set(moved.after) and overlapping not in moved.after
+    assert len(rows) == gpu.rows and {producer, route} <= set(moved.after) and overlapping not in moved.after
     assert moved in gpu.work(rows).after
     with torch.cuda.stream(torch.cuda.Stream()):
         assert event.wait() is None and moved in gpu.work().after

@@ -26,7 +26,7 @@ def expanded(buffer, *batch):
 
 
 @pytest.mark.parametrize(
-    ("step", "launches", "allocations"), [(low_latency, 4, 6), (normal, 7, 11), (elastic, 7, 18), (expanded, 8, 18)]
+    ("step", "launches", "allocations"), [(low_latency, 4, 6), (normal, 6, 8), (elastic, 3, 10), (expanded, 3, 9)]
 )
 @on_mock_gpus
 def test_a_round_trip(gpu, step, launches, allocations):

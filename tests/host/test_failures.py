@@ -30,7 +30,7 @@ def test_a_failure_ends_the_wait_for_counts_and_refuses_later_calls(gpu, cause, 
         with pytest.raises(error, match=message.format(rank=rank, peer=peer)):
             buffer.dispatch(*gpu.batch(), num_experts=EXPERTS)
         kernels = [each.kernel for each in gpu.take()]
-        assert "dispatch" not in kernels and ("count" in kernels) == is_first
+        assert "dispatch" not in kernels and ("route" in kernels) == is_first
 
 
 @on_mock_gpus

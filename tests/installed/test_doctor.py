@@ -14,7 +14,9 @@ import torch
 import deep_ep
 from deep_ep import cli
 from deep_ep._backends.native import driver, loader, remedies
+from deep_ep.errors import SetupError
 from deep_ep.tools import diagnosis, variables
+from deep_ep.tools.commands import peer_probe
 
 A100 = {"name": "A100", "architecture": "sm80", "memory_bytes": 80 << 30, "peers": []}
 
@@ -78,9 +80,20 @@ def test_other_machines(capsys, driver_cuda, torch_cuda, gpus, text):
         mock.patch.object(torch.version, "cuda", torch_cuda),
         mock.patch.object(loader.core(), "cuda_version", (13, 0)),
         mock.patch.object(loader, "load_kernels"),
+        mock.patch.object(peer_probe, "probe") as probe,
     ):
         assert cli.main(["doctor"]) == 0
     assert text in capsys.readouterr().out
+    assert probe.call_args_list == [mock.call(2)] * (text == "yes  peer access")
+
+
+def test_the_test_of_peer_access_starts_its_own_ranks(capfd):
+    if torch.cuda.is_available():
+        peer_probe.probe(2)
+    else:
+        with pytest.raises(SetupError, match="the test of peer access did not finish"):
+            peer_probe.probe(2)
+        assert re.search(r"rank \d: ", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(

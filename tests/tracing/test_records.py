@@ -79,7 +79,7 @@ def test_every_field_of_every_call(rank, tmp_path):
     check_call(calls[2], Operation.COMBINE, tokens, [per_rank[me] for per_rank, _, _ in inputs.layouts], 1024)
     check_call(calls[3], Operation.LOW_LATENCY_DISPATCH, tokens, step.layouts[me][0], 512 + 16, per_expert(step))
     check_call(calls[4], Operation.LOW_LATENCY_COMBINE, tokens, [(i // 4 == me).sum() for i in step.indices], 1024)
-    assert calls["sequence"].tolist() == ([1, 4, 5, 3, 4] if rank.on_kernels else [1, 2, 3, 3, 4])
+    assert calls["sequence"].tolist() == ([1, 3, 4, 3, 4] if rank.on_kernels else [1, 2, 3, 3, 4])
 
 
 @pytest.mark.parametrize("multiple", [True, False], ids=["summed", "every_row"])

@@ -73,8 +73,9 @@ __device__ RankSet await_rank_block(const Context& context, int rank_block, uint
     watch.record_wait(lane_rank(rank_block));
     return should_give_up(context, late, lane_rank(rank_block), since_ns, WaitKind::kOpening);
   };
-  const RankSet late =
-      spin(context.group.everyone_in(rank_block), since_ns, [&] { return watch.observe(ready()); }, give_up);
+  const RankSet late = spin(
+      context.group.everyone_in(rank_block), context.opening_nap_ns, since_ns, [&] { return watch.observe(ready()); },
+      give_up);
   watch.finish_rank_block(lane_rank(rank_block));
   return late;
 }

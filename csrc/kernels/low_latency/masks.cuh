@@ -9,7 +9,7 @@
 namespace deep_ep {
 
 __device__ inline RankSet masked_in(const Group& group, int rank_block) {
-  return {load_relaxed(&group.control().masks.masked.rank_blocks[rank_block].bits)};
+  return {load_relaxed(&group.own->masked.rank_blocks[rank_block].bits)};
 }
 
 __device__ inline RankSet unmasked_in(const Group& group, int rank_block) {
@@ -20,15 +20,15 @@ __device__ inline RankSet unmasked_in(const Group& group, int rank_block) {
 // could then overwrite memory that later calls are using. Every send therefore checks its eviction words before it
 // writes.
 __device__ __noinline__ inline void mask(const Group& group, int rank_block, RankSet ranks) {
-  MaskState& masks = group.control().masks;
-  if (lane() == 0) atomicOr(&masks.masked.rank_blocks[rank_block].bits, ranks.bits);
+  MaskFlags& masks = group.control().masks;
+  if (lane() == 0) atomicOr(&group.own->masked.rank_blocks[rank_block].bits, ranks.bits);
   signal(group, masks.evicted, rank_block, ranks, 1);
 }
 
 // Reports the current mask in `p.status`, then masks `p.mask` and unmasks `p.unmask`.
 __global__ void mask_kernel(const __grid_constant__ MaskParams p) {
   const Group& group = p.context.group;
-  MaskState& masks = group.control().masks;
+  MaskFlags& masks = group.control().masks;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const RankSet was_unmasked = unmasked_in(group, rank_block),
                   to_unmask = p.unmask.rank_blocks[rank_block] - was_unmasked;
@@ -37,7 +37,7 @@ __global__ void mask_kernel(const __grid_constant__ MaskParams p) {
     if (p.status && lane_rank(rank_block) < group.size()) p.status[lane_rank(rank_block)] = !was_unmasked.has(lane());
     if (!to_unmask.any()) continue;
 
-    if (lane() == 0) atomicAnd(&masks.masked.rank_blocks[rank_block].bits, ~to_unmask.bits);
+    if (lane() == 0) atomicAnd(&group.own->masked.rank_blocks[rank_block].bits, ~to_unmask.bits);
     // An unmasked rank that has kept making calls is at the same call number, but got no flags from this rank while it
     // was masked. Its next send waits for the flag of the latest call, so raise that flag.
     if (to_unmask.has(lane())) raise_flag(group, *p.state, p.state->calls, lane_rank(rank_block));
@@ -72,13 +72,14 @@ __device__ inline bool clean_barrier(const Context& context, GroupFlags& words, 
       return arrived;
     };
     RankSet timed_out{};
-    const RankSet absent = spin(ranks.rank_blocks[rank_block], since_ns, take_word, [&](RankSet late) {
-      if ((abandoned = abandoned || abandoned_because(context) != Cause::kNone)) return true;
-      send_heartbeat(context, since_ns, rank_block, late);
-      timed_out = overdue(context, late, lane_rank(rank_block), since_ns);
-      // With masks, the wait goes on for the ranks that are only held up. Without, one time-out fails the clean.
-      return context.shrink ? !(late - timed_out).any() : timed_out.any() || !complete;
-    });
+    const RankSet absent =
+        spin(ranks.rank_blocks[rank_block], context.opening_nap_ns, since_ns, take_word, [&](RankSet late) {
+          if ((abandoned = abandoned || abandoned_because(context) != Cause::kNone)) return true;
+          send_heartbeat(context, since_ns, rank_block, late);
+          timed_out = overdue(context, late, lane_rank(rank_block), since_ns);
+          // With masks, the wait goes on for the ranks that are only held up. Without, one time-out fails the clean.
+          return context.shrink ? !(late - timed_out).any() : timed_out.any() || !complete;
+        });
     if (!absent.any()) continue;
     ranks.rank_blocks[rank_block] = ranks.rank_blocks[rank_block] - timed_out;
     network::fence();  // This rank's word must land before its withdrawal.
@@ -96,7 +97,7 @@ __device__ inline bool clean_barrier(const Context& context, GroupFlags& words, 
 // outside the region, because the caller may have filled the region with anything.
 __global__ void clean_kernel(const __grid_constant__ CleanParams p) {
   const Group& group = p.context.group;
-  MaskState& masks = group.control().masks;
+  MaskFlags& masks = group.control().masks;
   GroupSet present{};
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     present.rank_blocks[rank_block] = unmasked_in(group, rank_block);

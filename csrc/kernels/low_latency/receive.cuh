@@ -12,7 +12,7 @@ namespace detail {
 //
 // Each thread block waits on its own. If a flag arrives just as the time-out expires, they could disagree on whether to
 // accept that rank, and so on where every later row belongs. The first to finish waiting therefore stores its decision
-// in LowLatencyState::decisions, and all others follow it.
+// in OwnState::decisions, and all others follow it.
 struct Decision {
   uint64_t word;  // | call number: 31 bits | failed: 1 bit | ranks: 32 bits |
 
@@ -45,7 +45,7 @@ __device__ __noinline__ inline Decision force_decision(const Exchange& p, int ra
   if (waited.number == 0) return Decision::of(0, false, {});
   LowLatencyState& state = p.region.state();
   const Decision proposal = Decision::of(waited.number, !lanes_where(has_failed(p.context)), waited.awaited - late);
-  const Decision decision = waited.decide(&state.decisions[rank_block], proposal);
+  const Decision decision = waited.decide(&p.context.group.own->decisions[rank_block], proposal);
   // Another block's decision may include ranks that arrived after this block stopped polling. Reading their flags again
   // acquires their data, and the __syncwarp extends that to all lanes.
   latest_send(state, waited.number, lane_rank(rank_block));
@@ -79,7 +79,7 @@ __device__ inline WaitResult await_senders(const Exchange& p, int rank_block, in
     number = load_relaxed(&state.number_by_request[p.request_id]);
     failed = load_relaxed(&state.health.failed);
     masked = masked_in(group, rank_block);
-    decision = load_relaxed(&state.decisions[rank_block]);
+    decision = load_relaxed(&p.context.group.own->decisions[rank_block]);
     const uint64_t sent = latest_send(state, number, source);
     if (!arrived) end = clock64();
     arrived = sent >= number;
@@ -116,7 +116,7 @@ __device__ inline void check_senders(const Exchange& p, int rank_block, const Wa
   const CallHeader* headers = state.rank_blocks[rank_block].header[call.phase];
   const CallHeader header = headers[lane()];
   const Decision decision =
-      waited.decide(&state.decisions[rank_block], Decision::of(call.number, true, waited.awaited));
+      waited.decide(&p.context.group.own->decisions[rank_block], Decision::of(call.number, true, waited.awaited));
 
   // A sender that had this rank masked during this call may have raised a later flag, but wrote no header for this
   // call.

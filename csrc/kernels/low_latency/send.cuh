@@ -95,6 +95,9 @@ __device__ inline void put_header(const Exchange& p, const LowLatencyCall& call,
 __device__ inline void advance_state(const Exchange& p, const LowLatencyCall& call, uint64_t record_number) {
   LowLatencyState& state = p.region.state();
   state.calls = state.number_by_request[p.request_id] = call.number;
+  // The region has been reset, and a decision from before must not pass for that of a call with the same number.
+  for (int rank_block = 0; call.number == 1 && rank_block < kRankBlocks; ++rank_block)
+    p.context.group.own->decisions[rank_block] = 0;
   if (call.record)
     p.context.trace->number_by_request[p.request_id] = record_number, p.context.trace->calls = record_number + 1;
 }
@@ -103,7 +106,7 @@ __device__ inline void advance_state(const Exchange& p, const LowLatencyCall& ca
 // the flag there stays short of the call number, so that rank never accepts incomplete data.
 __device__ inline void close_by_increments(const Exchange& p, const LowLatencyCall& call, uint64_t record_number) {
   const Group& group = p.context.group;
-  uint32_t* begun_blocks = &group.control().masks.begun_blocks;
+  uint32_t* begun_blocks = &group.own->begun_blocks;
   // Counts the blocks that have read the state, so that the last of them can advance it. The atomic is issued here so
   // that its latency overlaps with the workers' stores.
   const uint32_t earlier_blocks = lane() == 0 ? fetch_increment(begun_blocks) : 0;
@@ -118,7 +121,7 @@ __device__ inline void close_by_increments(const Exchange& p, const LowLatencyCa
 __device__ inline void close_by_last_block(const Exchange& p, const LowLatencyCall& call, const ReturnList& returns,
                                            uint64_t record_number) {
   const Group& group = p.context.group;
-  uint64_t* finished = &group.control().masks.finished_blocks;
+  uint64_t* finished = &group.own->finished_blocks;
   // The counter's low half counts finished blocks. Its high half counts the blocks that gave up on a rank; such a rank
   // lacks some of its data and must not get a flag.
   const uint64_t contribution = uint64_t{!call.ok} << 32 | 1;

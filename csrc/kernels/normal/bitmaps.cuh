@@ -1,4 +1,4 @@
-// The bitmap exchange of place_kernel, from which every rank learns which tokens it receives from each source. A source
+// The bitmap exchange of route_kernel, from which every rank learns which tokens it receives from each source. A source
 // sends each destination a bitmap with one bit for each of its tokens, in rounds of Numbering::kTokens tokens.
 //
 // The bitmap buffers come in pairs, indexed by the parity of the round, and need no acknowledgement. A rank finishes a
@@ -15,10 +15,11 @@ __device__ inline int64_t token_of(int round, int word) {
   return int64_t{round} * Numbering::kTokens + word * kWarpSize + lane();
 }
 
-// Runs one round of the exchange. Afterwards Control::bitmap[round % 2] holds this rank's bitmap from every source.
+// Runs one round of the exchange. Afterwards Control::bitmap holds this rank's bitmap from every source.
 // Called by the whole block. Returns false on failure.
 template <class Routing>
-[[nodiscard]] __device__ bool exchange_bitmaps(const PlaceParams& p, const Call& call, int round) {
+[[nodiscard]] __device__ bool exchange_bitmaps(const RouteParams& p, const Call& call, int round) {
+  if (round == 0 && Routing::kFirstBitmapsComeWithCounts) return true;
   if (!Routing::send_bitmaps(p, call, round)) return false;
   __syncthreads();
 

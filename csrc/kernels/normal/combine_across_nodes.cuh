@@ -134,7 +134,7 @@ struct ToLinks {
     const unsigned own_chunks = p.route.tokens * p.packet.chunks_per_row, lag = min(detail::total_lag(p), own_chunks);
 
     // The last `lag` totals have no later chunk to follow, so `lag` extra indices are claimed for them.
-    for_each_claim(&group.control().progress.consumer_claims, total_chunks + lag, [&](unsigned chunk_index) {
+    for_each_claim(&group.own->progress.consumer_claims, total_chunks + lag, [&](unsigned chunk_index) {
       Sum sum{};
       if (chunk_index >= total_chunks) {
         sum = {group.topology.own_link, 0, own_chunks + (chunk_index - total_chunks)};

@@ -1,13 +1,11 @@
-// count_kernel, the first of the two single-block kernels that make the route of a dispatch (place.cuh has the second).
-// Every rank tells every other how many tokens it will send, as part of the handshake. From the result the host learns
-// how many rows will arrive, and allocates the outputs.
+// The first half of route_kernel (route.cuh). Every rank tells every other how many tokens it will send, as part of the
+// handshake. From the result the host learns how many rows will arrive, and allocates the outputs.
 #pragma once
 
 #include "kernels/normal/handshake.cuh"
+#include "kernels/normal/ordinals.cuh"
 
-namespace deep_ep {
-
-namespace detail {
+namespace deep_ep::detail {
 
 // How many of this rank's tokens go to each rank and to each node. It lives in shared memory.
 struct OwnCounts {
@@ -25,42 +23,61 @@ __device__ inline void prefetch(const void* start, int64_t bytes) {
   }
 }
 
-// Packs each token's row of the membership matrix into a bit set in the route, and counts the tokens for each rank and
-// node. Called by the whole block, with one thread for each token.
-template <class Routing>
-__device__ void pack_membership(const CountParams& p, OwnCounts& own) {
+// The ranks that a token goes to, by the layout or else by its expert ids. Called by one thread.
+__device__ inline GroupSet ranks_of(const RouteParams& p, int64_t token) {
   const Group& group = p.context.group;
-  const int ranks = group.size();
+  GroupSet ranks{};
+  if (!p.membership) {
+#pragma unroll 8
+    for (int column = 0; column < p.experts.topk; ++column) {
+      const uint64_t id = p.experts.read(p.ids, token * p.experts.topk + column);
+      if (id < group.size() * p.experts.per_rank) ranks.add(unsigned(id) / p.experts.per_rank);
+    }
+    return ranks;
+  }
+  for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
+    const bool* row = p.membership + token * group.size() + rank_block * kWarpSize;
+    unsigned bits = 0;
+    for (int i = 0; i < group.rank_block_size(rank_block); ++i) bits |= unsigned{row[i]} << i;
+    ranks.rank_blocks[rank_block] = {bits};
+  }
+  return ranks;
+}
+
+// Records each token's ranks in the route, and counts the tokens for each rank and node. Called by the whole block,
+// with one thread for each token.
+template <class Routing>
+__device__ void find_destinations(const RouteParams& p, OwnCounts& own) {
+  const Group& group = p.context.group;
   // The condition keeps all lanes of a warp in the loop together, as count_members requires.
   for (int64_t token = threadIdx.x; token - lane() < p.route.tokens; token += blockDim.x) {
     const bool exists = token < p.route.tokens;
-    GroupSet token_ranks{};
-    for (int rank_block = 0; exists && rank_block < group.rank_blocks(); ++rank_block) {
-      const bool* row = p.membership + token * ranks + rank_block * kWarpSize;
-      unsigned bits = 0;
-      for (int i = 0; i < group.rank_block_size(rank_block); ++i) bits |= unsigned{row[i]} << i;
-      token_ranks.rank_blocks[rank_block] = {bits};
-    }
+    const GroupSet token_ranks = exists ? ranks_of(p, token) : GroupSet{};
     const RankSet nodes = Routing::count_members(group, token_ranks, own.per_rank, own.per_node);
     if (!exists) continue;
     Routing::store_destinations(p.route, token, token_ranks, nodes);
   }
 }
 
-// Reports an expert id that is neither -1 nor in range, if there is one. Called by the whole block.
+// Reports an expert id that is neither -1 nor in range, if there is one, and makes the copy of the ids. Called by the
+// whole block.
 template <class Id>
-__device__ void check_expert_ids(const CountParams& p) {
+__device__ void check_expert_ids(const RouteParams& p) {
   const Id* ids = reinterpret_cast<const Id*>(p.ids);
+  Id* copy = reinterpret_cast<Id*>(p.copy_of_ids);
   const int experts = p.context.group.size() * p.experts.per_rank;
   const int64_t entries = int64_t{p.route.tokens} * p.experts.topk;
   // A single block can hide the latency of DRAM only by keeping many loads in flight in each thread.
-  constexpr int kBatch = 16;
+  constexpr int kBatch = 64 / sizeof(Id);
   for (int64_t first = threadIdx.x; first < entries; first += kBatch * kRoutingThreads) {
+    Id batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = ids[min(first + i * kRoutingThreads, entries - 1)];
     int bad = -1;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const Id id = ids[min(first + i * kRoutingThreads, entries - 1)];
-      if (id < -1 || id >= experts) bad = i;
+      if (batch[i] < -1 || batch[i] >= experts) bad = i;
+      if (const int64_t at = first + i * kRoutingThreads; copy && at < entries) copy[at] = batch[i];
     }
     const int64_t at = min(first + bad * kRoutingThreads, entries - 1);
     if (bad >= 0) report_bad_input(p.context, {BadInput::kNoSuchExpert, int(at / p.experts.topk), experts, ids[at]});
@@ -69,11 +86,13 @@ __device__ void check_expert_ids(const CountParams& p) {
 
 // Writes this rank's token counts into its handshake for `peer`, which open_call then publishes. Called by one warp.
 template <class Routing>
-__device__ void write_counts(const CountParams& p, const OwnCounts& own, int peer) {
+__device__ void write_counts(const RouteParams& p, const OwnCounts& own, int peer) {
   const Group& group = p.context.group;
   TokenCounts& counts = handshake_for(group, next_call_number(group), peer).counts;
-  if (lane() == 0)
-    counts.has_bad_input = load_relaxed(&group.control().progress.bad_input_call) == next_call_number(group);
+  if (lane() == 0) {
+    counts.has_bad_input = load_relaxed(&group.own->progress.bad_input_call) == next_call_number(group);
+    counts.room = p.request_id || p.context.trace ? -1 : p.route.most_rows;
+  }
   Routing::write_entries(p, own.per_node, peer, counts);
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     if (const int rank = lane_rank(rank_block); rank < group.size()) counts.per_rank()[rank] = own.per_rank[rank];
@@ -85,11 +104,12 @@ __device__ void write_counts(const CountParams& p, const OwnCounts& own, int pee
 
 // Computes the column of `rank_prefix` for the destination `target`, a prefix sum over the sources. If `target` is this
 // rank, it also writes the route's summary and gives the host the totals. All counts are 0 if the call has failed.
-// Called by one warp, with one lane for each source.
+// Returns whether `target` is known to have room. Called by one warp, with one lane for each source.
 template <class Routing>
-__device__ void sum_over_sources(const CountParams& p, const Call& call, Handshake* handshakes, int target) {
+__device__ bool sum_over_sources(const RouteParams& p, const Call& call, Handshake* handshakes, int target) {
   const Group& group = p.context.group;
-  RouteSummary summary{call.number};
+  RouteSummary summary{call.number, call.most_tokens};
+  const int room = handshakes[target].counts.room;
   int bad_input_rank = kMaxRanks;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const int source = lane_rank(rank_block);
@@ -107,17 +127,19 @@ __device__ void sum_over_sources(const CountParams& p, const Call& call, Handsha
     summary.entries += Routing::sum_entries(is_link, handshakes[source].counts);
   }
   bad_input_rank = __reduce_min_sync(kAllLanes, bad_input_rank);
-  if (target != group.rank() || lane() != 0) return;
-  *p.route.summary = summary;
-  if (!p.request_id) return;
-  ReceiveCounts& for_host = p.context.status->counts;
-  for_host.rows = summary.rows, for_host.entries = summary.entries, for_host.bad_input_rank = bad_input_rank;
+  if (target == group.rank() && lane() == 0) {
+    *p.route.summary = summary;
+    ReceiveCounts& for_host = p.context.status->counts;
+    if (p.request_id)
+      for_host.rows = summary.rows, for_host.entries = summary.entries, for_host.bad_input_rank = bad_input_rank;
+  }
+  return summary.rows <= room;
 }
 
 // Fills in ExpertGroups: the number of rows of each local expert, where they end, and where the rows from each source
 // start. Called by the whole block. Thread e handles local expert e, and passes that expert's number of rows as
 // `count`.
-__device__ inline void group_by_expert(const CountParams& p, const Call& call, Handshake* handshakes, int count) {
+__device__ inline void group_by_expert(const RouteParams& p, const Call& call, Handshake* handshakes, int count) {
   const ExpertGroups& groups = p.groups;
   const int expert = threadIdx.x, ranks = p.context.group.size();
   // A block-wide exclusive prefix sum of the padded counts gives each expert's first row.
@@ -137,52 +159,59 @@ __device__ inline void group_by_expert(const CountParams& p, const Call& call, H
   }
 }
 
-}  // namespace detail
-
-// Sends every rank the number of tokens that it will get from this one, and adds up the numbers received. Launched as
-// one block.
+// Sends every rank the number of tokens that it will get from this one, and adds up the numbers received. Called by
+// the whole block. It opens the call, and leaves it open.
 template <class Routing>
-__global__ void __launch_bounds__(kRoutingThreads, 1) count_kernel(const __grid_constant__ CountParams p) {
+__device__ Call exchange_counts(const RouteParams& p, ChoiceCounts& scratch) {
   const Group& group = p.context.group;
   const bool traced = p.context.trace;
   const uint64_t start_ns = traced ? now_ns() : 0;
-  detail::prefetch(p.membership, int64_t{p.route.tokens} * group.size());
-  detail::prefetch(p.ids, int64_t{p.route.tokens} * p.experts.topk * p.experts.id_bytes());
-  __shared__ detail::OwnCounts own;
+  if (p.membership) prefetch(p.membership, int64_t{p.route.tokens} * group.size());
+  prefetch(p.ids, int64_t{p.route.tokens} * p.experts.topk * p.experts.id_bytes());
+  prefetch(&group.own->progress, 1), prefetch(p.context.health, 1);
+  __shared__ OwnCounts own;
   if (threadIdx.x < kMaxRanks) own.per_rank[threadIdx.x] = 0;
   if (threadIdx.x < kMaxNodes) own.per_node[threadIdx.x] = 0;
   __syncthreads();
-  detail::pack_membership<Routing>(p, own);
-  p.experts.wide ? detail::check_expert_ids<int64_t>(p) : detail::check_expert_ids<int32_t>(p);
-  // The counts in `own` must be complete before they are sent.
-  __syncthreads();
+  find_destinations<Routing>(p, own);
+  p.experts.wide ? check_expert_ids<int64_t>(p) : check_expert_ids<int32_t>(p);
+  __syncthreads();  // The counts in `own`, and the tokens' destinations, must be complete before they are sent.
+  if (p.numbers_choices) {
+    for (int first = 0; first < group.size() * p.experts.per_rank; first += RouteParams::kExpertsPerBlock) {
+      number_choices(p, first, scratch);
+      __syncthreads();  // The same goes for `per_expert`. Each range also reuses the scratch memory.
+    }
+  }
 
-  for_each_rank(group, [&](int peer) {
-    if (!has_failed(p.context)) detail::write_counts<Routing>(p, own, peer);
-  });
+  // After a failure, a peer may still be reading the buffers of an earlier call.
+  if (!lanes_where(has_failed(p.context))) {
+    for_each_rank(group, [&](int peer) { write_counts<Routing>(p, own, peer); });
+    Routing::send_first_bitmaps(p, next_call_number(group));
+  }
   const Call call = open_call(p.context, {traced, p.route.tokens, 0, 0,
                                           Handshake::bytes_with_counts(group.size(), p.experts.per_rank), start_ns});
 
   Handshake* handshakes = group.control().handshakes[call.number % 2];
-  for_each_rank(group, [&](int target) { detail::sum_over_sources<Routing>(p, call, handshakes, target); });
+  bool have_room = true;
+  for_each_rank(group, [&](int target) { have_room &= sum_over_sources<Routing>(p, call, handshakes, target); });
   const int expert = threadIdx.x;
   int count = 0;
   for (int source = 0; call.ok && expert < p.experts.per_rank && source < group.size(); ++source) {
     count += handshakes[source].counts.per_expert(group.size())[expert];
   }
-  if (call.ok && p.request_id) {
-    ReceiveCounts& counts = p.context.status->counts;
-    if (expert < p.experts.per_rank) counts.per_expert[expert] = count;
-    __syncthreads();  // The fence below must cover the counts that the other threads wrote.
-    if (threadIdx.x == 0) {
-      fence_release();  // The host reads the counts as soon as it sees its request id.
-      store_relaxed(&counts.request_id, p.request_id);
-    }
+  ReceiveCounts& for_host = p.context.status->counts;
+  const bool tells_host = call.ok && p.request_id;
+  if (tells_host && expert < p.experts.per_rank) for_host.per_expert[expert] = count;
+  have_room = __syncthreads_and(have_room);  // The fence below must also cover the counts that other threads wrote.
+  if (threadIdx.x == 0) {
+    p.route.summary->dispatch_shakes_hands = !have_room;
+    // The host reads the counts as soon as it sees its request id.
+    if (tells_host) fence_release(), store_relaxed(&for_host.request_id, p.request_id);
   }
   if (traced && expert < p.experts.per_rank)
     record_expert(current_record(p.context), expert, count, p.experts.per_rank);
-  if (p.groups.present()) detail::group_by_expert(p, call, handshakes, count);
-  (void)close_call(p.context, call, traced, 0);
+  if (p.groups.present()) group_by_expert(p, call, handshakes, count);
+  return call;
 }
 
-}  // namespace deep_ep
+}  // namespace deep_ep::detail

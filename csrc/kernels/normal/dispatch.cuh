@@ -1,5 +1,5 @@
-// The normal-mode dispatch kernel. It runs after count_kernel and place_kernel have made the route, or on the route of
-// an earlier dispatch, and moves each token to the ranks that have its experts:
+// The normal-mode dispatch kernel. It runs after route_kernel has made the route, or on the route of an earlier
+// dispatch, and moves each token to the ranks that have its experts:
 //
 //   x --producer on the source--> the source's ring --consumer on each destination--> recv_x
 //
@@ -35,7 +35,7 @@ __device__ void produce_tokens(const DispatchParams& p, const Call& call, Signal
 
   // The loop makes one extra pass through the ring, which only waits for the last readers of each slot. So no peer is
   // still reading this rank's ring when the kernel ends.
-  for_each_claim(&control.progress.producer_claims, total_chunks + used_slots, [&](unsigned chunk_index) {
+  for_each_claim(&p.context.group.own->progress.producer_claims, total_chunks + used_slots, [&](unsigned chunk_index) {
     const unsigned entry = chunk_index / chunks_per_row, chunk_in_row = chunk_index % chunks_per_row,
                    slot = chunk_index < used_slots ? chunk_index : p.ring.slot_of(chunk_index - used_slots);
     const SendEntry send_entry = chunk_index < total_chunks ? p.route.send_entries()[entry] : SendEntry{};
@@ -81,7 +81,7 @@ __device__ void consume_tokens(const DispatchParams& p, const Call& call, unsign
   const Divisor& chunks_per_row = p.packet.chunks_per_row;
   Stage stage(p.stages, warp());
 
-  for_each_claim(&control.progress.consumer_claims, receive_entries * chunks_per_row, [&](unsigned index) {
+  for_each_claim(&p.context.group.own->progress.consumer_claims, receive_entries * chunks_per_row, [&](unsigned index) {
     const ReceiveEntry receive_entry = p.route.receive_entries[index / chunks_per_row];
     const unsigned chunk_in_row = index % chunks_per_row,
                    chunk_index = receive_entry.entry * chunks_per_row + chunk_in_row,
@@ -126,7 +126,9 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
   __shared__ SignalQueue signals;
   signals.clear();
   const RouteSummary summary = *p.route.summary;
-  const Call call = open_call(p.context, {kTraced, p.route.tokens, summary.id, int(p.ring.slots)});
+  const Call call = !kTraced && p.follows_route && !summary.dispatch_shakes_hands
+                        ? continue_call(p.context, summary)
+                        : open_call(p.context, {kTraced, p.route.tokens, summary.id, int(p.ring.slots)});
   const auto metadata = [&] {
     return as_matrix(p.source_metadata.metadata, SourceMetadata::kLeadingColumns + p.source_metadata.topk);
   };

@@ -132,7 +132,7 @@ __device__ inline void FromLinks::run_network_warp(const DispatchParams& p, cons
 
   // The loop has an extra item for each slot, which only waits for the last answers. So no `released` signal is still
   // in flight when the next call starts.
-  for_each_claim(&group.control().progress.link_claims, total_chunks + used_slots, [&](unsigned chunk_index) {
+  for_each_claim(&group.own->progress.link_claims, total_chunks + used_slots, [&](unsigned chunk_index) {
     if (chunk_index >= total_chunks)
       return detail::await_answers(p, call, total_chunks - 1 - (chunk_index - total_chunks) * links.span());
 

@@ -21,7 +21,7 @@ struct Call {
   __device__ uint64_t sequence_number(unsigned index) const { return last_sequence_number + 1 + index; }
 };
 
-__device__ inline uint64_t next_call_number(const Group& group) { return group.control().progress.calls + 1; }
+__device__ inline uint64_t next_call_number(const Group& group) { return group.own->progress.calls + 1; }
 
 // Returns where this rank writes its handshake for `peer`. That is in the peer's window if it is mapped, and otherwise
 // in a local buffer from which open_call puts it.
@@ -34,7 +34,7 @@ __device__ inline Handshake& handshake_for(const Group& group, uint64_t call, in
 struct CallInfo {
   bool traced;
   int tokens;
-  uint64_t route = 0;                        // The id of the route in use, or 0 in count_kernel.
+  uint64_t route = 0;                        // The id of the route in use, or 0 in route_kernel.
   int slots = 0;                             // The number of slots in the ring, or 0 if the kernel moves no rows.
   int handshake_bytes = sizeof(CallHeader);  // Larger if token counts follow the header.
   uint64_t start_ns = 0;  // For tracing: when the kernel started, if it did work before the handshake.
@@ -72,7 +72,7 @@ __device__ inline void send_headers(const Group& group, const CallHeader& own_he
 __device__ inline Call exchange_headers(const Context& context, const CallInfo& info) {
   const Group& group = context.group;
   Control& control = group.control();
-  Call call{next_call_number(group), control.progress.last_sequence_number, 0, false};
+  Call call{next_call_number(group), group.own->progress.last_sequence_number, 0, false};
   const Span span = info.slots ? kSecondSpan : kFirstSpan;
   const bool writes_record = info.traced && blockIdx.x == 0;
   const uint64_t record =
@@ -105,10 +105,19 @@ __device__ inline Call exchange_headers(const Context& context, const CallInfo& 
   return call;
 }
 
+// Counts this block as finished, and returns whether all others are. Called by one thread.
+__device__ inline bool is_last_block(Progress& progress) {
+  if (gridDim.x == 1) return true;
+  __threadfence();  // Publishes this block's outputs, and any failure, before the block is counted.
+  if (atomicAdd(&progress.blocks_done, 1) != gridDim.x - 1) return false;
+  __threadfence();  // Makes the other blocks' outputs and failures visible to this last block.
+  return true;
+}
+
 }  // namespace detail
 
 // Runs the handshake. Called by all threads of every block. It also publishes what block 0 has already written through
-// handshake_for, which is how count_kernel sends its counts.
+// handshake_for, which is how route_kernel sends its counts.
 __device__ inline Call open_call(const Context& context, const CallInfo& info) {
   __shared__ Call call;
   __syncthreads();  // Orders the block's earlier writes before the fence in send_headers.
@@ -120,18 +129,23 @@ __device__ inline Call open_call(const Context& context, const CallInfo& info) {
   return call;
 }
 
+// Takes the place of open_call in a kernel that goes on with the call that has made a route, and so needs no handshake
+// of its own. Called by all threads of every block, and is a block-wide barrier too.
+__device__ inline Call continue_call(const Context& context, const RouteSummary& summary) {
+  const uint64_t last_sequence_number = context.group.own->progress.last_sequence_number;
+  return {summary.id, last_sequence_number, summary.most_tokens, !__syncthreads_or(has_failed(context))};
+}
+
 // Ends the call. Called by all threads of every block. The last block to finish resets the work counters, and advances
 // the call number and the sequence numbers. Returns true only in that block, and only if the call has failed: the block
 // can then poison the outputs while no other block is still writing them.
 [[nodiscard]] __device__ inline bool close_call(const Context& context, const Call& call, bool traced,
                                                 uint64_t sequence_numbers_used, Span span = kFirstSpan) {
-  Progress& progress = context.group.control().progress;
+  Progress& progress = context.group.own->progress;
   bool must_poison = false;
   __syncthreads();
   if (threadIdx.x == 0) {
-    __threadfence();  // Publishes this block's outputs, and any failure, before the block is counted.
-    if (atomicAdd(&progress.blocks_done, 1) == gridDim.x - 1) {
-      __threadfence();  // Makes the other blocks' outputs and failures visible to this last block.
+    if (detail::is_last_block(progress)) {
       progress.blocks_done = progress.producer_claims = progress.consumer_claims = progress.link_claims = 0;
       progress.calls = call.number;
       progress.last_sequence_number = call.last_sequence_number + sequence_numbers_used;

@@ -1,4 +1,4 @@
-// Numbers the set bits of the bitmaps that place_kernel has received (bitmaps.cuh), which gives each token its
+// Numbers the set bits of the bitmaps that route_kernel has received (bitmaps.cuh), which gives each token its
 // position.
 #pragma once
 

@@ -25,37 +25,36 @@ struct LayoutParams {
   bool* membership;     // [tokens][ranks]: whether the token goes to the rank
 };
 
-// The block size of ordinal_kernel, count_kernel and place_kernel, which rely on having exactly 32 warps.
+// The block size of ordinal_kernel and route_kernel, which rely on having exactly 32 warps.
 constexpr int kRoutingThreads = kWarpSize * kWarpSize;
 
-// For ordinal_kernel, which runs before an expanded dispatch.
+// For ordinal_kernel. Both outputs are optional.
 struct OrdinalParams {
   static constexpr int kExpertsPerBlock = 256;
 
   Context context;
   int tokens;
   Experts experts;
-  const byte* ids;  // [tokens][topk]
-  Choice* choices;  // [tokens][topk]: the output
+  const byte* ids;      // [tokens][topk]
+  Choice* choices;      // [tokens][topk]: what an expanded dispatch sends.
+  int32_t* per_expert;  // [ranks x experts.per_rank]: how often each expert is named.
 };
 
-// For count_kernel, the first of the two kernels that make a route.
-struct CountParams {
-  Context context;
+// For route_kernel. Given a layout, it reads `per_expert` and only checks the ids. Otherwise the ids say where tokens
+// go.
+struct RouteParams : OrdinalParams {
+  // With up to this many experts, the kernel does the work of ordinal_kernel itself, and so saves a launch.
+  static constexpr int kMostExpertsToNumber = 2 * kExpertsPerBlock;
+
   Route route;
-  Experts experts;
-  const bool* membership;     // [tokens][ranks]
-  const int32_t* per_expert;  // [ranks x experts.per_rank]
-  const byte* ids;            // [tokens][topk]; read only to report ids that are out of range
-  uint64_t request_id;        // Nonzero if the host waits for the counts.
   ExpertGroups groups;
-};
-
-// For place_kernel, the second of the two kernels that make a route.
-struct PlaceParams {
-  Context context;
-  Route route;
-  bool is_guess;  // Whether the host sized the route's arrays before it knew the counts.
+  const bool* membership;  // [tokens][ranks], or null if there is no layout.
+  byte* copy_of_ids;       // Where to copy the ids, or null.
+  bool numbers_choices;    // Whether to do the work of ordinal_kernel.
+  // Nonzero if the host waits for the counts. It has then sized the route's arrays by a guess.
+  uint64_t request_id;
+  bool resumes;  // Whether an earlier launch has exchanged the counts, and then stopped because that guess was too
+                 // small.
 };
 
 // Chooses the Placement of a kernel (placement.cuh). A dispatch has only the first two.
@@ -83,6 +82,7 @@ struct DispatchParams : Transfer {
   Experts experts;
   int out_rows;         // The number of rows in `out`.
   bool zeroes_padding;  // Whether an expanded dispatch zeroes the padding after each expert's rows.
+  bool follows_route;   // Whether the buffer's previous normal-mode kernel made the route.
 };
 
 // How the warps of a combine_kernel block divide the work. Producers send rows, and warp groups add them up:

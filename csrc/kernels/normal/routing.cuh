@@ -1,4 +1,4 @@
-// The Routing template parameter of layout_kernel, count_kernel and place_kernel, which says whose ring a token passes
+// The Routing template parameter of layout_kernel and route_kernel, which says whose ring a token passes
 // through. On one node it is OneNodeRouting. Across nodes it is GatewayRouting (routing_across_nodes.cuh), which has
 // the same members.
 #pragma once
@@ -11,7 +11,7 @@ namespace deep_ep {
 // A token passes through the ring of its source, and its entry there is its own index. So no nodes or entries have to
 // be counted or numbered.
 struct OneNodeRouting {
-  // layout_kernel and count_kernel use the following.
+  // Counting tokens uses the following.
 
   // Adds 32 tokens to the counts for each rank and node. Called by a whole warp, in which each lane passes the
   // destination ranks of one token. Returns that token's destination nodes.
@@ -29,37 +29,41 @@ struct OneNodeRouting {
   }
 
   // Tells `peer` how many of this rank's tokens are entries on its node. Called by a whole warp.
-  __device__ static void write_entries(const CountParams&, const int* /*per_node*/, int /*peer*/, TokenCounts&) {}
+  __device__ static void write_entries(const RouteParams&, const int* /*per_node*/, int /*peer*/, TokenCounts&) {}
   // Adds up those numbers for RouteSummary::entries. Called by a whole warp, with one lane for each source.
   __device__ static int sum_entries(bool /*is_link*/, const TokenCounts&) { return 0; }
 
-  // place_kernel uses the following.
+  // The bitmaps of the first round go out with the handshake, which saves a wait for the peers. Called by all warps.
+  static constexpr bool kFirstBitmapsComeWithCounts = true;
+  __device__ static void send_first_bitmaps(const RouteParams& p, uint64_t call_number) {
+    write_bitmaps(p, call_number, 0);
+  }
+
+  // Placing rows uses the following.
+
+  // The index in Control::bitmap for a round. The first round has a pair of its own, which calls use in turn as they do
+  // the handshakes.
+  __device__ static int bitmap_buffer(uint64_t call_number, int round) {
+    return round == 0 ? 2 + call_number % 2 : round % 2;
+  }
 
   // Writes this rank's bitmap for each peer into that peer's window. Called by the whole block. Returns false on
   // failure.
-  [[nodiscard]] __device__ static bool send_bitmaps(const PlaceParams& p, const Call&, int round) {
-    const Peers& peers = p.context.group.peers;
-    for (int word = warp(); word < kBitmapWords; word += warps()) {
-      const int64_t token = token_of(round, word);
-      const unsigned bits =
-          transpose(token < p.route.tokens ? p.route.send_entries()[token].ranks.bits : 0, peers.size);
-      if (lane() < peers.size) *peers.at(lane(), &peers.control().bitmap[round % 2][peers.rank][word]) = bits;
-    }
+  [[nodiscard]] __device__ static bool send_bitmaps(const RouteParams& p, const Call& call, int round) {
+    write_bitmaps(p, call.number, round);
     return true;
   }
 
-  // Returns the storage for the numbering of received rows.
-  __device__ static Numbering& row_numbering(const Group&) {
-    __shared__ Numbering numbering;
-    return numbering;
-  }
+  // The shared memory that placing rows needs, and where the numbering of received rows lies.
+  using Scratch = Numbering;
+  __device__ static Numbering& row_numbering(const Group&, Scratch& scratch) { return scratch; }
 
   // Numbers one source's tokens that are entries on this node. Called by one warp.
   __device__ static void number_entries(const Group&, int /*source*/, int /*round*/) {}
 
   // Writes the route for the 32 token indices of one bitmap word, from all sources. Called by a whole warp, with one
   // lane for each token index.
-  __device__ static void place_word(const PlaceParams& p, const Numbering& rows, const int* first_rows, int round,
+  __device__ static void place_word(const RouteParams& p, const Numbering& rows, const int* first_rows, int round,
                                     int word) {
     const Group& group = p.context.group;
     const int token = token_of(round, word);
@@ -83,6 +87,17 @@ struct OneNodeRouting {
   }
 
  private:
+  __device__ static void write_bitmaps(const RouteParams& p, uint64_t call_number, int round) {
+    const Peers& peers = p.context.group.peers;
+    uint32_t* bitmap = peers.control().bitmap[bitmap_buffer(call_number, round)][peers.rank];
+    for (int word = warp(); word < kBitmapWords; word += warps()) {
+      const int64_t token = token_of(round, word);
+      const unsigned ranks = token < p.route.tokens ? p.route.send_entries()[token].ranks.bits : 0;
+      const unsigned bits = lanes_where(ranks) ? transpose(ranks, peers.size) : 0;
+      if (lane() < peers.size) *peers.at(lane(), bitmap + word) = bits;
+    }
+  }
+
   // Calls `visit(source, as_row)` for every source in rank order. `as_row` is the bit of this lane's token in the
   // bitmap of rows that this rank receives from the source.
   template <class Visit>

@@ -1,4 +1,4 @@
-// The part of the routing kernels that runs only across nodes, where a token passes through the ring of its gateway on
+// The part of route_kernel that runs only across nodes, where a token passes through the ring of its gateway on
 // each node. A source sends the bitmaps for a whole node to its gateway there, which distributes them. All ranks of a
 // node compute the same entries from the same bitmaps, and the gateway records them as its send entries.
 #pragma once
@@ -12,7 +12,7 @@ namespace detail {
 
 // Records which of the 32 tokens of a bitmap word enter each node. Called by a whole warp, with one lane for each
 // token.
-__device__ inline void write_token_masks(const PlaceParams& p, int64_t token) {
+__device__ inline void write_token_masks(const RouteParams& p, int64_t token) {
   const Topology& topology = p.context.group.topology;
   if (token >= round_up(p.route.tokens, TokenMask::kTokens)) return;
   const RankSet nodes = token < p.route.tokens ? p.route.destinations()[token].nodes.with(topology.node) : RankSet{};
@@ -22,7 +22,7 @@ __device__ inline void write_token_masks(const PlaceParams& p, int64_t token) {
 
 // Builds this rank's bitmaps for all ranks, sends each node's to the gateway there, and waits for those
 // of the sources that this rank is the gateway of. Called by the whole block. Returns false on failure.
-[[nodiscard]] __device__ inline bool put_bitmaps(const PlaceParams& p, const Call& call, int round) {
+[[nodiscard]] __device__ inline bool put_bitmaps(const RouteParams& p, const Call& call, int round) {
   const Group& group = p.context.group;
   const Topology& topology = group.topology;
   LinkControl& control = link_control(group);
@@ -63,7 +63,7 @@ __device__ inline void write_token_masks(const PlaceParams& p, int64_t token) {
 // Forwards the bitmaps that this rank holds as a gateway. For each link, every rank of the node gets its
 // own bitmap, and the bitmap `entering` of the source's tokens that pass through this gateway's ring. Called by the
 // whole block.
-__device__ inline void distribute_bitmaps(const PlaceParams& p, int round) {
+__device__ inline void distribute_bitmaps(const RouteParams& p, int round) {
   const Group& group = p.context.group;
   const Peers& peers = group.peers;
   LinkControl& control = link_control(group);
@@ -112,7 +112,7 @@ struct GatewayRouting {
     route.destinations()[token] = {ranks, nodes};
   }
 
-  __device__ static void write_entries(const CountParams& p, const int* per_node, int peer, TokenCounts& counts) {
+  __device__ static void write_entries(const RouteParams& p, const int* per_node, int peer, TokenCounts& counts) {
     const Group& group = p.context.group;
     if (lane() == 0) counts.entries = group.is_mapped(peer) ? p.route.tokens : per_node[group.topology.node_of[peer]];
   }
@@ -121,21 +121,26 @@ struct GatewayRouting {
     return __reduce_add_sync(kAllLanes, is_link ? counts.entries : 0);
   }
 
-  [[nodiscard]] __device__ static bool send_bitmaps(const PlaceParams& p, const Call& call, int round) {
+  static constexpr bool kFirstBitmapsComeWithCounts = false;  // They must first pass through the gateways.
+  __device__ static void send_first_bitmaps(const RouteParams&, uint64_t /*call_number*/) {}
+  __device__ static int bitmap_buffer(uint64_t /*call_number*/, int round) { return round % 2; }
+
+  [[nodiscard]] __device__ static bool send_bitmaps(const RouteParams& p, const Call& call, int round) {
     if (!detail::put_bitmaps(p, call, round)) return false;
     detail::distribute_bitmaps(p, round);
     return true;
   }
 
   // The numberings are too large for shared memory, and are in the window instead.
-  __device__ static Numbering& row_numbering(const Group& group) { return link_control(group).rows; }
+  struct Scratch {};
+  __device__ static Numbering& row_numbering(const Group& group, Scratch&) { return link_control(group).rows; }
 
   __device__ static void number_entries(const Group& group, int source, int round) {
     LinkControl& control = link_control(group);
     number_bitmap(control.entries, source, control.entering[round % 2][source], round);
   }
 
-  __device__ static void place_word(const PlaceParams& p, const Numbering& rows, const int* first_rows, int round,
+  __device__ static void place_word(const RouteParams& p, const Numbering& rows, const int* first_rows, int round,
                                     int word) {
     const Group& group = p.context.group;
     const int token = token_of(round, word);

@@ -1,5 +1,5 @@
-// Writes the trace record of a normal-mode call (layout/trace.hpp). A dispatch that makes a new route runs
-// count_kernel, place_kernel and dispatch_kernel in a row, and the three share one record.
+// Writes the trace record of a normal-mode call (layout/trace.hpp). A dispatch that makes a new route runs route_kernel
+// and then dispatch_kernel, and the two share one record.
 #pragma once
 
 #include "kernels/normal/params.hpp"
@@ -13,9 +13,9 @@ __device__ inline CallRecord& current_record(const Context& context) {
   return record_of(context, load_relaxed(&context.trace->calls) - 1);
 }
 
-// Opens a record for this kernel, or continues the current one if the kernel is one of the two that follow its route's
-// count_kernel. `route` is the call number of that count_kernel, or 0 in count_kernel itself. Called by the first warp
-// of block 0. Returns the number of the record.
+// Opens a record for this kernel, or continues the current one if the kernel directly follows the one that made its
+// route. `route` is the call number of that route_kernel, or 0 in route_kernel itself. Called by the first warp of
+// block 0. Returns the number of the record.
 __device__ inline uint64_t enter_record(const Context& context, uint64_t call_number, uint64_t route, int tokens,
                                         Span span, uint64_t start_ns) {
   const uint64_t calls = load_relaxed(&context.trace->calls);
@@ -26,7 +26,7 @@ __device__ inline uint64_t enter_record(const Context& context, uint64_t call_nu
   __syncwarp();  // All lanes must read the record before any of them writes to it.
   const uint64_t number = calls - continues;
   if (!continues) open_record(context, number, call_number, tokens);
-  if (!continues || span == kSecondSpan) record_of(context, number).start_ns[span] = start_ns ? start_ns : now_ns();
+  record_of(context, number).start_ns[span] = start_ns ? start_ns : now_ns();
   __syncwarp();  // All lanes must read the counter before lane 0 advances it.
   if (lane() == 0) store_relaxed(&context.trace->calls, number + 1);
   return number;

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 
 from deep_ep import errors
+from deep_ep._backends import nccl
 from deep_ep._backends.collective.trace import UNTRACED, start_trace
-from deep_ep._backends.point_to_point import NO_BODY, Message, PointToPoint, TensorsByPeer
+from deep_ep._backends.point_to_point import NO_BODY, Message, PointToPoint
 from deep_ep._backends.transfers import make_tag
 from deep_ep._backends.waiting import Step
 from deep_ep._common.signature import Signature, mismatch
@@ -26,6 +27,7 @@ class CallHeader(NamedTuple):
     tokens: int = 0  # The number of tokens that the sender has.
     fixed_rows: int = 0  # The rows that the sender's outputs have room for, or 0 if it has not fixed them.
     has_bad_input: int = 0  # Whether the sender has found invalid expert ids for a new route.
+    gpu: int = 0  # The `nccl.gpu_id` of the sender's tensors, which `Channel.open_call` fills in.
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -58,6 +60,8 @@ class Channel:
         self._number = number
         self._operation = ""
         self._scopes = dict.fromkeys(self.peers, number)  # A failure is permanent, so one scope serves all calls.
+        self._rows_go_by_nccl = False  # Each call's handshake decides this.
+        self._has_connected_nccl = not p2p.has_tags or not self.peers  # Construction connects a group without tags.
         self.bad_input: Exception | None = None
 
     @contextlib.contextmanager
@@ -72,15 +76,17 @@ class Channel:
             self.trace, self.is_open = UNTRACED, False
 
     def open_call(
-        self, signature: Signature, header: CallHeader, bodies: Sequence[torch.Tensor] = ()
+        self, signature: Signature, header: CallHeader, device: torch.device, bodies: Sequence[torch.Tensor] = ()
     ) -> tuple[list[CallHeader], list[torch.Tensor]]:
         """Makes the handshake, and raises if a peer is making a different call or using a different route.
 
-        Every peer gets the signature and the header. If there are `bodies`, one int32 tensor for each rank, each peer
-        also gets its own. Returns the headers and the bodies from all ranks, including this one.
+        Every peer gets the signature and the header. If there are `bodies`, one int32 tensor on the CPU for each
+        rank, each peer also gets its own. Returns the headers and the bodies from all ranks, including this one.
+        `device` is where this rank's rows are.
         """
         self.calls, self.is_open, self._operation = self.calls + 1, True, signature.name
         self.trace = start_trace(self.ring, self.calls, signature, header.tokens, self._start_ns, SECOND_SPAN)
+        header = header._replace(gpu=nccl.gpu_id(self._p2p.real_group, device))
         own_words, bodies = (*signature, *header), bodies or [NO_BODY] * self.size
         messages = {peer: Message(own_words, bodies[peer]) for peer in self.peers}
         answers = self._p2p.swap_messages(Step(self._operation, self._scopes), self._tag, messages, self.trace.waiting)
@@ -90,12 +96,26 @@ class Channel:
             their_signature, headers[peer] = Signature(*words[: len(signature)]), CallHeader(*words[len(signature) :])
             if their_signature != signature or headers[peer].route != header.route:
                 raise mismatch(self.rank, signature, peer, their_signature)
-            received[peer] = body.to(bodies[peer].device)
+            received[peer] = body.cpu()
+        self._choose_path([each.gpu for each in headers], device)
         return headers, received
 
-    def exchange(self, sends: TensorsByPeer, receives: TensorsByPeer) -> None:
+    def exchange(self, sends: nccl.TensorsByPeer, receives: nccl.TensorsByPeer) -> None:
         """Sends and receives tensors as one step of the open call."""
-        self._p2p.exchange(Step(self._operation, self._scopes, is_opening=False), self._tag, sends, receives)
+        if self._rows_go_by_nccl:
+            nccl.exchange(self._p2p.real_group, sends, receives)
+        else:
+            self._p2p.exchange(Step(self._operation, self._scopes, is_opening=False), self._tag, sends, receives)
+
+    def _choose_path(self, gpus: list[int], device: torch.device) -> None:
+        """A group that has both gloo and NCCL sends rows by NCCL, unless some are on the CPU or ranks share a GPU."""
+        if self._p2p.has_tags:
+            self._rows_go_by_nccl = all(gpus) and len(set(gpus)) == self.size
+        else:  # Both paths then post the same transfers, so the ranks need not agree.
+            self._rows_go_by_nccl = device == self._p2p.device
+        if self._rows_go_by_nccl and not self._has_connected_nccl:
+            nccl.connect(self._p2p.real_group, device)
+            self._has_connected_nccl = True
 
     def break_off(self, out_of_memory: bool) -> None:
         self._p2p.break_off(self._scopes, out_of_memory)

@@ -17,10 +17,15 @@ import torch
 from deep_ep import errors
 from deep_ep._backends.base import ExpertGroups, Grouping, OutputOptions, Payload, Route
 from deep_ep._backends.collective.reduction import ByRank
+from deep_ep._common.limits import round_up
 
 
 @dataclass(eq=False)
 class CollectiveExpertGroups(ExpertGroups):
+    grouping: Grouping
+    counts: torch.Tensor
+    prefix: torch.Tensor
+    source_prefix: torch.Tensor
     starts: torch.Tensor  # Each expert's first expanded row.
     indices: torch.Tensor = field(init=False)  # The local expert ids that the route's first dispatch received.
 
@@ -41,11 +46,12 @@ class NamedRows(NamedTuple):
     error: Exception | None  # Set if the metadata is invalid.
 
     def one_by_one(self, route: Route, received_counts: Sequence[int]) -> tuple[ByRank, ByRank]:
-        """Returns, for each rank, the rows that go to it in order of token and column, and the token of each."""
+        """Returns, for each rank, the rows that go to it in order of token and column, and their tokens on the CPU."""
         compact_rows, columns = self.valid.nonzero().t().contiguous()
         bounds = compact_rows.new_tensor([0, *itertools.accumulate(received_counts)])
         sizes = torch.searchsorted(compact_rows, bounds).diff().tolist()
-        return self.numbers[compact_rows, columns].split(sizes), route.source_tokens.take(compact_rows).split(sizes)
+        tokens = route.source_tokens.take(compact_rows).cpu()
+        return self.numbers[compact_rows, columns].split(sizes), tokens.split(sizes)
 
     def by_token(self) -> torch.Tensor:
         """Returns a table with each received token's rows in column order, filled up with -1."""
@@ -79,7 +85,7 @@ def _write_source_metadata(
     route: Route, groups: CollectiveExpertGroups, indices: torch.Tensor, expanded_rows: int | None
 ) -> None:
     """Fills in `metadata`, `local` and `indices` of the groups, from the local expert ids that were received."""
-    groups.indices, groups.local = indices.to(torch.int32, copy=True), indices >= 0
+    groups.rows, groups.indices, groups.local = route.rows, indices.to(torch.int32, copy=True), indices >= 0
     row_of_column = torch.full_like(groups.indices, -1)
     if expanded_rows is not None:
         rows, positions = groups.expansion
@@ -102,7 +108,8 @@ def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, option
     if options.expanded_rows is None:
         if compact.scales is None or not options.column_major_scales:
             return compact
-        return compact._replace(scales=options.new_scales(compact.scales, route.rows).copy_(compact.scales))
+        scales = compact.scales.new_empty_strided(compact.scales.shape, (1, round_up(route.rows, 4)))
+        return compact._replace(scales=scales.copy_(compact.scales))
 
     # A gather copies whole rows, and is many times faster than a scatter. It also fills the padding rows, with copies
     # from position 0.
@@ -113,7 +120,7 @@ def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, option
     for target, source, picks in (
         (out.rows.view(torch.uint8), compact.rows.view(torch.uint8), tokens),
         (out.scales, compact.scales, tokens),
-        (out.weights, None if compact.weights is None else compact.weights.view(-1, 1), positions),
+        (out.weights, None if compact.weights is None else compact.weights.view(-1), positions),
     ):
         if target is not None and source is not None:
             torch.index_select(source, 0, picks, out=target[: len(picks)])

@@ -15,6 +15,7 @@ import torch
 from deep_ep._backends.collective import sums
 from deep_ep._backends.collective.channel import Channel
 from deep_ep._backends.collective.workspace import Arena, Workspace
+from deep_ep._common.tensors import upload
 
 ByRank = Sequence[torch.Tensor]
 
@@ -23,8 +24,10 @@ class Terms(NamedTuple):
     """The terms that this rank sends and receives for one result of a combine: its rows, or its weights."""
 
     out: torch.Tensor  # The result, with a row for each of this rank's tokens.
-    sent_tokens: ByRank  # For each rank, the token of each term that goes to it, in ascending order.
-    received_tokens: ByRank  # For each rank, the token of each term that comes from it, in ascending order.
+    # For each rank, the token of each term that goes to it, and of each that comes from it. They ascend, and are on the
+    # CPU.
+    sent_tokens: ByRank
+    received_tokens: ByRank
     # For each rank, the terms that go to it. They are rows, unless `x` is given. Then they are a vector of row numbers
     # in `x`, or a table of them in which each line is added up to one term, and -1 is no row.
     parts: ByRank
@@ -74,7 +77,7 @@ def reduce(channel: Channel, workspace: Workspace, results: Sequence[Terms], mos
     # The room of one token is set aside for the row of zeros in each pool.
     step = max(1, workspace.tokens_per_round(sum(terms.bytes_per_token for terms in results)) - 1)
     starts, device = range(0, most_tokens, step), results[0].out.device
-    edges = torch.tensor([*starts, most_tokens], dtype=torch.int32, device=device)
+    edges = torch.tensor([*starts, most_tokens], dtype=torch.int32, device="cpu")
 
     for start, *cuts in zip(starts, *(terms.by_round(edges) for terms in results), strict=True):
         arena, pools = Arena(workspace, device), []
@@ -96,5 +99,5 @@ def reduce(channel: Channel, workspace: Workspace, results: Sequence[Terms], mos
         tokens = slice(start, start + step)
         for terms, (_, received_tokens), pool in zip(results, cuts, pools, strict=True):
             out = terms.out[tokens]
-            table = sums.tabulate(torch.cat(received_tokens) - start, len(out))
+            table = upload(sums.tabulate(torch.cat(received_tokens) - start, len(out)), device)
             sums.add_up(out, pool, table, arena.take, [term[tokens] for term in terms.bias])

@@ -103,7 +103,7 @@ class NativeLowLatencyMode(LowLatencyMode):
         """Has the native module choose the kernels and their launch geometry for this shape."""
         module = self._window.module
         experts = module.Experts(shape.local_experts, shape.topk, shape.index_dtype == torch.int64)
-        element, cast = self._window.element(shape.dtype), getattr(module.Cast, shape.cast.name)
+        element, cast = self._window.element[shape.dtype], getattr(module.Cast, shape.cast.name)
         sizes = module.Shape(shape.ranks, shape.capacity, shape.hidden, experts, element, cast)
         planner = (
             self._kernels.plan_dispatch if operation is Operation.LOW_LATENCY_DISPATCH else self._kernels.plan_combine

@@ -1,4 +1,4 @@
-"""This rank's window: the GPU memory that its peers access. Also turns what its kernels report into exceptions."""
+"""This rank's window: the memory that its peers access. Also turns what its kernels report into exceptions."""
 
 from __future__ import annotations
 
@@ -59,8 +59,10 @@ class Window:
         self.bytes: int = self._layout.bytes
         self.native: Any = None  # The module's `Window`, once `open` has run.
         self.limits: Any = None  # The GPU resources that every rank has, once `open` has run.
+        self.is_in_host_memory = False
         self.peer_atomics = False  # Whether this GPU can make atomic updates in the windows of all peers.
         self.puts_are_copies = False  # See `Topology` in csrc/transport/group.hpp. It must be the same on all ranks.
+        self.element = {dtype: getattr(module.Element, name) for dtype, name in _ELEMENTS.items()}
         loader.load_kernels(module, self.device)
 
     def describe(self, sharers: int) -> dict[str, int]:
@@ -89,17 +91,20 @@ class Window:
             addresses,
             self._layout,
             self.timeout,
+            self.is_in_host_memory,
             late,
             self.puts_are_copies,
             owner,
         )
         keep_for(self, self.native)
 
+    def check_probes(self) -> None:
+        """Raises unless the bytes of every peer's `native.write_probes` are here, and can be read there."""
+        if peers := self.native.check_probes():
+            raise errors.DeepEPError(f"bytes to or from {errors.name_ranks(peers)} were lost")
+
     def stream(self) -> int:
         return current_stream(self.device.index)
-
-    def element(self, dtype: torch.dtype) -> Any:
-        return getattr(self.module.Element, _ELEMENTS[dtype])
 
     def memory(self, rdma: bool) -> torch.Tensor:
         if rdma:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from deep_ep._backends.native.remedies import UNKNOWN_RELEASE
+from deep_ep.tools.commands import peer_probe
 from deep_ep.tools.diagnosis import diagnose
 
 _TITLES = {
@@ -70,7 +71,7 @@ def _features(report: dict[str, Any]) -> Iterator[str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    report = diagnose()
+    report = diagnose(peer_probe.probe)
     if options.json:
         print(json.dumps(report, indent=2))
     else:

@@ -50,6 +50,7 @@ def launch(command: Command, options: argparse.Namespace) -> int:
         settings.backend(None)
         settings.timeout(None)
         settings.ranks_per_node()
+        settings.peer_access()
         session.destination()
         interfaces.check()
         job = find_job(options.ranks)
@@ -65,7 +66,10 @@ def launch(command: Command, options: argparse.Namespace) -> int:
             interfaces.choose(store, job)
             heartbeat = _connect(store, job.rank, job.ranks, give_up)
         return _run(command, options, job.local_rank, heartbeat, give_up)
-    ranks = options.ranks or max(2, torch.cuda.device_count())
+    return launch_locally(command, options, options.ranks or max(2, torch.cuda.device_count()))
+
+
+def launch_locally(command: Command, options: argparse.Namespace, ranks: int) -> int:
     with tempfile.TemporaryDirectory() as folder:
         body = functools.partial(_local_rank, command, options, os.path.join(folder, "store"), ranks)
         return run_local_ranks(body, ranks)
