@@ -21,7 +21,14 @@ from deep_ep.elastic.allocator import (
     get_num_rdma_alignment,
     get_num_tma_alignment,
 )
-from deep_ep.errors import DeepEPError, ExpertIdError, MismatchError, NvshmemUnavailableError, PeerTimeoutError
+from deep_ep.errors import (
+    DeepEPError,
+    ExpertIdError,
+    MaxRowsError,
+    MismatchError,
+    NvshmemUnavailableError,
+    PeerTimeoutError,
+)
 from deep_ep.events import EventHandle, EventOverlap
 from deep_ep.hybrid_ep_buffer import HybridEPBuffer, HybridEpConfigInstance
 from deep_ep.tracing.session import trace
@@ -44,6 +51,7 @@ __all__ = [
     "ExpertIdError",
     "HybridEPBuffer",
     "HybridEpConfigInstance",
+    "MaxRowsError",
     "MismatchError",
     "NvshmemUnavailableError",
     "PeerTimeoutError",

@@ -35,6 +35,17 @@ class ExpertIdError(DeepEPError, ValueError):
     result: Any = None
 
 
+class MaxRowsError(DeepEPError):
+    """A batch had more rows for some rank than its layer's `max_rows`. `rows` is the most that any rank was to get.
+
+    That call's results were NaN on all ranks. The layer still works.
+    """
+
+    def __init__(self, message: str, rows: int = 0) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
 class NvshmemUnavailableError(DeepEPError):
     """What was asked for needs NVSHMEM, which this installation cannot provide."""
 

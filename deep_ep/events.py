@@ -7,10 +7,15 @@ from typing import Any
 
 import torch
 
-from deep_ep._common import torch_private
-from deep_ep._common.streams import HeldTensors, StreamHandle, current_stream, handle_of
+from deep_ep._common.streams import Event, HeldTensors, StreamHandle, TorchEvent, current_stream, handle_of
 from deep_ep._common.torch_private import never_compiled
 from deep_ep.errors import DeepEPError
+
+
+def _recorded_on(stream: StreamHandle) -> Event:
+    event = TorchEvent()
+    event.record(stream)
+    return event
 
 
 class EventHandle:
@@ -21,28 +26,25 @@ class EventHandle:
 
     @never_compiled
     def __init__(self) -> None:
-        self._record(handle_of(torch.cuda.current_stream()) if torch.cuda.is_available() else None)
+        self._event = _recorded_on(handle_of(torch.cuda.current_stream())) if torch.cuda.is_available() else None
 
     @classmethod
-    def recorded_on(cls, stream: StreamHandle | None, held: HeldTensors | None = None) -> EventHandle:
-        """Returns the point that `stream` has reached or, given None, a point that has already passed."""
+    def of(cls, event: Event | None, held: HeldTensors | None = None) -> EventHandle:
+        """Returns the point that `event` has recorded or, given None, a point that has already passed."""
         handle = cls.__new__(cls)
-        handle._record(stream)
-        handle._held = held
+        handle._event, handle._held = event, held
         return handle
 
-    def _record(self, stream: StreamHandle | None) -> None:
-        self._event = None
-        if stream is not None:
-            self._event = torch_private.new_event()
-            self._event.record(stream.stream)
+    @classmethod
+    def recorded_on(cls, stream: StreamHandle, held: HeldTensors | None = None) -> EventHandle:
+        return cls.of(_recorded_on(stream), held)
 
     @never_compiled
     def current_stream_wait(self) -> None:
         """Makes the current stream wait for this point. The host does not wait."""
         if self._event is not None:
             stream = current_stream()
-            self._event.wait(stream.stream)
+            self._event.wait(stream)
             if self._held is not None:
                 self._held.release_after_wait(stream)
 
@@ -70,13 +72,14 @@ class EventOverlap:
         if self.event is None:
             raise DeepEPError("there is no event to wait for: only a call with async_finish=True returns one")
         self.event.current_stream_wait()
+        if not self._hooks and not release_handle:
+            return None
         hooks, self._hooks = self._hooks, ()
         results = [hook() for hook in hooks]
         if release_handle:
             self.event = self.extra_tensors = None
-        elif (
-            hooks and self.event is not None and self.event._event is not None
-        ):  # A later wait, on another stream, must cover the hooks' work.
+        elif hooks and self.event is not None and self.event._event is not None:
+            # A later wait, on another stream, must cover the hooks' work.
             self.event = EventHandle.recorded_on(current_stream(), self.event._held)
         return next((each for each in results if each is not None), None)
 

@@ -108,3 +108,13 @@ class Step(Inputs):
 
     def run(self, buffer, without=()):
         self.combine(buffer, self.dispatch(buffer, without), without)
+
+    def run_with_hooks(self, buffer):
+        """With a hook, the send and the receive are kernels of their own."""
+        dispatched = buffer.low_latency_dispatch(**self.dispatch_arguments(), return_recv_hook=True)
+        dispatched[4]()
+        x, _, hook = buffer.low_latency_combine(**self.combine_arguments(), handle=dispatched[2], return_recv_hook=True)
+        hook()
+        buffer.check()
+        self.check_dispatched(dispatched)
+        self.check_combined(x)

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 
+#include "host/streams.hpp"
 #include "layout/control.hpp"
 
 namespace deep_ep {
@@ -23,6 +24,14 @@ T* pointer(Address address) {
 }
 
 inline cudaStream_t as_stream(Address handle) { return reinterpret_cast<cudaStream_t>(handle); }
+
+// The caller must keep the tuple alive while it uses the result.
+inline Streams as_streams(const py::tuple& fields) {
+  const py::object after = fields[1], done = fields[2];
+  return {as_stream(fields[0].cast<Address>()),
+          after.is_none() ? std::nullopt : std::optional(as_stream(after.cast<Address>())),
+          done.is_none() ? nullptr : done.cast<const Event*>()};
+}
 
 inline Signature as_signature(const SignatureWords& words) {
   Signature signature;
@@ -47,6 +56,7 @@ void bind_window(py::module_& module);
 void bind_normal(py::module_& module);
 void bind_geometry(py::module_& module);
 void bind_low_latency(py::module_& module);
+void bind_keys(py::module_& module);
 void bind_trace(py::module_& module);
 
 }  // namespace deep_ep

@@ -21,6 +21,9 @@ static py::dict launch_bounds() {
   add("dispatch_send", with_control_warp(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts),
       2);
   add("dispatch_receive", with_control_warp(Dispatch::kMaxReceiveWorkers));
+  add("dispatch_call", with_control_warp(Dispatch::kMaxReceiveWorkers),
+      Dispatch::router_shared_bytes(kMaxLocalExperts));
+  add("combine_call", with_control_warp(Combine::kMaxReceiveWorkers));
   add("combine_send", with_control_warp(Combine::kMaxSendWorkers));
   add("combine_receive", with_control_warp(Combine::kMaxReceiveWorkers));
   for (const char* kernel : {"clean", "mask", "drain", "break_off"}) add(kernel, kWarpSize);
@@ -39,6 +42,7 @@ void bind_common(py::module_& module) {
   bind_normal(module);
   bind_geometry(module);
   bind_low_latency(module);
+  bind_keys(module);
   bind_trace(module);
 }
 

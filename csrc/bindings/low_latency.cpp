@@ -1,7 +1,7 @@
 // Binds low-latency mode: its sizes, its plans and their launches.
 #include "host/low_latency.hpp"
 
-#include "bindings/bindings.hpp"
+#include "bindings/tensors.hpp"
 
 namespace deep_ep {
 
@@ -9,7 +9,7 @@ using namespace pybind11::literals;
 
 namespace {
 
-// Fills pointers, in order, from the tuple of addresses that deep_ep/_backends/native/low_latency.py builds. Pointers
+// Fills pointers, in order, from the tuple of tensors that deep_ep/_backends/native/low_latency.py builds. Pointers
 // beyond the end of the tuple become null.
 class Addresses {
  public:
@@ -17,7 +17,7 @@ class Addresses {
 
   template <class... T>
   void fill(T*&... fields) {
-    ((fields = next_ < values_.size() ? pointer<T>(values_[next_++].cast<Address>()) : nullptr), ...);
+    ((fields = next_ < values_.size() ? data_of<T>(PyTuple_GET_ITEM(values_.ptr(), next_++)) : nullptr), ...);
   }
 
  private:
@@ -32,34 +32,33 @@ GroupSet as_set(const std::vector<int>& ranks) {
 }
 
 void fill(LowLatencyDispatchParams& p, Addresses addresses) {
-  addresses.fill(p.total_counts, p.wait_cycles, p.x, p.ids, p.returns, p.out, p.counts, p.source_tokens, p.ranges,
+  addresses.fill(p.x, p.ids, p.total_counts, p.wait_cycles, p.returns, p.out, p.counts, p.source_tokens, p.ranges,
                  p.scales);
 }
 
 void fill(LowLatencyCombineParams& p, Addresses addresses) {
-  addresses.fill(p.wait_cycles, p.x, p.ids, p.returns, p.out, p.weights);
+  addresses.fill(p.x, p.ids, p.weights, p.returns, p.out, p.wait_cycles);
 }
 
 // Launches a call's send, its receive, or both. To keep the host's time short, that takes a single call from Python and
 // creates no Python object.
 template <class Params>
-void launch(const Plan<Params>& plan, const py::tuple& addresses, uint64_t call, Address stream, bool send,
+void launch(const Plan<Params>& plan, const py::tuple& tensors, uint64_t call, const py::tuple& where, bool send,
             bool receive) {
-  Params params = plan.params;
-  params.request_id = call % LowLatencyState::kRequests;
-  fill(params, Addresses(addresses));
+  auto chosen = !receive ? plan.send : send ? plan.both : plan.receive;
+  chosen.params.request_id = call % LowLatencyState::kRequests;
+  fill(chosen.params, Addresses(tensors));
 
+  const Streams streams = as_streams(where);
   const py::gil_scoped_release unlocked;
-  const DeviceGuard guard(plan.device);
-  if (send) plan.send.kernel.launch(plan.send.grid, as_stream(stream), params);
-  if (receive) plan.receive.kernel.launch(plan.receive.grid, as_stream(stream), params);
+  streams.run(plan.device, [&](cudaStream_t stream) { chosen.kernel.launch(chosen.grid, stream, chosen.params); });
 }
 
 template <class Params>
 void bind_plan(py::module_& module, const char* name) {
   local_class<Plan<Params>>(module, name)
       .def_property_readonly("return_list_bytes",
-                             [](const Plan<Params>& plan) { return ReturnList::bytes(plan.params.shape); })
+                             [](const Plan<Params>& plan) { return ReturnList::bytes(plan.send.params.shape); })
       .def("launch", &launch<Params>);
 }
 

@@ -7,12 +7,23 @@ namespace deep_ep {
 
 using namespace pybind11::literals;
 
-// A plain tuple takes a fraction of the time of a bound object.
-using RequestFields = std::tuple<Address, SignatureWords, int>;
+// A `Call` of deep_ep/_backends/base.py. A plain tuple takes a fraction of the time of a bound object.
+using CallFields = std::tuple<SignatureWords, int, py::tuple>;
 
-static Request as_request(const RequestFields& fields) {
-  const auto& [stream, signature, num_sms] = fields;
-  return {as_stream(stream), as_signature(signature), num_sms};
+// Calls `launches(request)` on the call's stream, without the GIL.
+template <class Launches>
+static void run(const NormalMode& mode, const CallFields& call, Launches launches) {
+  const Streams streams = as_streams(std::get<2>(call));
+  const Request request{streams.launch, as_signature(std::get<0>(call)), std::get<1>(call)};
+  const py::gil_scoped_release unlocked;
+  streams.run(mode.device(), [&](cudaStream_t) { launches(request); });
+}
+
+template <class Launches>
+static void run(const NormalMode& mode, const py::tuple& where, Launches launches) {
+  const Streams streams = as_streams(where);
+  const py::gil_scoped_release unlocked;
+  streams.run(mode.device(), launches);
 }
 
 static void bind_route_arrays(py::module_& module) {
@@ -31,7 +42,7 @@ static void bind_route_arrays(py::module_& module) {
   bind_address("local", [](auto& each) { return each.source_metadata.local; });
 }
 
-static void layout(const NormalMode& mode, Address stream, int tokens, Experts experts, py::handle ids,
+static void layout(const NormalMode& mode, const py::tuple& where, int tokens, Experts experts, py::handle ids,
                    py::handle per_rank, py::handle per_expert, py::handle membership, py::handle per_node) {
   const LayoutParams params{{},
                             tokens,
@@ -41,47 +52,53 @@ static void layout(const NormalMode& mode, Address stream, int tokens, Experts e
                             data_of<int32_t>(per_node),
                             data_of<int32_t>(per_expert),
                             data_of<bool>(membership)};
-  const py::gil_scoped_release unlocked;
-  mode.layout(as_stream(stream), params);
+  run(mode, where, [&](cudaStream_t stream) { mode.layout(stream, params); });
 }
 
 // Gives a route that was made for compact rows the `choices` that an expanded dispatch needs.
-static void assign_ordinals(const NormalMode& mode, Address stream, RouteArrays& arrays, py::handle ids,
+static void assign_ordinals(const NormalMode& mode, const py::tuple& where, RouteArrays& arrays, py::handle ids,
                             py::handle choices) {
   const byte* ids_data = data_of(ids);
   arrays.choices = data_of<Choice>(choices);
-  const py::gil_scoped_release unlocked;
-  mode.assign_ordinals(as_stream(stream), arrays, ids_data, nullptr);
+  run(mode, where, [&](cudaStream_t stream) { mode.assign_ordinals(stream, arrays, ids_data, nullptr); });
 }
 
-static void weigh(const NormalMode& mode, Address stream, Element element, int count, py::handle rows,
+static void weigh(const NormalMode& mode, const py::tuple& where, Element element, int count, py::handle rows,
                   py::handle factors, py::handle gradients, py::handle factor_gradients) {
   const WeighParams params{
       {}, count, matrix_of(rows), data_of<float>(factors), matrix_of(gradients), data_of<float>(factor_gradients)};
-  const py::gil_scoped_release unlocked;
-  mode.weigh(as_stream(stream), element, params);
+  run(mode, where, [&](cudaStream_t stream) { mode.weigh(stream, element, params); });
 }
 
-// `inputs` are the tensors of RouteInputs. `groups` is empty, or has those of ExpertGroups that the caller provides.
-static RouteArrays route(const NormalMode& mode, const RequestFields& request, const RouteShape& shape,
-                         const py::tuple& inputs, const py::tuple& groups, py::handle allocation, int rows, int entries,
-                         uint64_t request_id) {
+using RouteFields = std::tuple<RouteShape, py::tuple, py::tuple, py::object, int, int>;  // For read_route.
+
+// Reads the tensors of a new route. `inputs` is a `RouteInputs` of base.py. `outputs` is empty, or has the copy of the
+// ids and the tensors of ExpertGroups that a handle shows.
+static std::pair<RouteArrays, RouteInputs> read_route(const RouteShape& shape, const py::tuple& inputs,
+                                                      const py::tuple& outputs, py::handle allocation, int rows,
+                                                      int entries) {
   RouteArrays arrays(shape, data_of(allocation), rows, entries);
-  int32_t** fields[] = {&arrays.groups.counts, &arrays.groups.prefix, &arrays.groups.source_prefix,
-                        &arrays.groups.total_counts};
-  for (size_t i = 0; i < std::min(groups.size(), std::size(fields)); ++i) *fields[i] = data_of<int32_t>(groups[i]);
-  const RouteInputs addresses{data_of(inputs[0]), data_of<bool>(inputs[1]), data_of<int32_t>(inputs[2]),
-                              data_of(inputs[3])};
-  const py::gil_scoped_release unlocked;
-  mode.route(as_request(request), arrays, addresses, request_id);
-  return arrays;
+  RouteInputs addresses{data_of(inputs[0]), data_of<bool>(inputs[1]), data_of<int32_t>(inputs[2])};
+  if (shape.has_groups) {
+    ExpertGroups& groups = arrays.groups;
+    addresses.copy_of_ids = data_of(outputs[0]), groups.total_counts = data_of<int32_t>(inputs[3]);
+    groups.counts = data_of<int32_t>(outputs[1]), groups.prefix = data_of<int32_t>(outputs[2]);
+    groups.source_prefix = data_of<int32_t>(outputs[3]);
+  }
+  return {arrays, addresses};
 }
 
-static void resume_route(const NormalMode& mode, const RequestFields& request, RouteArrays& arrays, py::handle inbound,
+static RouteArrays route(const NormalMode& mode, const CallFields& call, const RouteFields& fields,
+                         uint64_t request_id) {
+  auto read = std::apply(read_route, fields);
+  run(mode, call, [&](const Request& request) { mode.route(request, read.first, read.second, request_id); });
+  return read.first;
+}
+
+static void resume_route(const NormalMode& mode, const CallFields& call, RouteArrays& arrays, py::handle inbound,
                          int rows, int entries, uint64_t request_id) {
   arrays.set_inbound(data_of(inbound), rows, entries);
-  const py::gil_scoped_release unlocked;
-  mode.resume_route(as_request(request), arrays, request_id);
+  run(mode, call, [&](const Request& request) { mode.resume_route(request, arrays, request_id); });
 }
 
 // Waits for the route kernel, and returns (rows, entries, tokens of each local expert, the lowest rank with bad input
@@ -106,26 +123,47 @@ static SourceMetadata with_metadata(const RouteArrays& arrays, py::handle metada
   return source_metadata;
 }
 
-// `expanded_rows` and `zeroes_padding` are those of OutputOptions in deep_ep/_backends/base.py.
-static void dispatch(const NormalMode& mode, const RequestFields& request, RouteArrays& arrays, const py::tuple& in,
-                     const py::tuple& out, std::optional<int> expanded_rows, bool zeroes_padding, py::handle metadata) {
-  const Payload inputs = payload_of(in), outputs = outputs_of(out, inputs, expanded_rows.has_value());
-  const RowLayout row_layout{expanded_rows.value_or(arrays.route.output_rows),
-                             expanded_rows ? RowForm::kExpanded : RowForm::kCompact, with_metadata(arrays, metadata)};
-  const py::gil_scoped_release unlocked;
-  mode.dispatch(as_request(request), arrays, inputs, outputs, row_layout, zeroes_padding);
+// The tensors of a dispatch, how many rows its outputs have, whether they are expanded and their padding is zeroed, and
+// the source metadata to write.
+using DispatchFields = std::tuple<py::tuple, py::tuple, int, bool, bool, py::object>;
+
+// Reads a dispatch's tensors, and returns the function that launches it.
+static auto read_dispatch(const NormalMode& mode, RouteArrays& arrays, const DispatchFields& fields) {
+  const auto& [in, out, rows, is_expanded, zeroes, metadata] = fields;
+  const Payload inputs = payload_of(in), outputs = outputs_of(out, inputs, is_expanded);
+  const RowLayout row_layout{rows, is_expanded ? RowForm::kExpanded : RowForm::kCompact,
+                             with_metadata(arrays, metadata)};
+  return [&mode, &arrays, inputs, outputs, row_layout, zeroes_padding = zeroes](const Request& request) {
+    mode.dispatch(request, arrays, inputs, outputs, row_layout, zeroes_padding);
+  };
 }
 
-static void combine(const NormalMode& mode, const RequestFields& request, const RouteArrays& arrays,
-                    const py::tuple& in, const py::tuple& out, const py::sequence& biases, Element element, int rows,
-                    RowForm form, py::handle metadata, py::handle factors) {
+static void dispatch(const NormalMode& mode, const CallFields& call, RouteArrays& arrays,
+                     const DispatchFields& fields) {
+  run(mode, call, read_dispatch(mode, arrays, fields));
+}
+
+// Both launches of a dispatch for whose counts the host does not wait.
+static RouteArrays route_and_dispatch(const NormalMode& mode, const CallFields& call, const RouteFields& route_fields,
+                                      const DispatchFields& fields) {
+  auto read = std::apply(read_route, route_fields);
+  const auto launch_dispatch = read_dispatch(mode, read.first, fields);
+  run(mode, call,
+      [&](const Request& request) { mode.route(request, read.first, read.second, 0), launch_dispatch(request); });
+  return read.first;
+}
+
+static void combine(const NormalMode& mode, const CallFields& call, const RouteArrays& arrays, const py::tuple& in,
+                    const py::tuple& out, const py::sequence& biases, Element element, RowForm form,
+                    py::handle metadata, py::handle factors, int rows) {
   const Payload inputs = payload_of(in), outputs = outputs_of(out, inputs, false);
   std::vector<Matrix> terms;
   for (const py::handle bias : biases) terms.push_back(matrix_of(bias));
   const RowLayout row_layout{rows, form, with_metadata(arrays, metadata)};
   const float* factors_data = data_of<float>(factors);
-  const py::gil_scoped_release unlocked;
-  mode.combine(as_request(request), arrays, inputs, outputs, row_layout, terms, factors_data, element);
+  run(mode, call, [&](const Request& request) {
+    mode.combine(request, arrays, inputs, outputs, row_layout, terms, factors_data, element);
+  });
 }
 
 void bind_normal(py::module_& module) {
@@ -143,6 +181,7 @@ void bind_normal(py::module_& module) {
       .def("resume_route", &resume_route)
       .def("await_counts", &await_counts, kReleaseGil)
       .def("dispatch", &dispatch)
+      .def("route_and_dispatch", &route_and_dispatch)
       .def("combine", &combine);
 }
 

@@ -1,8 +1,8 @@
-// Reads torch tensors through their Python methods, which takes half as long from here as from Python. The caller must
-// hold the GIL, and has checked the tensors. None stands for a tensor that is absent.
+// Reads torch tensors: through DLPack if torch allows it, and else through their Python methods. The caller must hold
+// the GIL, and has checked the tensors. None stands for a tensor that is absent.
 #pragma once
 
-#include "bindings/bindings.hpp"
+#include "bindings/dlpack.hpp"
 #include "layout/ring.hpp"
 
 namespace deep_ep {
@@ -25,22 +25,29 @@ class Attribute {
   PyObject* name_;
 };
 
+inline Matrix matrix(byte* data, int64_t columns, int64_t row_stride, int64_t column_stride, int item_bytes) {
+  return {data, row_stride * item_bytes, item_bytes == kWordBytes ? column_stride * kWordBytes : kWordBytes,
+          int(columns * item_bytes)};
+}
+
 }  // namespace detail
 
 template <class T = byte>
 T* data_of(py::handle tensor) {
   static const detail::Attribute data_ptr("data_ptr");
-  return tensor.is_none() ? nullptr : pointer<T>(data_ptr.call_on(tensor).cast<Address>());
+  if (tensor.is_none()) return nullptr;
+  const auto described = dlpack::describe(tensor);
+  return pointer<T>(described ? Address(described->address()) : data_ptr.call_on(tensor).cast<Address>());
 }
 
 inline Matrix matrix_of(py::handle tensor) {
   static const detail::Attribute shape("shape"), stride("stride"), itemsize("itemsize");
   if (tensor.is_none()) return {};
+  if (const auto it = dlpack::describe(tensor))
+    return detail::matrix(it->address(), it->sizes[1], it->strides[0], it->strides[1], it->item_bytes());
   const py::tuple sizes = shape.of(tensor), strides = stride.call_on(tensor);
-  const int64_t item_bytes = itemsize.of(tensor).cast<int64_t>();
-  return {data_of(tensor), strides[0].cast<int64_t>() * item_bytes,
-          item_bytes == kWordBytes ? strides[1].cast<int64_t>() * kWordBytes : kWordBytes,
-          int(sizes[1].cast<int64_t>() * item_bytes)};
+  return detail::matrix(data_of(tensor), sizes[1].cast<int64_t>(), strides[0].cast<int64_t>(),
+                        strides[1].cast<int64_t>(), itemsize.of(tensor).cast<int>());
 }
 
 inline Payload payload_of(const py::tuple& tensors) {

@@ -61,6 +61,10 @@ static void bind_basics(py::module_& module) {
       .def_readonly("shared_bytes", &Limits::shared_bytes)
       .def_readonly("l2_bytes", &Limits::l2_bytes)
       .def_readonly("blocks", &Limits::blocks);
+  local_class<Event>(module, "Event")
+      .def(py::init<int>(), "device"_a)
+      .def("record", [](const Event& event, Address stream) { event.record(as_stream(stream)); })
+      .def("wait", [](const Event& event, Address stream) { event.wait(as_stream(stream)); });
   module.def("query_limits", &query_limits, "device"_a, "sharers"_a, "physical_sms"_a = 0);
   module.def("has_atomics_on", &has_atomics_on, "device"_a, "peer"_a);
   module.def("orders_nic_writes", &orders_nic_writes, "device"_a);

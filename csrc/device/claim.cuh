@@ -9,8 +9,12 @@ namespace deep_ep {
 
 // Calls `work(index)` for each item of [0, count) that this warp claims, in ascending order, and stops early if `work`
 // returns false. Called by a whole warp. `counter` must be 0 when the kernel starts.
+//
+// `position` numbers the warps of a block that share the counter. A few items need only the first of them in each
+// block. Otherwise the block that starts first would claim them all, and one SM would have to move their bytes.
 template <class Work>
-__device__ void for_each_claim(uint32_t* counter, unsigned count, Work work) {
+__device__ void for_each_claim(uint32_t* counter, unsigned count, int position, Work work) {
+  if (position * gridDim.x >= count) return;
   const auto claim = [counter] { return lane() == 0 ? fetch_increment(counter) : 0; };
   for (unsigned index = from_lane(0, claim()); index < count;) {
     const unsigned next = claim();  // Claiming one item ahead hides the atomic's latency behind the work.

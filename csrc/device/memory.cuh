@@ -18,6 +18,13 @@ __device__ inline uint64_t load_acquire(const uint64_t* from) {
   return value;
 }
 
+// The same, for what the other blocks of this GPU have released.
+__device__ inline uint32_t load_acquire_gpu(const uint32_t* from) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
 __device__ inline uint32_t load_relaxed(const uint32_t* from) {
   uint32_t value;
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");

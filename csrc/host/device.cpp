@@ -61,11 +61,9 @@ void load_kernels(int device) {
   }
 
   const LowLatencyKernels& low_latency = kLowLatencyKernels;
-  low_latency.dispatch_send.load();
-  for (const auto& kernel : low_latency.dispatch_send_fp8) kernel.load();
-  low_latency.dispatch_receive.load();
-  low_latency.combine_send.load();
-  for (const auto& kernel : low_latency.combine_receive) kernel.load();
+  low_latency.dispatch.load();
+  for (const auto& kernels : low_latency.dispatch_fp8) kernels.load();
+  for (const auto& kernels : low_latency.combine) kernels.load();
   low_latency.clean.load();
   low_latency.mask.load();
   kBreakOffKernel.load();

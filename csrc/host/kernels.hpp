@@ -52,12 +52,18 @@ struct NormalKernels {
   Kernel<WeighParams> weigh[3];  // Indexed by Element.
 };
 
+// The kernels of a low-latency dispatch or combine (kernels/low_latency/halves.cuh).
+template <class Params>
+struct CallKernels {
+  Kernel<Params> send, receive, both;
+
+  void load() const { send.load(), receive.load(), both.load(); }
+};
+
 struct LowLatencyKernels {
-  Kernel<LowLatencyDispatchParams> dispatch_send;
-  Kernel<LowLatencyDispatchParams> dispatch_send_fp8[2];  // Indexed by the Element of the input.
-  Kernel<LowLatencyDispatchParams> dispatch_receive;
-  Kernel<LowLatencyCombineParams> combine_send;
-  Kernel<LowLatencyCombineParams> combine_receive[2];  // Indexed by Element.
+  CallKernels<LowLatencyDispatchParams> dispatch;
+  CallKernels<LowLatencyDispatchParams> dispatch_fp8[2];  // Indexed by the Element of the input, as is `combine`.
+  CallKernels<LowLatencyCombineParams> combine[2];
   Kernel<CleanParams> clean;
   Kernel<MaskParams> mask;
 };

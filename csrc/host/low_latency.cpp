@@ -24,66 +24,93 @@ Grid grid_for_items(size_t items, int sms, int most_workers) {
 // Under MPS, where `blocks` equals `sms`, a rank has only a share of the SMs anyway.
 int receive_sms(const Limits& limits) { return std::max(limits.sms - (limits.blocks > limits.sms), 1); }
 
+int workers_of(const Grid& grid) { return grid.threads / kWarpSize - 1; }
+
+// The grid of a kernel that does both halves of a call.
+Grid covering(const Grid& send, const Grid& receive) {
+  return {dim3(std::max(send.blocks.x, receive.blocks.x)), std::max(send.threads, receive.threads), send.shared_bytes};
+}
+
+// Divides a dispatch's send into at most `most` shares, and returns a grid with a block for each.
+Grid divide_send(LowLatencyDispatchParams& p, int most) {
+  constexpr int kMinRouterWarps = 8;
+  p.routers = std::min(p.shape.ranks, most / 2);
+  const int steps = kAcrossNodes ? p.tokens : p.tokens * p.send_chunking.chunks_per_row;
+  p.shares = p.routers + std::min(steps, most - p.routers);
+  return grid_of(p.shares, std::max(p.send_chunking.per_chunk / kWarpSize, kMinRouterWarps),
+                 LowLatencyDispatchParams::router_shared_bytes(p.local_experts));
+}
+
+// The same for a combine, whose blocks are to have at least `least_workers` worker warps.
+Grid divide_send(LowLatencyCombineParams& p, int most, int least_workers = 0) {
+  // Only the device knows how many rows go back. This is the average when every rank sends `capacity` tokens.
+  const size_t rows = size_t(p.shape.capacity) * p.topk;
+  const Grid grid =
+      grid_for_items(rows * p.send_chunking.chunks_per_row, most, LowLatencyCombineParams::kMaxSendWorkers);
+  const size_t workers = std::max(workers_of(grid), least_workers), staged = p.region.staged_rows();
+  p.shares = grid.blocks.x, p.packed_rows = p.most_pairs;
+  // The staging area has at least 32 rows for each token. Packs get all but a quarter of them, and each worker warp
+  // needs a row of its own from the rest. If the area holds the worst case, that is of no concern.
+  if (kAcrossNodes && staged < p.most_pairs) {
+    const size_t spare = std::max(staged / 4, workers);
+    p.shares = std::min<size_t>(p.shares, spare / workers);
+    p.staged_rows_per_warp = spare / (p.shares * workers);
+    p.packed_rows = staged - size_t{p.staged_rows_per_warp} * p.shares * workers;
+  }
+  return grid_of(p.shares, workers);
+}
+
 }  // namespace
+
+LowLatencyMode::LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink, bool isolated,
+                               bool peer_atomics)
+    : window_(std::move(window)), limits_(limits), shrink_(shrink), isolated_(isolated), peer_atomics_(peer_atomics) {
+  // Every block reads the same flags and counts. In host memory those reads cross PCIe one after another, and a few
+  // blocks are enough to fill that link with rows.
+  constexpr int kMostBlocksForHostMemory = 4;
+  if (window_->is_in_host_memory() && receive_sms(limits) > kMostBlocksForHostMemory)
+    limits_.sms = limits_.blocks = kMostBlocksForHostMemory;
+}
 
 Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape, const Signature& signature,
                                                              int tokens) const {
   using Params = LowLatencyDispatchParams;
-  constexpr int kMinRouterWarps = 8;
   Params params{exchange(shape, signature, tokens)};
   params.send_chunking = Chunking::of(params.region.row_bytes, Params::kMaxSendWorkers * kWarpSize);
   params.receive_chunking = Chunking::of(params.region.row_bytes, kVectorsPerLane * kWarpSize);
 
-  // Each kernel needs at least two blocks, because it has two kinds. The send has blocks that write the routing and
-  // blocks that send tokens. The receive has blocks that copy rows, and a last block that writes the counts.
-  const int blocks = std::max(limits_.blocks, 2), sms = std::max(receive_sms(limits_), 2);
-  params.routers = std::min(shape.ranks, blocks / 2);
-  const int senders =
-      std::min<int>(kAcrossNodes ? tokens : tokens * params.send_chunking.chunks_per_row, blocks - params.routers);
-  const Grid send =
-      grid_of(params.routers + senders, std::max(params.send_chunking.per_chunk / kWarpSize, kMinRouterWarps),
-              Params::router_shared_bytes(shape.experts.per_rank));
-
+  // Each half needs at least two blocks, because it has two kinds of work. The send has shares that write the routing
+  // and shares that send tokens. The receive has blocks that copy rows, and a last block that writes the counts.
+  const int sms = std::max(receive_sms(limits_), 2);
   Grid receive = grid_for_items(size_t(shape.capacity) * shape.ranks * params.receive_chunking.chunks_per_row, sms - 1,
                                 Params::kMaxReceiveWorkers);
   ++receive.blocks.x;
+  Params of_both = params;
+  const Grid send = divide_send(params, std::max(limits_.blocks, 2)),
+             both = covering(divide_send(of_both, sms), receive);
 
-  const LowLatencyKernels& kernels = kLowLatencyKernels;
-  const auto& sender =
-      shape.cast == Cast::kNone ? kernels.dispatch_send : kernels.dispatch_send_fp8[int(shape.element)];
-  return {window_->device(), {sender, send}, {kernels.dispatch_receive, receive}, params};
+  const auto& [sender, receiver, caller] =
+      shape.cast == Cast::kNone ? kLowLatencyKernels.dispatch : kLowLatencyKernels.dispatch_fp8[int(shape.element)];
+  return {window_->device(), {sender, send, params}, {receiver, receive, params}, {caller, both, of_both}};
 }
 
 Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, const Signature& signature,
                                                            int tokens) const {
   using Params = LowLatencyCombineParams;
   Params params{exchange(shape, signature, tokens)};
-  const int row_bytes = params.region.row_bytes;
+  const int row_bytes = params.region.row_bytes, sms = receive_sms(limits_);
   params.send_chunking = Chunking::of(row_bytes, kAcrossNodes ? row_bytes / kVectorBytes : kVectorsPerLane * kWarpSize);
   params.receive_chunking = Chunking::of(row_bytes, kWarpSize);
   params.most_pairs = ReturnList::most_pairs(shape);
 
-  // Only the device knows how many rows go back. This is the average when every rank sends `capacity` tokens.
-  const size_t rows = size_t(shape.capacity) * shape.experts.topk;
-  Grid send = grid_for_items(rows * params.send_chunking.chunks_per_row, limits_.sms, Params::kMaxSendWorkers);
-  // The staging area has at least 32 rows for each token. Packs get all but a quarter of them, and each worker warp
-  // needs a row of its own from the rest. If the area holds the worst case, that is of no concern.
-  if (kAcrossNodes) {
-    const size_t workers = send.threads / kWarpSize - 1, staged = params.region.staged_rows();
-    params.packed_rows = params.most_pairs;
-    if (staged < params.most_pairs) {
-      const size_t spare = std::max(staged / 4, workers);
-      send.blocks.x = std::min<size_t>(send.blocks.x, spare / workers);
-      params.staged_rows_per_warp = spare / (send.blocks.x * workers);
-      params.packed_rows = staged - size_t{params.staged_rows_per_warp} * send.blocks.x * workers;
-    }
-  }
-  const Grid receive = grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, receive_sms(limits_),
-                                      Params::kMaxReceiveWorkers);
+  const Grid receive =
+      grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, sms, Params::kMaxReceiveWorkers);
+  Params of_both = params;
+  const Grid send = divide_send(params, limits_.sms),
+             both = covering(divide_send(of_both, sms, workers_of(receive)), receive);
 
-  const LowLatencyKernels& kernels = kLowLatencyKernels;
-  return {
-      window_->device(), {kernels.combine_send, send}, {kernels.combine_receive[int(shape.element)], receive}, params};
+  const auto& [sender, receiver, caller] = kLowLatencyKernels.combine[int(shape.element)];
+  return {window_->device(), {sender, send, params}, {receiver, receive, params}, {caller, both, of_both}};
 }
 
 void LowLatencyMode::clean(cudaStream_t stream, const Signature& signature) const {

@@ -15,23 +15,18 @@ struct Plan {
   struct Launch {
     Kernel<Params> kernel;
     Grid grid;
+    Params params;
   };
 
   int device;
-  Launch send, receive;
-  Params params;
+  Launch send, receive, both;
 };
 
 class LowLatencyMode {
  public:
   // `shrink` masks a rank that times out instead of failing. `isolated` sends everything through the network, even
   // within the node. `peer_atomics` says that the GPUs can make atomic updates in each other's windows.
-  LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink, bool isolated, bool peer_atomics)
-      : window_(std::move(window)),
-        limits_(limits),
-        shrink_(shrink),
-        isolated_(isolated),
-        peer_atomics_(peer_atomics) {}
+  LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink, bool isolated, bool peer_atomics);
 
   Plan<LowLatencyDispatchParams> plan_dispatch(const Shape& shape, const Signature& signature, int tokens) const;
   Plan<LowLatencyCombineParams> plan_combine(const Shape& shape, const Signature& signature, int tokens) const;

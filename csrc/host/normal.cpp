@@ -6,7 +6,6 @@
 namespace deep_ep {
 
 void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
-  const DeviceGuard guard(window_->device());
   const Group& group = window_->group();
   const int experts = group.size() * params.experts.per_rank;
   check(cudaMemsetAsync(params.per_rank, 0, sizeof(int32_t) * group.size(), stream), "clear the counts");
@@ -23,7 +22,6 @@ void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
 
 void NormalMode::assign_ordinals(cudaStream_t stream, const RouteArrays& arrays, const byte* ids,
                                  int32_t* per_expert) const {
-  const DeviceGuard guard(window_->device());
   const RouteShape& shape = arrays.shape;
   const dim3 blocks(ceil_div(shape.ranks * shape.experts.per_rank, OrdinalParams::kExpertsPerBlock));
   kNormalKernels.ordinal.launch({blocks, kRoutingThreads}, stream,
@@ -32,7 +30,6 @@ void NormalMode::assign_ordinals(cudaStream_t stream, const RouteArrays& arrays,
 
 void NormalMode::weigh(cudaStream_t stream, Element element, WeighParams params) const {
   if (params.count == 0) return;
-  const DeviceGuard guard(window_->device());
   params.context = window_->context({});
   const dim3 blocks(ceil_div(params.count, WeighParams::kThreads / kWarpSize));
   kNormalKernels.weigh[int(element)].launch({blocks, WeighParams::kThreads}, stream, params);
@@ -40,7 +37,6 @@ void NormalMode::weigh(cudaStream_t stream, Element element, WeighParams params)
 
 void NormalMode::route(const Request& request, const RouteArrays& arrays, const RouteInputs& inputs,
                        uint64_t request_id) const {
-  const DeviceGuard guard(window_->device());
   const RouteShape& shape = arrays.shape;
   RouteParams params{{window_->context(request.signature), shape.tokens, shape.experts, inputs.ids, arrays.choices,
                       shape.has_groups ? arrays.per_expert : inputs.per_expert},
@@ -57,7 +53,6 @@ void NormalMode::route(const Request& request, const RouteArrays& arrays, const 
 }
 
 void NormalMode::resume_route(const Request& request, const RouteArrays& arrays, uint64_t request_id) const {
-  const DeviceGuard guard(window_->device());
   RouteParams params{{window_->context(request.signature)}, arrays.route};
   params.request_id = request_id;
   params.resumes = true;
@@ -81,7 +76,6 @@ const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::
 
 void NormalMode::dispatch(const Request& request, RouteArrays& arrays, Payload in, const Payload& out,
                           const RowLayout& row_layout, bool zeroes_padding) const {
-  const DeviceGuard guard(window_->device());
   const bool is_expanded = row_layout.form != RowForm::kCompact;
   // Indices travel only if they are those that the route was made from. With expanded rows, its choices do instead.
   Experts experts = arrays.shape.experts;
@@ -101,7 +95,6 @@ void NormalMode::dispatch(const Request& request, RouteArrays& arrays, Payload i
 void NormalMode::combine(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
                          const RowLayout& row_layout, const std::vector<Matrix>& biases, const float* factors,
                          Element element) const {
-  const DeviceGuard guard(window_->device());
   const Group& group = window_->group();
   const int parts = row_layout.form == RowForm::kExpanded ? row_layout.source_metadata.topk : group.largest_node() - 1;
   const Geometry geometry = combine_geometry(in, parts, link_shape_, window_->layout().ring_bytes, limits_);

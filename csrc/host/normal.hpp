@@ -1,5 +1,6 @@
 // Launches the normal-mode kernels on one window. The Python caller checks the arguments and orders the calls. A
-// dispatch that needs a new route runs route and dispatch; one that reuses a route runs only dispatch.
+// dispatch that needs a new route runs route and dispatch; one that reuses a route runs only dispatch. The
+// window's GPU must be the current one.
 #pragma once
 
 #include <chrono>
@@ -41,6 +42,8 @@ class NormalMode {
       : window_(std::move(window)),
         limits_(limits),
         link_shape_{window_->group().topology.most_links, !window_->group().topology.puts_are_copies} {}
+
+  int device() const { return window_->device(); }
 
   // These two fill in `params.context` themselves.
   void layout(cudaStream_t stream, LayoutParams params) const;

@@ -42,17 +42,13 @@ __device__ inline void open_record(const Context& context, uint64_t record_numbe
 }
 
 // Measures how long a warp waits for its peers at the start of a call; each lane times one rank. All blocks wait for
-// the same flags, so only block 0 measures.
+// the same flags, so only one of them sets `measures`.
 class Stopwatch {
  public:
   // If `begins_span` is set, the span starts now. `record_number` is not used until the first poll has returned, so the
   // caller's load of it overlaps with that poll.
-  __device__ Stopwatch(const Context& context, bool traced, Span span, uint64_t record_number, bool begins_span)
-      : context_(context),
-        span_(span),
-        running_(traced && blockIdx.x == 0),
-        begins_span_(begins_span),
-        record_number_(record_number) {
+  __device__ Stopwatch(const Context& context, bool measures, Span span, uint64_t record_number, bool begins_span)
+      : context_(context), span_(span), running_(measures), begins_span_(begins_span), record_number_(record_number) {
     if (running_) start_ns_ = now_ns();
   }
 

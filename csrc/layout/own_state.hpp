@@ -35,10 +35,13 @@ struct OwnState {
 
   // The rest is for low-latency mode.
   alignas(kLineBytes) GroupSet masked;  // The ranks that this rank neither sends to nor waits for.
-  // A send counts its blocks in one of these two, to find the last one (kernels/low_latency/send.cuh).
-  uint32_t begun_blocks;
-  uint64_t finished_blocks;
+  // A send counts its shares in one of these two, to find the last one (kernels/low_latency/send.cuh).
+  uint32_t begun_shares;
+  uint64_t finished_shares;
   uint64_t decisions[kRankBlocks];  // The ranks whose data the latest receive accepted.
+  // For a call that is one kernel (kernels/low_latency/halves.cuh). Both are 0 between calls.
+  alignas(kLineBytes) uint32_t claimed_shares;
+  alignas(kLineBytes) uint32_t sent_shares;
 };
 
 }  // namespace deep_ep

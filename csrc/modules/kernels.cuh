@@ -6,6 +6,7 @@
 #include "kernels/low_latency/combine.cuh"
 #include "kernels/low_latency/dispatch_receive.cuh"
 #include "kernels/low_latency/dispatch_send.cuh"
+#include "kernels/low_latency/halves.cuh"
 #include "kernels/normal/combine.cuh"
 #include "kernels/normal/dispatch.cuh"
 #include "kernels/normal/layout.cuh"
@@ -41,14 +42,26 @@ const NormalKernels kNormalKernels = {
     {kernel(weigh_kernel<__nv_bfloat16>), kernel(weigh_kernel<__half>), kernel(weigh_kernel<float>)},
 };
 
+template <class Send, class Receive>
+static CallKernels<typename Send::Params> call_kernels() {
+  return {DEEP_EP_TRACEABLE(send_kernel, Send), DEEP_EP_TRACEABLE(receive_kernel, Receive),
+          DEEP_EP_TRACEABLE(call_kernel, Send, Receive)};
+}
+
+template <class T>
+static auto low_latency_dispatch() {
+  return call_kernels<DispatchSend<T, DataPath::Delivery>, DispatchReceive<DataPath::Delivery>>();
+}
+
+template <class T>
+static auto low_latency_combine() {
+  return call_kernels<CombineSend<DataPath::Delivery>, CombineReceive<T, DataPath::Delivery>>();
+}
+
 const LowLatencyKernels kLowLatencyKernels = {
-    DEEP_EP_TRACEABLE(dispatch_send_kernel, void, DataPath::Delivery),
-    {DEEP_EP_TRACEABLE(dispatch_send_kernel, __nv_bfloat16, DataPath::Delivery),
-     DEEP_EP_TRACEABLE(dispatch_send_kernel, __half, DataPath::Delivery)},
-    DEEP_EP_TRACEABLE(dispatch_receive_kernel, DataPath::Delivery),
-    DEEP_EP_TRACEABLE(combine_send_kernel, DataPath::Delivery),
-    {DEEP_EP_TRACEABLE(combine_receive_kernel, __nv_bfloat16, DataPath::Delivery),
-     DEEP_EP_TRACEABLE(combine_receive_kernel, __half, DataPath::Delivery)},
+    low_latency_dispatch<void>(),
+    {low_latency_dispatch<__nv_bfloat16>(), low_latency_dispatch<__half>()},
+    {low_latency_combine<__nv_bfloat16>(), low_latency_combine<__half>()},
     kernel(clean_kernel),
     kernel(mask_kernel),
 };

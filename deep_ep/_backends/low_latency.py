@@ -14,7 +14,7 @@ import torch
 
 from deep_ep._common.cast import Cast
 from deep_ep._common.signature import Operation, Signature, dtype_code
-from deep_ep._common.streams import StreamHandle
+from deep_ep._common.streams import Streams
 from deep_ep._common.tensors import TensorSpec
 
 
@@ -87,7 +87,7 @@ class Received(NamedTuple):
 
 
 class Launch(Protocol):
-    def __call__(self, call: Any, number: int, stream: StreamHandle | None, send: bool, receive: bool, /) -> None:
+    def __call__(self, call: Any, number: int, streams: Streams, send: bool, receive: bool, /) -> None:
         """Runs the send of a started call, its receive, or both. `number` counts the buffer's low-latency calls.
 
         The caller must keep the call's tensors alive, and must receive call n - 2 before it sends call n. A send does

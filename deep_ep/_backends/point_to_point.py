@@ -26,6 +26,7 @@ from deep_ep._backends.status import Cause, Notice
 from deep_ep._backends.transfers import FOREVER, finish, post
 from deep_ep._backends.waiting import Step, Transfers
 from deep_ep._common import torch_private
+from deep_ep._common.tensors import upload
 
 Watch = Callable[[Transfers], contextlib.AbstractContextManager[object]]  # Wraps a wait, so that tracing can time it.
 
@@ -48,12 +49,12 @@ class Message(NamedTuple):
     body: torch.Tensor = NO_BODY  # int32
 
 
-def _unpack(frame: torch.Tensor, header_words: int) -> tuple[Message, torch.Tensor]:
+def _unpack(frame: torch.Tensor, header_words: int, device: torch.device) -> tuple[Message, torch.Tensor]:
     """Returns the message in a frame, and the tensor to receive its body into, which is empty if the body fitted."""
     *header, length = frame[: header_words + 1].tolist()
     room = frame[header_words + 1 :].view(torch.int32)
     if length > len(room):
-        body = room.new_empty(length)
+        body = room.new_empty(length, device=device)
         return Message(header, body), body
     return Message(header, room[:length]), room[:0]
 
@@ -197,7 +198,7 @@ class PointToPoint:
 
         def receive() -> Message:
             group.recv([frame], peer, tag).wait(FOREVER)
-            message, rest = _unpack(frame, header_words)
+            message, rest = _unpack(frame, header_words, frame.device)
             if rest.numel():
                 group.recv([rest], peer, tag).wait(FOREVER)
             return message
@@ -211,10 +212,18 @@ class PointToPoint:
 
         `watch` wraps only the wait for the frames.
         """
-        ours = {peer: self._pack(message) for peer, message in messages.items()}
-        theirs = {peer: [self._new_frame()] for peer in messages}
-        self.exchange(step, tag, {peer: [frame] for peer, (frame, _) in ours.items()}, theirs, watch)
-        opened = {peer: _unpack(frame, len(messages[peer].header)) for peer, (frame,) in theirs.items()}
+        ours, peers = {peer: self._pack(message) for peer, message in messages.items()}, list(messages)
+        if not peers:
+            return {}
+        # Frames are written and read on the CPU. If NCCL carries them, they all cross to the GPU and back together.
+        outgoing = upload(torch.stack([frame for frame, _ in ours.values()]), self.device)
+        incoming = torch.empty_like(outgoing)
+        sends, receives = (
+            {peer: [frame] for peer, frame in zip(peers, frames, strict=True)} for frames in (outgoing, incoming)
+        )
+        self.exchange(step, tag, sends, receives, watch)
+        theirs = zip(peers, incoming.cpu(), strict=True)
+        opened = {peer: _unpack(frame, len(messages[peer].header), self.device) for peer, frame in theirs}
         sends, receives = ({peer: [rest] for peer, (_, rest) in each.items()} for each in (ours, opened))
         self.exchange(step._replace(is_opening=False), tag, sends, receives)
         return {peer: message for peer, (message, _) in opened.items()}
@@ -233,7 +242,7 @@ class PointToPoint:
 
     def _new_frame(self) -> torch.Tensor:
         words = max(_ALL_FRAMES_WORDS // self.size, _MIN_FRAME_WORDS)
-        return torch.zeros(words, dtype=torch.int64, device=self.device)
+        return torch.zeros(words, dtype=torch.int64, device="cpu")
 
     def _pack(self, message: Message) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the frame, | header | the body's length | room for the body |, and the body if it did not fit."""

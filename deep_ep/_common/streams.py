@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -18,14 +21,65 @@ class StreamHandle(int):
 
     stream: torch.cuda.Stream
     gpu: int
+    alone: Streams  # For a call on this stream that needs no ordering.
 
+
+class Event(Protocol):
+    """A point in a stream. The native modules have a class of this form, which takes less host time than torch's."""
+
+    def record(self, stream: StreamHandle, /) -> None: ...
+
+    def wait(self, stream: StreamHandle, /) -> None:
+        """Makes `stream` wait for the point that was recorded last."""
+
+
+class TorchEvent:
+    def __init__(self) -> None:
+        self._event = torch_private.new_event()
+
+    def record(self, stream: StreamHandle) -> None:
+        self._event.record(stream.stream)
+
+    def wait(self, stream: StreamHandle) -> None:
+        self._event.wait(stream.stream)
+
+
+def order(first: StreamHandle, then: StreamHandle) -> None:
+    """Makes `then` wait for the work so far on `first`."""
+    event = TorchEvent()
+    event.record(first)
+    event.wait(then)
+
+
+class Streams(NamedTuple):
+    """Where a call runs. The native modules do this ordering themselves, in the same call as their launches."""
+
+    launch: StreamHandle | None  # None for tensors on the CPU.
+    # The current stream, if it is another one. The launches wait for its work so far. That includes the last use of any
+    # memory that the call has just allocated, and the fill that `torch.empty` makes in deterministic mode.
+    after: StreamHandle | None = None
+    done: Event | None = None  # Given with `after`, and recorded behind the launches.
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Does the same for the torch operations in the body."""
+        if self.launch is None or self.after is None or self.done is None:
+            yield
+            return
+        order(self.after, self.launch)
+        with torch.cuda.stream(self.launch.stream):
+            yield
+            self.done.record(self.launch)
+
+
+ON_CPU = Streams(None)
 
 _handles: dict[tuple[int, int], StreamHandle] = {}
 
 
 def handle_of(stream: torch.cuda.Stream) -> StreamHandle:
     handle = StreamHandle(stream.cuda_stream)
-    handle.stream, handle.gpu = stream, stream.device_index
+    handle.stream, handle.gpu, handle.alone = stream, stream.device_index, Streams(handle)
     return _handles.setdefault((stream.device_index, stream.cuda_stream), handle)
 
 

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from deep_ep._backends.base import Layout, Payload, Route
+from deep_ep._backends.normal import Layout, Payload, Route
 from deep_ep._common import checks, limits
+from deep_ep._common.buffer_id import BufferId
 from deep_ep._common.signature import Operation, Signature, column_dtypes_code, dtype_code
-from deep_ep._runtime.endpoint import BufferId
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # A tensor, or FP8 values and their scales.
 
 SUMMABLE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class HeldRoute(NamedTuple):
-    """What a handle holds: a route, and the id of the buffer that made it."""
-
-    route: Route
-    buffer_id: BufferId
-    traced_layer: int = 0  # As in `Signature.in_layer`.
-
-    def open(self, buffer_id: BufferId, device: torch.device) -> Route:
-        """Returns the route, if this buffer can use it for tensors on this device."""
-        if self.buffer_id is not buffer_id:
-            buffer_id.check_can_use(self.buffer_id)
-        if (expected := self.route.device) != device:
-            raise ValueError(f"x is on {device}; it must be on {expected}, like the handle")
-        return self.route
+def check_handle(route: Route, buffer_id: BufferId, device: torch.device) -> None:
+    """Raises unless this buffer can use a handle's route for tensors on this device."""
+    buffer_id.check_can_use(route.shape.buffer_id)
+    if (expected := route.shape.device) != device:
+        raise ValueError(f"x is on {device}; it must be on {expected}, like the handle")
 
 
 def check_room(name: str, size: int, payload: Payload, parts: int, hint: str) -> None:
@@ -47,8 +39,13 @@ def check_room(name: str, size: int, payload: Payload, parts: int, hint: str) ->
 
 
 def check_same_tokens(rows: torch.Tensor, route: Route, name: str = "x") -> None:
-    if len(rows) != route.tokens:
-        raise ValueError(f"{name} has {len(rows)} tokens; it must have {route.tokens}, as in the handle's dispatch")
+    if len(rows) != (tokens := route.shape.tokens):
+        raise ValueError(f"{name} has {len(rows)} tokens; it must have {tokens}, as in the handle's dispatch")
+
+
+def parts_of(value: object) -> tuple[Any, ...]:
+    """Returns the items of an argument that is a tensor or a pair of them."""
+    return tuple(value) if isinstance(value, (tuple, list)) else (value,)
 
 
 def rows_of(payload: Payload) -> Rows:
@@ -114,14 +111,16 @@ def combine_payload(rows: torch.Tensor, route: Route, topk_weights: object) -> P
 
 
 def biases(bias: object, rows: torch.Tensor, tokens: int) -> list[torch.Tensor]:
-    terms = bias if isinstance(bias, tuple | list) else (bias,)
-    if len(terms) > 2:
+    if len(terms := parts_of(bias)) > 2:
         raise ValueError(f"bias has {len(terms)} items; it must be a tensor or a pair")
     shape = (tokens, rows.size(1))
     return [checks.tensor("bias", term, shape, (rows.dtype,), rows.device) for term in terms if term is not None]
 
 
-def signature(operation: Operation, payload: Payload, experts: int = 0, origin: int = 0) -> Signature:
+def signature(
+    operation: Operation, payload: Payload, experts: int = 0, origin: int = 0, index_dtype: torch.dtype | None = None
+) -> Signature:
+    """`index_dtype` is for indices that travel although they are not in the payload."""
     rows, indices, weights, scales = payload
     return Signature(
         operation,
@@ -130,28 +129,34 @@ def signature(operation: Operation, payload: Payload, experts: int = 0, origin: 
         num_experts=experts,
         topk=0 if weights is None else weights.size(1),
         column_dtypes=column_dtypes_code[
-            None if indices is None else indices.dtype, None if scales is None else scales.dtype
+            index_dtype if indices is None else indices.dtype, None if scales is None else scales.dtype
         ],
         scale_columns=0 if scales is None else scales.size(1),
         origin=origin,
     )
 
 
-def aligned_rows(rows: torch.Tensor) -> torch.Tensor:
-    """Returns `rows` itself if each row is dense and aligned, as in a slice of a wider matrix, or else a copy."""
-    if not rows.data_ptr() % limits.ROW_ALIGNMENT and (
+def is_aligned(rows: torch.Tensor) -> bool:
+    """Whether each row is dense and aligned, as in a slice of a wider matrix."""
+    return not rows.data_ptr() % limits.ROW_ALIGNMENT and (
         rows.is_contiguous() or (rows.stride(1) == 1 and not rows.stride(0) * rows.itemsize % limits.ROW_ALIGNMENT)
-    ):
-        return rows
-    return rows.new_empty(rows.shape).copy_(rows.detach())
+    )
+
+
+def need_copies(rows: Iterable[torch.Tensor], others: Iterable[torch.Tensor | None]) -> bool:
+    """Whether backends cannot take these tensors as they are: `rows` must be aligned, and `others` contiguous."""
+    return not all(map(is_aligned, rows)) or not all(each is None or each.is_contiguous() for each in others)
+
+
+def aligned_rows(rows: torch.Tensor) -> torch.Tensor:
+    return rows if is_aligned(rows) else rows.new_empty(rows.shape).copy_(rows.detach())
+
+
+def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def aligned_payload(payload: Payload) -> Payload:
     """Returns the payload with the strides that backends need, copying only the tensors that lack them."""
     rows, indices, weights, scales = payload
-    return Payload(
-        aligned_rows(rows),
-        None if indices is None else indices.contiguous(),
-        None if weights is None else weights.contiguous(),
-        scales,
-    )
+    return Payload(aligned_rows(rows), contiguous(indices), contiguous(weights), scales)

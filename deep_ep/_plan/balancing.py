@@ -13,42 +13,37 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from deep_ep._backends.normal import OutputOptions, Route
 from deep_ep._common import limits
 from deep_ep._common.signature import Operation
-from deep_ep._plan.arguments import HeldRoute
-from deep_ep._plan.elastic import ElasticCalls, OutputForm, Routing, Scheduling
-from deep_ep._runtime.endpoint import Endpoint
+from deep_ep._plan.elastic import Routing
+from deep_ep._plan.layer import LayerCalls
 
-_EXPANDED = OutputForm(expand=True, zero_padding=False, column_major_scales=False)
+_EXPANDED = OutputOptions(expand=True)
 _WIDTH_UNIT = 128  # A row has a multiple of this many elements, and so starts on a cache line.
 
 
-class BalancingCalls:
-    """Makes the calls of one layer, whose number is `layer`."""
-
-    def __init__(self, endpoint: Endpoint, calls: ElasticCalls, layer: int, num_sms: int) -> None:
-        self.endpoint, self.calls, self._layer = endpoint, calls, layer
-        self.scheduling = Scheduling(num_sms, None, None, asynchronous=False)
-
+class BalancingCalls(LayerCalls):
     def gather(self, values: Tensor) -> Tensor:
         """Returns every rank's vector of `values`, as the rows of a matrix on the CPU."""
         ranks = self.endpoint.ranks
         destinations = _in_columns([range(ranks)])
         rows = functional.pad(values, (0, _width(len(values), 1) - len(values))).expand(len(destinations), -1)
-        arrived, _ = self.dispatch(Operation.EXPERT_COUNTS, rows, destinations, ranks, len(destinations))
+        arrived, _ = self.dispatch_rows(Operation.EXPERT_COUNTS, rows, destinations, ranks, len(destinations))
         gathered = arrived[:, : len(values)].cpu()
         self.endpoint.backend.raise_failure()  # The copy has waited for the call, which may have failed meanwhile.
         return gathered
 
-    def dispatch(
+    def dispatch_rows(
         self, operation: Operation, rows: Tensor, indices: Tensor, experts: int, capacity: int
-    ) -> tuple[Tensor, HeldRoute]:
-        routing = Routing(indices.to(rows.device), experts, capacity, 1, None, False, True, self._layer)
-        out, route, _ = self.calls.dispatch(rows, None, routing, _EXPANDED, self.scheduling, operation)
-        return out.rows, HeldRoute(route, self.endpoint.id, self.calls.traced_layer(self._layer))
+    ) -> tuple[Tensor, Route]:
+        routing = Routing(experts, capacity, 1, False, True, operation, self.layer)
+        planned = self.calls.planned_dispatch(rows, indices.to(rows.device), None, None, routing, _EXPANDED)
+        out, route, _ = self.calls.normal.dispatch(*planned, self.when)
+        return out.rows, route
 
     def trace_loads(self, loads: Sequence[int], copies: int) -> None:
-        self.endpoint.backend.trace_loads(self.calls.traced_layer(self._layer), loads, copies)
+        self.endpoint.backend.trace_loads(self.endpoint.traced_layer(self.layer), loads, copies)
 
 
 class WeightTransfer:
@@ -70,7 +65,7 @@ class WeightTransfer:
         is_own = torch.tensor(sends) // local_experts == rank
         self._destinations = _in_columns([slots for _, slots in sorted(slots_of.items())])[is_own]
         self._most_sends = max(collections.Counter(expert // local_experts for expert in sends).values())
-        self._route: HeldRoute | None = None
+        self._route: Route | None = None
         self._rows_per_expert = 0
 
         self.sent = [expert % local_experts for expert in sends if expert // local_experts == rank]
@@ -88,12 +83,10 @@ class WeightTransfer:
         calls = self._calls
         if self._route is None:
             indices, capacity = self._destinations.repeat_interleave(count, 0), self._most_sends * count
-            arrived, self._route = calls.dispatch(Operation.WEIGHT_DISPATCH, rows, indices, self._slots, capacity)
+            arrived, self._route = calls.dispatch_rows(Operation.WEIGHT_DISPATCH, rows, indices, self._slots, capacity)
         else:
             operation, expected = Operation.CACHED_WEIGHT_DISPATCH, self.used_slots * count
-            out, _ = calls.calls.cached_dispatch(
-                rows, None, self._route, expected, _EXPANDED, calls.scheduling, operation
-            )
+            out, _ = calls.calls.cached_dispatch(rows, None, self._route, expected, _EXPANDED, calls.when, operation)
             arrived = out.rows
 
         copies = [each.new_empty(self.used_slots, *each.shape) for each in like]
@@ -107,7 +100,7 @@ class WeightTransfer:
         sizes = [each.shape[1:].numel() for each in gradients]
         slots = [[each[slot].reshape(-1) for each in gradients] for slot in range(self.used_slots)]
         rows, calls = self._rows_of(slots, sum(sizes), dtype), self._calls
-        out, _ = calls.calls.combine(rows, self._route, None, None, calls.scheduling, Operation.WEIGHT_GRADIENT_COMBINE)
+        out, _ = calls.calls.combine(rows, self._route, None, None, calls.when, Operation.WEIGHT_GRADIENT_COMBINE)
         parts = zip(self._parts_of(out.rows, sizes), gradients, strict=True)
         return [part.view(len(part), *each.shape[1:]) for part, each in parts]
 

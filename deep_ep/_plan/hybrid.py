@@ -13,13 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_ep._backends.base import Payload, Route
+from deep_ep._backends.normal import Payload, Route
 from deep_ep._common import checks, limits
 from deep_ep._common.signature import Operation
 from deep_ep._common.streams import is_capturing
-from deep_ep._plan import arguments, routing_maps
-from deep_ep._plan.arguments import HeldRoute
-from deep_ep._plan.compact import CompactCalls, layout_of
+from deep_ep._plan import arguments, bounds, routing_maps
+from deep_ep._plan.compact import CompactCalls, as_rows, routed_by
 from deep_ep._plan.routing_maps import Permutation
 from deep_ep._runtime.endpoint import Endpoint
 
@@ -35,7 +34,7 @@ class MapRouting(NamedTuple):
 class HybridHandle(NamedTuple):
     """Callers read only the last item."""
 
-    route: HeldRoute
+    route: Route
     permutation: Permutation
     tokens_per_expert: Tensor
     overflow_flag: Tensor
@@ -80,26 +79,27 @@ class HybridCalls:
         with self._calls("dispatch", device, num_experts=experts, cast=int(probs is not None)) as calls:
             overflow = torch.zeros(1, dtype=torch.int32, device=device)
             if capacity is not None:
-                routing_map, overflows = self._cut(calls, routing_map, capacity, multiple)
-                overflow += overflows[endpoint.rank]
+                loads = bounds.exchange(calls, routing_map.sum(0), capacity, multiple)
+                routing_map = routing_maps.cut_to(routing_map, loads.room(endpoint.rank))
+                overflow += loads.overflows()[endpoint.rank]
             membership = routing_map.reshape(tokens, endpoint.ranks, experts // endpoint.ranks).any(2)
-            layout = layout_of(membership, routing_map.sum(0))
-            compact, route = calls.route_and_dispatch(Operation.DISPATCH, payload, layout, capacity, extreme_ids)
+            inputs = routed_by(membership, routing_map.sum(0), extreme_ids)
+            compact, route = calls.route_and_dispatch(Operation.DISPATCH, payload, inputs, capacity)
             local_map, local_probs = self._send_routing(calls, route, routing_map, probs)
 
             on_host = routing_maps.pad_counts(torch.tensor(route.per_expert, dtype=torch.int64, device="cpu"), multiple)
             permutation = Permutation.of(local_map, multiple, int(on_host.sum()) if capacity is None else capacity)
             counts = on_host if capacity is None else permutation.padded_counts
-            handle = HybridHandle(HeldRoute(route, endpoint.id), permutation, counts, overflow)
+            handle = HybridHandle(route, permutation, counts, overflow)
             return _permute(compact, local_probs, handle, permutation)
 
     def cached_dispatch(
         self, payload: Payload, probs: Tensor | None, handle: HybridHandle, rows: int | None
     ) -> Permuted:
         device = payload.rows.device
-        route = handle.route.open(self._endpoint.id, device)
+        arguments.check_handle(route := handle.route, self._endpoint.id, device)
         arguments.check_same_tokens(payload.rows, route, "hidden")
-        agreed = {"origin": handle.route.buffer_id.number, "cast": int(probs is not None)}
+        agreed = {"origin": route.shape.buffer_id.number, "cast": int(probs is not None)}
 
         with self._calls("dispatch", device, **agreed) as calls:
             compact, local_probs = calls.dispatch(Operation.CACHED_DISPATCH, payload, route), None
@@ -112,38 +112,26 @@ class HybridCalls:
         rows = checks.tensor("hidden", hidden, (len(permutation.tokens), "hidden"), arguments.SUMMABLE_TYPES).detach()
         checks.hidden_size("hidden", rows.size(1), rows.element_size())
         endpoint.backend.accept("hidden", rows.device)
-        route = handle.route.open(endpoint.id, rows.device)
+        arguments.check_handle(route := handle.route, endpoint.id, rows.device)
         given = None if probs is None else checks.tensor("probs", probs, (len(rows),), (torch.float32,), rows.device)
-        agreed = {"origin": handle.route.buffer_id.number, "cast": int(given is not None)}
+        agreed = {"origin": route.shape.buffer_id.number, "cast": int(given is not None)}
 
         with self._calls("combine", rows.device, **agreed) as calls:
             sums = calls.combine(Operation.COMBINE, permutation.add_up(rows.contiguous()), route)
             if given is None:
                 return sums, None
-            experts = route.local_experts * endpoint.ranks
-            own = permutation.spread(given.detach(), endpoint.rank * route.local_experts, limits.round_up(experts, 4))
+            experts = route.shape.local_experts * endpoint.ranks
+            own = permutation.spread(
+                given.detach(), endpoint.rank * route.shape.local_experts, limits.round_up(experts, 4)
+            )
             return sums, calls.combine(Operation.PROBS_COMBINE, own, route)[:, :experts].contiguous()
-
-    def _cut(self, calls: CompactCalls, routing_map: Tensor, capacity: int, multiple: int) -> tuple[Tensor, Tensor]:
-        """Shares all ranks' counts, so that a source can drop the pairs for which there will be no row.
-
-        Every token that is then sent takes at least one row. So the capacity also bounds the compact rows.
-        """
-        rank, ranks, experts = self._endpoint.rank, self._endpoint.ranks, routing_map.size(1)
-        counts = routing_map.sum(0)
-        ours = _as_rows([counts[None], counts.new_full((1, 1), capacity), counts.new_full((1, 1), multiple)])
-        to_all = layout_of(routing_map.new_ones(1, ranks))
-        theirs = calls.route_and_dispatch(Operation.EXPERT_COUNTS, Payload(ours), to_all, ranks)[0].rows.view(
-            torch.int64
-        )
-        return routing_maps.cut_to_capacity(routing_map, theirs[:, :experts], theirs[:, experts : experts + 2], rank)
 
     def _send_routing(
         self, calls: CompactCalls, route: Route, routing_map: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the received tokens' entries of the map and of `probs`, for this rank's experts."""
-        rank, local, experts = self._endpoint.rank, route.local_experts, routing_map.size(1)
-        ours = _as_rows([routing_map] if probs is None else [probs, routing_map])
+        rank, local, experts = self._endpoint.rank, route.shape.local_experts, routing_map.size(1)
+        ours = as_rows([routing_map] if probs is None else [probs, routing_map])
         theirs = calls.dispatch(Operation.ROUTING_MAP_DISPATCH, Payload(ours), route).rows
         own, map_start = slice(rank * local, (rank + 1) * local), 0 if probs is None else 4 * experts
         has_arrived = torch.arange(route.rows, device=theirs.device) < route.rank_prefix[-1, rank]
@@ -153,8 +141,8 @@ class HybridCalls:
     @contextlib.contextmanager
     def _calls(self, name: str, device: torch.device, **agreed: int) -> Iterator[CompactCalls]:
         backend = self._endpoint.backend
-        with self._endpoint.scheduler.scope(device, None, False), backend.communicating(name):
-            yield CompactCalls(backend, self._sms[name], **agreed)
+        with self._endpoint.scheduler.scope(device, None, False) as scope, backend.communicating(name, scope.streams):
+            yield CompactCalls(self._endpoint, self._sms[name], **agreed)
 
 
 def checked_probs(rows: Tensor, experts: int, probs: object, topk_idx: object, topk_weights: object) -> Tensor | None:
@@ -173,13 +161,6 @@ def checked_probs(rows: Tensor, experts: int, probs: object, topk_idx: object, t
 def _checked_indices(topk_idx: object, rows: Tensor) -> Tensor:
     indices = checks.tensor("topk_idx", topk_idx, (len(rows), "top-k"), SIGNED_TYPES, rows.device)
     return checks.columns("topk_idx", indices, MAX_EXPERTS)
-
-
-def _as_rows(matrices: list[Tensor]) -> Tensor:
-    """Puts the matrices' bytes side by side, in aligned rows of int32."""
-    parts = [each.new_empty(each.shape).copy_(each).view(torch.uint8) for each in matrices]
-    padding = parts[0].new_zeros(len(parts[0]), -sum(each.size(1) for each in parts) % limits.ROW_ALIGNMENT)
-    return torch.cat([*parts, padding], 1).view(torch.int32)
 
 
 def _permute(compact: Payload, local_probs: Tensor | None, handle: HybridHandle, permutation: Permutation) -> Permuted:

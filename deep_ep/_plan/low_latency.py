@@ -8,26 +8,25 @@ from typing import Any
 import torch
 
 from deep_ep._backends.low_latency import LowLatencyMode
-from deep_ep._common import checks, limits
+from deep_ep._common import checks
 from deep_ep._common.cast import cast_of
 from deep_ep._common.signature import Operation
 from deep_ep._common.streams import current_stream, this_thread_captures
 from deep_ep._common.tensors import allocate, is_out_of_memory
 from deep_ep._plan.arguments import Rows
-from deep_ep._plan.low_latency_plans import Planner
+from deep_ep._plan.keys import fastest_key_of
+from deep_ep._plan.low_latency_plans import Planner, is_dense
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep._runtime.hooks import OpenCalls
 from deep_ep.events import EventOverlap
 
 LowLatencyHandle = tuple[torch.Tensor, torch.Tensor, int, int, int]
 
-# What looking up a plan raises if the shapes are new, or if an argument is not a tensor and so has no shape.
-_NOT_PLANNED = (AttributeError, LookupError, TypeError)
-
 
 class LowLatencyCalls:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._key_of = fastest_key_of(endpoint.backend)
         self._scheduler = endpoint.scheduler
         self._open_calls = OpenCalls(self._scheduler)
         self._combine_buffers: dict[object, torch.Tensor] = {}
@@ -51,33 +50,19 @@ class LowLatencyCalls:
         async_finish: bool,
         return_recv_hook: bool,
     ) -> tuple[Rows, torch.Tensor, LowLatencyHandle, EventOverlap, Callable[[], None] | None]:
-        # A plan stands for arguments that have passed the checks, so its key must hold all that the checks look at.
-        # 8.0 and True are equal to integers as keys, and a tensor can change its value, so those are checked each time.
         if type(capacity) is not int or type(num_experts) is not int:
             capacity = checks.integer("num_max_dispatch_tokens_per_rank", capacity, 1)
             num_experts = checks.integer("num_experts", num_experts, 1)
-        key = None
-        try:
-            key = (type(x), x.shape, x.dtype, x.device, x.layout,
-                   type(topk_idx), topk_idx.shape, topk_idx.dtype, topk_idx.device, topk_idx.layout,
-                   capacity, num_experts, not use_fp8, not round_scale, not use_ue8m0)  # fmt: skip
-            plan = self._endpoint.plans[key]
-        except _NOT_PLANNED:
-            plan = None
-        if plan is None:
+        endpoint, inputs = self._endpoint, (x, topk_idx, totals, wait_cost)
+        key = self._key_of(inputs, capacity, num_experts, not use_fp8, not round_scale, not use_ue8m0)
+        if (plan := endpoint.plans.get(key)) is None:
             cast = cast_of(use_fp8, round_scale, use_ue8m0)
-            plan = self._endpoint.remember(key, self._planner().dispatch(x, topk_idx, capacity, num_experts, cast))
-        start, launch, gpu, origin = plan
-        if totals is not None or wait_cost is not None:
-            checks.optional_target(
-                "cumulative_local_expert_recv_stats", totals, origin.shape.local_experts, torch.int32, x.device
-            )
-            checks.optional_target(
-                "dispatch_wait_recv_cost_stats", wait_cost, self._endpoint.ranks, torch.int64, x.device
-            )
+            plan = endpoint.remember(key, self._planner().dispatch(*inputs, capacity, num_experts, cast))
+        start, launch, gpu, copies, origin = plan
 
         try:
-            inputs = _dense(x), topk_idx.contiguous(), totals, wait_cost
+            if copies:
+                inputs = _dense(x), topk_idx.contiguous(), totals, wait_cost
             with self._scheduler.lock:
                 call, out, returns = start(*inputs)
                 event, hook = self._open_calls.run(
@@ -87,7 +72,7 @@ class LowLatencyCalls:
             self._tell_peers_if_out_of_memory(error, Operation.LOW_LATENCY_DISPATCH)
             raise
         # Callers unpack the handle into DeepEP's five items, so what else combine needs is an attribute of the first.
-        out[2]._deep_ep = origin, returns, hook
+        vars(out[2])["_deep_ep"] = origin, returns, hook
         handle = out[2], out[3], capacity, origin.shape.hidden, num_experts
         return (out[0], out[4]) if use_fp8 else out[0], out[1], handle, event, hook
 
@@ -103,37 +88,27 @@ class LowLatencyCalls:
         out: torch.Tensor | None,
         wait_cost: torch.Tensor | None,
     ) -> tuple[torch.Tensor, EventOverlap, Callable[[], None] | None]:
-        key = None
         try:
             origin, returns, dispatch_hook = handle[0]._deep_ep
-            key = (type(x), x.shape, x.dtype, x.device, x.layout,
-                   type(topk_idx), topk_idx.shape, topk_idx.dtype, topk_idx.device, topk_idx.layout,
-                   type(topk_weights), topk_weights.shape, topk_weights.dtype, topk_weights.device, topk_weights.layout,
-                   out is None or (type(out), out.shape, out.dtype, out.device, out.layout),
-                   origin, not zero_copy)  # fmt: skip
-            plan = self._endpoint.plans[key]
-        except _NOT_PLANNED:
-            plan = None
-        if plan is None:
-            plan = self._endpoint.remember(
-                key, self._planner().combine(x, topk_idx, topk_weights, handle, zero_copy, out)
-            )
-        start, launch, gpu, device, specs = plan
-        if wait_cost is not None:
-            checks.optional_target("combine_wait_recv_cost_stats", wait_cost, self._endpoint.ranks, torch.int64, device)
+        except (AttributeError, LookupError, TypeError):
+            origin = None  # The planner says what is wrong.
+        endpoint, given = self._endpoint, (x, topk_idx, topk_weights, out, wait_cost)
+        if (plan := endpoint.plans.get(key := self._key_of(given, origin, not zero_copy))) is None:
+            plan = endpoint.remember(key, self._planner().combine(*given, handle, zero_copy))
+        start, launch, gpu, copies, device, specs = plan
         if zero_copy:
             if (origin.combine_input, device) not in self._combine_buffers:
                 raise ValueError("zero_copy is True, but get_next_low_latency_combine_buffer has not been called")
             x = self._combine_buffers[origin.combine_input, device]
-        if out is not None and _dense(out) is not out:
-            raise ValueError(f"out has strides {out.stride()}; it must be contiguous, and aligned to 16 bytes")
         if dispatch_hook is not None and dispatch_hook.pending is not None:
             dispatch_hook()  # The dispatch's receive writes the list of rows that this combine sends back.
 
         try:
             if out is None:
                 (out,) = allocate(specs, device)
-            tensors = _dense(x), topk_idx.contiguous(), topk_weights.contiguous(), returns, out, wait_cost
+            if copies:
+                x, topk_idx, topk_weights = _dense(x), topk_idx.contiguous(), topk_weights.contiguous()
+            tensors = x, topk_idx, topk_weights, returns, out, wait_cost
             with self._scheduler.lock:
                 event, hook = self._open_calls.run(
                     launch, start(*tensors), (self, tensors), gpu, async_finish, return_recv_hook
@@ -209,6 +184,4 @@ class LowLatencyCalls:
 
 def _dense(rows: torch.Tensor) -> torch.Tensor:
     """Returns `rows` itself if it is contiguous and aligned, or else a copy that is."""
-    if rows.is_contiguous() and rows.data_ptr() % limits.ROW_ALIGNMENT == 0:
-        return rows
-    return rows.detach().clone(memory_format=torch.contiguous_format)
+    return rows if is_dense(rows) else rows.detach().clone(memory_format=torch.contiguous_format)

@@ -14,9 +14,9 @@ import torch
 from deep_ep._backends.base import Backend
 from deep_ep._backends.low_latency import Launch, Shape, StartCombine, StartDispatch
 from deep_ep._common import checks, limits
+from deep_ep._common.buffer_id import BufferId
 from deep_ep._common.cast import Cast
 from deep_ep._common.tensors import TensorSpec
-from deep_ep._runtime.endpoint import BufferId
 from deep_ep.tracing.ranges import Range
 
 Start = TypeVar("Start", StartDispatch, StartCombine)
@@ -44,6 +44,7 @@ class DispatchPlan(NamedTuple):
     start: StartDispatch
     launch: Launch
     gpu: int | None
+    copies: bool  # Whether some inputs are not contiguous and aligned.
     origin: Origin
 
 
@@ -53,6 +54,7 @@ class CombinePlan(NamedTuple):
     start: StartCombine
     launch: Launch
     gpu: int | None
+    copies: bool
     device: torch.device
     out: tuple[TensorSpec]
 
@@ -88,7 +90,9 @@ class Planner:
                 f"Buffer.get_low_latency_rdma_size_hint({capacity}, {hidden}, {self.ranks}, {experts})"
             )
 
-    def dispatch(self, x: object, topk_idx: object, capacity: int, experts: int, cast: Cast) -> DispatchPlan:
+    def dispatch(
+        self, x: object, topk_idx: object, totals: object, wait_cost: object, capacity: int, experts: int, cast: Cast
+    ) -> DispatchPlan:
         rows = checks.tensor("x", x, ("tokens", "hidden"), _TYPES)
         (tokens, hidden), device = rows.shape, rows.device
         self.backend.accept("x", device)
@@ -100,13 +104,15 @@ class Planner:
         self.check_room(capacity, hidden, experts)
         if tokens > capacity:
             raise ValueError(f"x has {tokens} tokens, but num_max_dispatch_tokens_per_rank is {capacity}")
+        checks.optional_target("cumulative_local_expert_recv_stats", totals, experts // self.ranks, torch.int32, device)
+        checks.optional_target("dispatch_wait_recv_cost_stats", wait_cost, self.ranks, torch.int64, device)
 
-        topk = indices.size(1)
+        topk, copies = indices.size(1), not (is_dense(rows) and indices.is_contiguous())
         shape = Shape(
             self.ranks, int(capacity), hidden, int(experts), topk, rows.dtype, cast, tokens, indices.dtype, device
         )
         steps = self._with_trace_ranges("low_latency_dispatch", *self.backend.low_latency.plan_dispatch(shape))
-        return DispatchPlan(*steps, _gpu(device), Origin(self.buffer_id, shape))
+        return DispatchPlan(*steps, device.index, copies, Origin(self.buffer_id, shape))
 
     def origin(self, handle: Any) -> Origin:
         """Returns the origin of a handle, after checking that this buffer can use it."""
@@ -119,7 +125,14 @@ class Planner:
         return origin
 
     def combine(
-        self, x: object, topk_idx: object, topk_weights: object, handle: object, zero_copy: bool, out: object
+        self,
+        x: object,
+        topk_idx: object,
+        topk_weights: object,
+        out: object,
+        wait_cost: object,
+        handle: object,
+        zero_copy: bool,
     ) -> CombinePlan:
         origin = self.origin(handle)
         sent, device = origin.shape, origin.shape.device
@@ -130,7 +143,7 @@ class Planner:
         checks.hidden_size("x", hidden := rows.size(2), rows.element_size())
         self.check_room(sent.capacity, hidden, sent.experts)
         indices = checks.tensor("topk_idx", topk_idx, (sent.tokens, sent.topk), checks.INDEX_TYPES, device)
-        checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), device)
+        weights = checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), device)
         shape = sent._replace(
             hidden=hidden,
             dtype=sent.dtype if zero_copy else rows.dtype,
@@ -139,10 +152,13 @@ class Planner:
             origin=origin.buffer_id.number,
         )
         result = TensorSpec.contiguous(shape.dtype, shape.tokens, shape.hidden)
-        if out is not None:
-            checks.tensor("out", out, result.size, (result.dtype,), device)
+        target = None if out is None else checks.tensor("out", out, result.size, (result.dtype,), device)
+        checks.optional_target("combine_wait_recv_cost_stats", wait_cost, self.ranks, torch.int64, device)
+        if target is not None and not is_dense(target):
+            raise ValueError(f"out has strides {target.stride()}; it must be contiguous, and aligned to 16 bytes")
+        copies = not (is_dense(rows) and indices.is_contiguous() and weights.is_contiguous())
         steps = self._with_trace_ranges("low_latency_combine", *self.backend.low_latency.plan_combine(shape))
-        return CombinePlan(*steps, _gpu(device), device, (result,))
+        return CombinePlan(*steps, device.index, copies, device, (result,))
 
     def _with_trace_ranges(self, name: str, start: Start, launch: Launch) -> tuple[Start, Launch]:
         """While tracing is on, wraps both functions of a plan in NVTX ranges."""
@@ -151,5 +167,5 @@ class Planner:
         return Range(writer, f"{name} setup").around(start), Range(writer, name).around(launch)
 
 
-def _gpu(device: torch.device) -> int | None:
-    return device.index if device.type == "cuda" else None
+def is_dense(rows: torch.Tensor) -> bool:
+    return rows.is_contiguous() and rows.data_ptr() % limits.ROW_ALIGNMENT == 0

@@ -1,129 +1,191 @@
-"""`Buffer`'s normal-mode calls. Each checks its arguments, opens a call scope on a stream, and calls the backend."""
+"""Runs the normal-mode calls of every interface, given their plans.
+
+The interface's own module in this package checks the arguments and makes the plan, once for each shape of call.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
-from deep_ep._backends.base import Call, Layout, Payload, Route
-from deep_ep._common import checks, limits
+import torch
+
+from deep_ep._backends.normal import (
+    COMPACT,
+    Call,
+    ExpandedRows,
+    Grouping,
+    OutputOptions,
+    Payload,
+    Route,
+    RouteInputs,
+    RouteShape,
+)
 from deep_ep._common.signature import Operation, Signature
 from deep_ep._common.streams import is_capturing
-from deep_ep._plan import arguments
-from deep_ep._plan.arguments import HeldRoute
-from deep_ep._plan.keys import key_of
+from deep_ep._plan import arguments, weights
 from deep_ep._runtime.endpoint import Endpoint
+from deep_ep._runtime.scheduler import CallScope, event_in
 from deep_ep.events import EventOverlap
+
+Dispatched = tuple[Payload, Route, EventOverlap]
+
+
+class Scheduling(NamedTuple):
+    """The arguments that say when a call runs, and on how many SMs."""
+
+    num_sms: int
+    previous_event: object = None
+    asynchronous: bool = False
+    previous_event_before_epilogue: object = None
+
+
+class Plan(NamedTuple):
+    """What follows from the shapes, strides and types of a call's arguments, once they are checked."""
+
+    signature: Signature
+    device: torch.device
+    prepares: bool  # Whether torch must first bring some inputs into the form that backends take.
+    # The rest is for a dispatch.
+    options: OutputOptions = COMPACT
+    route: RouteShape | None = None  # That of the route to make, if there is no handle.
+    error_in_graph: str | None = None  # Why a CUDA graph cannot capture the call.
 
 
 class NormalCalls:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._scope = endpoint.scheduler.scope
+        self._deferred: Callable[[], object] | None = None  # Moves the rows of a dispatch that has only its route.
 
-    def layout(
-        self, topk_idx: object, num_experts: object, previous_event: object, async_finish: bool
-    ) -> tuple[Layout, EventOverlap]:
-        endpoint, backend = self._endpoint, self._endpoint.backend
-        indices = checks.topk_idx(topk_idx, "tokens")
-        backend.accept("topk_idx", indices.device)
-        checks.token_count("topk_idx", len(indices), endpoint.ranks)
-        experts = checks.expert_count("num_experts", num_experts, endpoint.ranks)
-        backend.raise_failure()
-
-        with self._scope(indices.device, previous_event, async_finish) as scope:
-            layout = backend.normal.layout(indices.contiguous(), experts)
-            scope.tensors += [[indices], layout]
-        return layout, scope.event
-
-    def dispatch(
-        self,
-        tensors: tuple[Any, ...],
-        num_worst_tokens: object,
-        num_sms: int,
-        previous_event: object,
-        async_finish: bool,
-    ) -> tuple[Payload, Route, EventOverlap]:
-        """Makes a new route, and sends the tokens along it. `tensors` are the arguments of `_check_tensors`."""
-        backend = self._endpoint.backend
-        payload, layout, signature = self._check_tensors(*tensors)
-        backend.accept("x", device := payload.rows.device)
-        fixed_rows = checks.integer("num_worst_tokens", num_worst_tokens, 0, limits.MAX_ROWS) or None
-        if fixed_rows and payload.indices is None:
-            raise ValueError(f"num_worst_tokens is {fixed_rows}, which needs topk_idx: its -1 marks the surplus rows")
-        if not fixed_rows and is_capturing(device):
-            raise ValueError("num_worst_tokens is 0; in a CUDA graph it must be set, since the host cannot wait there")
-
-        with self._scope(device, previous_event, async_finish) as scope, backend.communicating("dispatch"):
-            call, aligned = Call(signature, num_sms, scope.allocate), arguments.aligned_payload(payload)
-            dense = Layout(layout.per_rank, layout.per_expert.contiguous(), layout.membership.contiguous())
-            route = backend.normal.route(call, dense, aligned.indices, fixed_rows)
-            out = backend.normal.dispatch(call, route, aligned)
-            scope.tensors += [payload, layout, route.tensors(), out]
+    def dispatch(self, plan: Plan, payload: Payload, inputs: RouteInputs, when: Scheduling) -> Dispatched:
+        """Makes a new route, and sends the tokens along it."""
+        backend, given = self._endpoint.backend, (payload, inputs)
+        assert plan.route is not None
+        with self._scope(plan, when) as scope, backend.communicating("dispatch", scope.streams):
+            call = _begin(plan, when, scope)
+            if plan.prepares:
+                payload, inputs = _prepared(call, payload, inputs)
+            out, route = backend.normal.route_and_dispatch(call, plan.route, inputs, payload, plan.options)
+            scope.tensors = *given, route.tensors(), out
         return out, route, scope.event
 
-    def cached_dispatch(
-        self, tensors: tuple[Any, ...], held: HeldRoute, num_sms: int, previous_event: object, async_finish: bool
-    ) -> tuple[Payload, EventOverlap]:
-        """Sends other rows along the route of an earlier dispatch. `tensors` are x, topk_idx and topk_weights."""
-        backend = self._endpoint.backend
-        self._check_room(payload := arguments.dispatch_payload(*tensors))
-        route = held.open(self._endpoint.id, device := payload.rows.device)
-        if payload.indices is not None:
-            raise ValueError("topk_idx and topk_weights were given; with a handle they must be None")
-        arguments.check_same_tokens(payload.rows, route)
-        signature = arguments.signature(Operation.CACHED_DISPATCH, payload, origin=held.buffer_id.number)
+    def deferred_dispatch(
+        self, plan: Plan, payload: Payload, inputs: RouteInputs, when: Scheduling
+    ) -> tuple[EventOverlap, Callable[[], Dispatched]]:
+        """Only launches the route. Returns its event, and a function that gives the results of the whole dispatch.
 
-        with self._scope(device, previous_event, async_finish) as scope, backend.communicating("dispatch"):
-            call = Call(signature, num_sms, scope.allocate)
-            out = backend.normal.dispatch(call, route, arguments.aligned_payload(payload))
-            scope.tensors += [payload, route.tensors(), out]
+        The rows move when that function is first called, or before the next call, whichever comes first.
+        """
+        backend, lock = self._endpoint.backend, self._endpoint.scheduler.lock
+        if not backend.defers_counts:
+            done = self.dispatch(plan, payload, inputs, when)
+            return done[2], lambda: done
+
+        @functools.cache
+        def move_rows() -> Dispatched:
+            self._deferred = None
+            out, event = self.dispatch_along(plan, route, payload, None, Scheduling(when.num_sms, routed, True))
+            return out, route, event
+
+        def results() -> Dispatched:
+            with lock:
+                return move_rows()
+
+        assert plan.route is not None
+        with lock:
+            with self._scope(plan, when) as scope, backend.communicating("dispatch", scope.streams):
+                call = _begin(plan, when, scope)
+                with call.streams.current():
+                    dense = RouteInputs(*map(arguments.contiguous, inputs))
+                route = backend.normal.route(call, plan.route, dense)
+                scope.tensors = inputs, route.tensors()
+            routed, self._deferred = scope.event.event, results
+        return scope.event, results
+
+    def finish_deferred(self) -> None:
+        if (deferred := self._deferred) is not None:
+            deferred()
+
+    def dispatch_along(
+        self, plan: Plan, route: Route, payload: Payload, rows: int | None, when: Scheduling
+    ) -> tuple[Payload, EventOverlap]:
+        """Sends tokens along a route that has already been made. `rows` is as in `NormalMode.dispatch`."""
+        backend, given = self._endpoint.backend, payload
+        with self._scope(plan, when) as scope, backend.communicating("dispatch", scope.streams):
+            call = _begin(plan, when, scope)
+            if plan.prepares:
+                payload, _ = _prepared(call, payload, RouteInputs(None))
+            out = backend.normal.dispatch(call, route, payload, plan.options, rows)
+            scope.tensors = given, route.tensors(), out
         return out, scope.event
 
     def combine(
         self,
-        x: object,
-        held: HeldRoute,
-        topk_weights: object,
-        bias: object,
-        num_sms: int,
-        previous_event: object,
-        async_finish: bool,
+        plan: Plan,
+        route: Route,
+        payload: Payload,
+        biases: Sequence[torch.Tensor],
+        when: Scheduling,
+        expanded: ExpandedRows | None = None,
     ) -> tuple[Payload, EventOverlap]:
-        backend = self._endpoint.backend
-        rows = checks.tensor("x", x, ("rows", "hidden"), arguments.SUMMABLE_TYPES)
-        self._check_room(Payload(rows))
-        route = held.open(self._endpoint.id, rows.device)
-        payload = arguments.combine_payload(rows, route, topk_weights)
-        biases = arguments.biases(bias, rows, route.tokens)
-        signature = arguments.signature(Operation.COMBINE, payload, origin=held.buffer_id.number)
-
-        with self._scope(rows.device, previous_event, async_finish) as scope, backend.communicating("combine"):
-            aligned, terms = arguments.aligned_payload(payload), [arguments.aligned_rows(term) for term in biases]
-            out = backend.normal.combine(Call(signature, num_sms, scope.allocate), route, aligned, terms)
-            scope.tensors += [payload, biases, route.tensors(), out]
+        backend, given = self._endpoint.backend, (payload, biases, expanded[1:] if expanded else ())
+        with self._scope(plan, when) as scope, backend.communicating("combine", scope.streams):
+            call = _begin(plan, when, scope)
+            if plan.prepares:
+                with call.streams.current():
+                    payload, expanded = _prepared_rows(route, payload, expanded)
+                    biases = list(map(arguments.aligned_rows, biases))
+            out = backend.normal.combine(call, route, payload, biases, expanded)
+            scope.tensors = *given, route.tensors(), out
         return out, scope.event
 
-    def _check_tensors(self, x: Any, *others: Any) -> tuple[Payload, Layout, Signature]:
-        """Checks the tensors of a dispatch without a handle.
+    def barrier(self) -> None:
+        """Makes a route for no tokens. That needs every rank, so it is a barrier."""
+        endpoint, backend, when = self._endpoint, self._endpoint.backend, Scheduling(num_sms=1)
+        backend.accept("the barrier", device := backend.device)
+        plan = Plan(Signature(Operation.BARRIER, num_experts=endpoint.ranks), device, prepares=False)
+        shape = RouteShape(endpoint.id, device, 0, 1, 1, torch.int64, 1, Grouping(0, 1, False, 0, False))
+        with self._scope(plan, when) as scope, backend.communicating("barrier", scope.streams):
+            no_tokens = RouteInputs(torch.empty(0, 1, dtype=torch.int64, device=device))
+            backend.normal.route(_begin(plan, when, scope), shape, no_tokens)
 
-        The host waits for the GPU in such a call, so the time of these checks adds to the call's. They are therefore
-        skipped for tensors whose shapes, types and devices have passed them before.
-        """
-        indices, weights, per_rank, per_expert, membership = others
-        endpoint, parts = self._endpoint, x if isinstance(x, tuple) else (x,)
-        key = key_of((*parts, *others), "dispatch", parts is x)
-        if (signature := endpoint.plans.get(key)) is not None:
-            payload = Payload(parts[0], indices, weights, *parts[1:])
-            return payload, Layout(per_rank, per_expert, membership), signature
+    def _scope(self, plan: Plan, when: Scheduling) -> AbstractContextManager[CallScope]:
+        """Makes the checks that a plan cannot stand for, and returns the call's scope."""
+        endpoint, (_, previous_event, asynchronous, second_event) = self._endpoint, when
+        endpoint.backend.accept("x", plan.device)
+        if plan.error_in_graph and is_capturing(plan.device):
+            raise ValueError(plan.error_in_graph)
+        if second_event is not None:
+            event_in(second_event, "previous_event_before_epilogue")
+        if self._deferred is not None:
+            self.finish_deferred()
+        return endpoint.scheduler.scope(plan.device, previous_event, asynchronous, True)
 
-        self._check_room(payload := arguments.dispatch_payload(x, indices, weights))
-        layout = arguments.dispatch_layout(payload.rows, endpoint.ranks, per_rank, per_expert, membership)
-        signature = arguments.signature(Operation.DISPATCH, payload, len(layout.per_expert))
-        return payload, layout, endpoint.remember(key, signature)
 
-    def _check_room(self, payload: Payload) -> None:
-        """Checks that the rows are on a device that this buffer serves, and that its ring can carry them."""
-        endpoint = self._endpoint
-        endpoint.backend.accept("x", payload.rows.device)
-        size = endpoint.options.num_nvl_bytes
-        arguments.check_room("num_nvl_bytes", size, payload, endpoint.ranks, "Config.get_nvl_buffer_size_hint")
+def _begin(plan: Plan, when: Scheduling, scope: CallScope) -> Call:
+    """Begins a call within its scope, whose stream must also wait for `previous_event_before_epilogue`."""
+    if (given := when.previous_event_before_epilogue) is not None and (event := event_in(given)):
+        with scope.streams.current():
+            event.current_stream_wait()
+    return Call(plan.signature, when.num_sms, scope.streams)
+
+
+def _prepared(call: Call, payload: Payload, inputs: RouteInputs) -> tuple[Payload, RouteInputs]:
+    with call.streams.current():
+        return arguments.aligned_payload(payload), RouteInputs(*map(arguments.contiguous, inputs))
+
+
+def _prepared_rows(
+    route: Route, payload: Payload, expanded: ExpandedRows | None
+) -> tuple[Payload, ExpandedRows | None]:
+    """Brings a combine's inputs into the form that backends take."""
+    rows, _, given_weights, _ = payload
+    if given_weights is not None and route.shape.grouping is not None:
+        given_weights = weights.own_columns(given_weights, route, expanded is not None)
+    if expanded is not None and (factors := expanded.factors) is not None:
+        if not expanded.summed:  # Backends apply the factors only while they add rows.
+            rows = (rows * factors[:, None]).to(rows.dtype)
+        expanded = ExpandedRows(expanded.summed, factors.contiguous() if expanded.summed else None)
+    return arguments.aligned_payload(Payload(rows, None, given_weights)), expanded

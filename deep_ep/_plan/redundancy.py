@@ -16,12 +16,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_ep._backends.base import Layout, Payload
+from deep_ep._backends.normal import Payload, RouteInputs
 from deep_ep._common import checks, limits
 from deep_ep._common.signature import Operation
 from deep_ep._plan import arguments
-from deep_ep._plan.compact import CompactCalls, layout_of
-from deep_ep._plan.elastic import Scheduling
+from deep_ep._plan.compact import CompactCalls, routed_by
+from deep_ep._plan.normal import Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep._runtime.scheduler import CallScope
 from deep_ep.events import EventOverlap
@@ -36,8 +36,8 @@ class _Slots(NamedTuple):
     is_used: Tensor  # bool [slots, 1]
     arrivals: Tensor  # [slots]: the place of each slot's expert among those that arrive. Each arrives once.
 
-    def layout(self, rows_per_expert: int) -> Layout:
-        return layout_of(self.holders.repeat_interleave(rows_per_expert, 0))
+    def layout(self, rows_per_expert: int) -> RouteInputs:
+        return routed_by(self.holders.repeat_interleave(rows_per_expert, 0))
 
 
 class RedundancyCalls:
@@ -130,13 +130,14 @@ class RedundancyCalls:
         backend, local = self._endpoint.backend, len(pairs[0][1])
         with (
             self._endpoint.scheduler.scope(table.device, when.previous_event, True) as scope,
-            backend.communicating(name),
+            backend.communicating(name, scope.streams),
+            scope.streams.current(),
         ):
-            scope.tensors += [[table], *pairs]
+            scope.tensors = [table], *pairs
             agreed = {"num_experts": len(table) * local, "topk": table.size(1)}
             if table.is_cpu and len(table) == self._endpoint.ranks:  # Each node has a mapping of its own.
                 agreed["origin"] = zlib.crc32(str(table.tolist()).encode()) >> 1
-            yield scope, CompactCalls(backend, when.num_sms, **agreed), self._slots(table, local)
+            yield scope, CompactCalls(self._endpoint, when.num_sms, **agreed), self._slots(table, local)
 
     def _slots(self, table: Tensor, local: int) -> _Slots:
         holds = table[:, :, None] == torch.arange(len(table) * local, device=table.device)  # [node, slots, experts]

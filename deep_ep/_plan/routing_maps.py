@@ -23,17 +23,9 @@ def pad_counts(counts: Tensor, multiple: Tensor | int) -> Tensor:
     return counts + -counts % multiple
 
 
-def cut_to_capacity(routing_map: Tensor, counts: Tensor, sizes: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Returns the map without the pairs whose rows would lie past a rank's capacity, and which ranks have such pairs.
-
-    `counts` is `[ranks, experts]`, with each rank's tokens for each expert. `sizes` has each rank's capacity and
-    `pad_multiple`.
-    """
-    capacities, multiples = sizes.chunk(2, 1)
-    padded = pad_counts(counts.sum(0).view(len(counts), -1), multiples)
-    room = (capacities - padded.cumsum(1) + padded).flatten() - counts[:rank].sum(0)
-    kept = routing_map & (room >= routing_map.T.cumsum(1).T)
-    return kept, padded.sum(1) > capacities.flatten()
+def cut_to(routing_map: Tensor, room: Tensor) -> Tensor:
+    """Returns the map with only the first `room[e]` tokens of each expert e."""
+    return routing_map & (room >= routing_map.T.cumsum(1).T)
 
 
 class Permutation(NamedTuple):

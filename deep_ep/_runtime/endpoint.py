@@ -9,7 +9,7 @@ import itertools
 import socket
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,8 @@ from deep_ep._backends.point_to_point import PointToPoint
 from deep_ep._bootstrap import ipc, topology
 from deep_ep._bootstrap.group import Bootstrap
 from deep_ep._common import checks, settings
+from deep_ep._common.buffer_id import BufferId
+from deep_ep._common.signature import MAX_TRACED_LAYER
 from deep_ep._common.streams import this_thread_captures
 from deep_ep._common.torch_private import outside_torch_modes
 from deep_ep._runtime.lifetime import BackendOwner
@@ -34,25 +36,6 @@ Result = TypeVar("Result")
 _MAX_PLANS = 4096
 
 _nodes_by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, Sequence[int]] = weakref.WeakKeyDictionary()
-
-
-class BufferId(NamedTuple):
-    """Says which buffer made a handle. It is the same on all ranks."""
-
-    number: int
-    group_id: str  # Equal for groups of the same processes in the same order.
-    backend: str
-    node_of: tuple[int, ...]
-
-    def check_can_use(self, maker: BufferId) -> None:
-        """A handle's route does not refer to its buffer's memory, so it serves any buffer of the same kind."""
-        if maker.group_id != self.group_id:
-            raise ValueError("handle comes from a buffer of another group; it must be from one with the same ranks")
-        if (maker.backend, maker.node_of) != (self.backend, self.node_of):
-            raise ValueError(
-                f"handle comes from a buffer on the {maker.backend} backend with {max(maker.node_of) + 1} nodes; "
-                f"it must be from one like this, on {self.backend} with {max(self.node_of) + 1}"
-            )
 
 
 @outside_torch_modes()
@@ -111,11 +94,12 @@ class Endpoint:
         self.id = BufferId(bootstrap.number, bootstrap.group_id, chosen.name, tuple(chosen.node_of))
         nodes = zip(bootstrap.members, chosen.node_of, strict=True)
         self._node_members = [member for member, node in nodes if node == chosen.node_of[self.rank]]
-        self.scheduler = Scheduler()
+        self.scheduler = Scheduler(chosen.new_event)
         self._owner = BackendOwner(chosen, self.scheduler)
         weakref.finalize(self, self._owner.drop, explicitly_destroy).atexit = False
 
         self.plans: dict[object, Any] = {}  # What was worked out for earlier calls, by their arguments' shapes.
+        self._traced_layers: dict[int, int] = {}
         self._trace_headers = _trace_headers(bootstrap, chosen.name)
         bootstrap.run_on_all(lambda: self.trace_to(destination, wait=False))
         session.buffers.add(self)
@@ -185,6 +169,13 @@ class Endpoint:
         if key is not None:
             self.plans[key] = plan
         return plan
+
+    def traced_layer(self, layer: int) -> int:
+        """Turns the number of a `deep_ep.nn` layer into that in traces: its place in the order of first calls.
+
+        That order is the same on all ranks, provided that a rank asks only once its call can no longer be refused.
+        """
+        return layer and self._traced_layers.setdefault(layer, len(self._traced_layers) % MAX_TRACED_LAYER + 1)
 
     def trace_to(self, destination: session.Destination | None, wait: bool) -> None:
         """Starts a new trace file, or stops tracing if given None. With `wait`, earlier calls finish first."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from deep_ep._backends.low_latency import Launch
-from deep_ep._common.streams import StreamHandle, current_stream
+from deep_ep._common.streams import Streams
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._runtime.scheduler import Scheduler
 from deep_ep.errors import destroyed
@@ -14,7 +14,7 @@ from deep_ep.events import EventHandle, EventOverlap
 
 # A receive that has not been launched: the launch function, its first three arguments, and the objects to keep alive
 # until then.
-_Pending = tuple[Launch, Any, int, StreamHandle | None, object]
+_Pending = tuple[Launch, Any, int, Streams, object]
 
 
 class Hook:
@@ -34,10 +34,10 @@ class Hook:
                 return
             if scheduler.closed:
                 raise destroyed()
-            (launch, call, request_id, stream, _keep), self.pending = self.pending, None
-            if stream is not scheduler.last:
-                scheduler.continue_on(stream)
-            launch(call, request_id, stream, False, True)
+            (launch, call, request_id, streams, _keep), self.pending = self.pending, None
+            if streams.launch is not scheduler.last:
+                scheduler.continue_on(streams.launch)
+            launch(call, request_id, streams, False, True)
 
 
 class OpenCalls:
@@ -72,19 +72,15 @@ class OpenCalls:
             raise ValueError("async_finish and return_recv_hook are both True; at most one may be")
         if older is not None and older.pending is not None:
             older()
-        stream = None if gpu is None else current_stream(gpu)
-        if async_finish and stream is not None:
-            stream = scheduler.continue_on_comm_stream(stream)
-        elif stream is not scheduler.last:
-            scheduler.continue_on(stream)
+        streams = scheduler.streams_for(gpu, async_finish)
 
         self._requests += 1
         self._older, self._newer = self._newer, None
-        launch(call, self._requests, stream, True, not return_hook)
+        launch(call, self._requests, streams, True, not return_hook)
         if return_hook:
-            self._newer = Hook(scheduler, (launch, call, self._requests, stream, keep))
+            self._newer = Hook(scheduler, (launch, call, self._requests, streams, keep))
             return EventOverlap(), self._newer
         if not async_finish:
             return EventOverlap(), None
         # The event keeps the tensors alive. Unlike `record_stream`, that also suits CUDA graphs.
-        return EventOverlap(EventHandle.recorded_on(stream), keep), None
+        return EventOverlap(EventHandle.of(streams.done), keep), None

@@ -14,8 +14,9 @@ from deep_ep._common import checks, limits
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import arguments, low_latency_plans, views
 from deep_ep._plan.arguments import Rows
+from deep_ep._plan.buffer import BufferCalls
 from deep_ep._plan.low_latency import LowLatencyCalls, LowLatencyHandle
-from deep_ep._plan.normal import NormalCalls
+from deep_ep._plan.normal import Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.buffer.handle import Handle, route_in
 from deep_ep.config import Config
@@ -101,7 +102,7 @@ class Buffer:
             endpoint.timeout,
             endpoint.backend.name,
         )
-        self._normal = NormalCalls(endpoint)
+        self._normal = BufferCalls(endpoint)
         self._low_latency = LowLatencyCalls(endpoint)
 
     @never_compiled
@@ -222,16 +223,14 @@ class Buffer:
             -1; their weights, 0 where the index is -1; tokens per local expert; the handle; the event. Given a
             handle, all but the first and last are None.
         """
-        sms = self._num_sms(config)
+        when = Scheduling(self._num_sms(config), previous_event, async_finish)
         if handle is not None:
-            out, event = self._normal.cached_dispatch(
-                (x, topk_idx, topk_weights), route_in(handle), sms, previous_event, async_finish
-            )
+            out, event = self._normal.cached_dispatch(x, topk_idx, topk_weights, route_in(handle), when)
             return self._endpoint.finish((arguments.rows_of(out), None, None, None, None, event))
 
         alignment = checks.integer("expert_alignment", expert_alignment, 1)
-        tensors = x, topk_idx, topk_weights, num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
-        out, route, event = self._normal.dispatch(tensors, num_worst_tokens, sms, previous_event, async_finish)
+        tensors = topk_idx, topk_weights, num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank
+        out, route, event = self._normal.dispatch(x, tensors, num_worst_tokens, when)
         assert is_token_in_rank is not None
         counts = [*route.per_expert] if alignment == 1 else [limits.round_up(n, alignment) for n in route.per_expert]
         prefix, buffer_id = route.rank_prefix, self._endpoint.id
@@ -263,8 +262,8 @@ class Buffer:
         Returns:
             `[tokens, hidden]`; the summed weights `[tokens, top-k]`, or None; the event.
         """
-        sms = self._num_sms(config)
-        out, event = self._normal.combine(x, route_in(handle), topk_weights, bias, sms, previous_event, async_finish)
+        when = Scheduling(self._num_sms(config), previous_event, async_finish)
+        out, event = self._normal.combine(x, route_in(handle), topk_weights, bias, when)
         return self._endpoint.finish((out.rows, out.weights, event))
 
     # DeepEP picks between two pairs of methods by the group's shape. Here one pair serves every group.

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from deep_ep._backends.base import Route
-from deep_ep._plan.arguments import HeldRoute
-from deep_ep._runtime.endpoint import BufferId
+from deep_ep._backends.normal import Route
+from deep_ep._common.buffer_id import BufferId
 
 
 class Handle(NamedTuple):
@@ -25,8 +24,7 @@ class Handle(NamedTuple):
     buffer_id: BufferId
 
 
-def route_in(handle: object) -> HeldRoute:
+def route_in(handle: object) -> Route:
     if not isinstance(handle, tuple | list) or len(handle) != len(Handle._fields) or not isinstance(handle[1], Route):
         raise TypeError(f"handle is a {type(handle).__name__} that dispatch did not return")
-    fields = Handle(*handle)
-    return HeldRoute(fields.route, fields.buffer_id)
+    return handle[1]

@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
-from deep_ep import errors
-from deep_ep._backends.base import Options, Payload, Route
+from deep_ep._backends.base import Options
+from deep_ep._backends.normal import OutputOptions, Payload, Route
 from deep_ep._common import checks, limits, settings
-from deep_ep._common.signature import Operation
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import arguments
 from deep_ep._plan.arguments import Rows
 from deep_ep._plan.balancing import BalancingCalls
-from deep_ep._plan.elastic import ElasticCalls, OutputForm, Routing, Scheduling
+from deep_ep._plan.elastic import ElasticCalls, Routing
+from deep_ep._plan.normal import Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.config import Config
 from deep_ep.elastic import domains
@@ -158,14 +158,16 @@ class ElasticBuffer(BufferBase):
             event.
         """
         scheduling = Scheduling(
-            self._num_sms(num_sms), previous_event, previous_event_before_epilogue, async_with_compute_stream
+            self._num_sms(num_sms), previous_event, async_with_compute_stream, previous_event_before_epilogue
         )
-        form = OutputForm(bool(do_expand), bool(do_zero_padding), bool(use_tma_aligned_col_major_sf))
+        form = OutputOptions(bool(do_expand), bool(do_zero_padding), bool(use_tma_aligned_col_major_sf))
         if handle is not None:
             return self._cached_dispatch(x, topk_idx, topk_weights, handle, form, scheduling)
-        sizes = num_experts, num_max_tokens_per_rank, expert_alignment
-        routing = self._routing(topk_idx, *sizes, cumulative_local_expert_recv_stats, do_handle_copy, do_cpu_sync)
-        return self._dispatch_results(*self._calls.dispatch(x, topk_weights, routing, form, scheduling), scheduling)
+        routing = self._routing(num_experts, num_max_tokens_per_rank, expert_alignment, do_handle_copy, do_cpu_sync)
+        planned = self._calls.planned_dispatch(
+            x, topk_idx, topk_weights, cumulative_local_expert_recv_stats, routing, form
+        )
+        return self._dispatch_results(*self._calls.normal.dispatch(*planned, scheduling), scheduling)
 
     @never_compiled
     def combine(
@@ -198,7 +200,7 @@ class ElasticBuffer(BufferBase):
             None; the event.
         """
         scheduling = Scheduling(
-            self._num_sms(num_sms), previous_event, previous_event_before_epilogue, async_with_compute_stream
+            self._num_sms(num_sms), previous_event, async_with_compute_stream, previous_event_before_epilogue
         )
         out, event = self._calls.combine(x, route_in(handle), topk_weights, bias, scheduling)
         return self._endpoint.finish((out.rows, out.weights, event))
@@ -206,7 +208,7 @@ class ElasticBuffer(BufferBase):
     @never_compiled
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
         """Makes the current stream wait until all ranks have come this far. With `with_cpu_sync` the host waits too."""
-        self._calls.barrier()
+        self._calls.normal.barrier()
         if with_cpu_sync:
             self.check()
 
@@ -264,24 +266,14 @@ class ElasticBuffer(BufferBase):
         return self.get_physical_domain_size() if self.allow_hybrid_mode else (1, self.group_size)
 
     def _routing(
-        self,
-        topk_idx: torch.Tensor | None,
-        experts: int | None,
-        tokens: int | None,
-        alignment: int | None,
-        totals: torch.Tensor | None,
-        do_handle_copy: bool,
-        do_cpu_sync: bool | None,
+        self, experts: int | None, tokens: int | None, alignment: int | None, copies: bool, do_cpu_sync: bool | None
     ) -> Routing:
         """Fills in the defaults of `dispatch`."""
-        tokens, alignment = (
-            self.num_max_tokens_per_rank if tokens is None else tokens,
-            1 if alignment is None else alignment,
-        )
-        return Routing(topk_idx, experts, tokens, alignment, totals, do_handle_copy, do_cpu_sync in (None, True))
+        most = self.num_max_tokens_per_rank if tokens is None else tokens
+        return Routing(experts, most, 1 if alignment is None else alignment, bool(copies), do_cpu_sync in (None, True))
 
     def _dispatch_results(self, out: Payload, route: Route, event: EventOverlap, scheduling: Scheduling) -> _Dispatched:
-        handle = EPHandle(self._endpoint.id, route, route.local_experts * self.group_size, scheduling.num_sms)
+        handle = EPHandle(self._endpoint.id, route, route.shape.local_experts * self.group_size, scheduling.num_sms)
         return self._endpoint.finish((arguments.rows_of(out), out.indices, out.weights, handle, event))
 
     def _cached_dispatch(
@@ -290,50 +282,17 @@ class ElasticBuffer(BufferBase):
         topk_idx: object,
         topk_weights: object,
         handle: EPHandle,
-        form: OutputForm,
+        form: OutputOptions,
         scheduling: Scheduling,
     ) -> _Dispatched:
-        held = route_in(handle)
+        route = route_in(handle)
         if topk_idx is not None:
             raise ValueError("topk_idx was given; with a handle it must be None")
-        out, event = self._calls.cached_dispatch(x, topk_weights, held, handle.num_expanded_tokens, form, scheduling)
+        out, event = self._calls.cached_dispatch(x, topk_weights, route, handle.num_expanded_tokens, form, scheduling)
         return self._endpoint.finish((arguments.rows_of(out), out.indices, out.weights, handle, event))
 
-    def _combine_for_layer(self, rows: torch.Tensor, handle: EPHandle, weights: torch.Tensor | None) -> torch.Tensor:
-        """The expanded combine of `deep_ep.nn`, which multiplies each row by its weight."""
-        scheduling = Scheduling(handle.num_sms, None, None, asynchronous=False)
-        out, _ = self._calls.combine(rows, route_in(handle), None, None, scheduling, factors=weights)
-        return self._endpoint.finish(out.rows)
-
-    def _dispatch_for_layer(
-        self,
-        x: Rows,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor,
-        experts: int,
-        num_sms: int,
-        layer: int,
-        operation: Operation = Operation.EXPANDED_DISPATCH,
-    ) -> tuple[Rows, torch.Tensor, EPHandle]:
-        """The expanded dispatch of `deep_ep.nn`. Returns the rows, their weights and the handle.
-
-        All ranks must pass the same `layer`. Invalid expert ids on any rank raise on all of them, because a rank that
-        raised alone would leave its peers in the rest of the training step.
-        """
-        # The host waits for the real number of rows, so the largest possible bound costs nothing.
-        bound = limits.MAX_ROWS // limits.MAX_TOPK // self.group_size
-        routing = Routing(topk_idx, experts, bound, 1, None, do_handle_copy=True, do_cpu_sync=True, layer=layer)
-        scheduling = Scheduling(self._num_sms(num_sms), None, None, asynchronous=False)
-        form = OutputForm(expand=True, zero_padding=False, column_major_scales=False)
-        out, route, _ = self._calls.dispatch(x, topk_weights, routing, form, scheduling, operation)
-        self._endpoint.finish(None)
-        if route.bad_input_rank is not None:
-            raise errors.bad_expert_on(route.bad_input_rank)
-        assert out.weights is not None
-        handle = EPHandle(self._endpoint.id, route, experts, scheduling.num_sms, self._calls.traced_layer(layer))
-        return arguments.rows_of(out), out.weights, handle
-
-    def _balancing_calls(self, layer: int, num_sms: int) -> BalancingCalls:
+    def _layer_calls(self, layer: int, num_sms: int) -> BalancingCalls:
+        """Returns the calls for a layer of `deep_ep.nn`."""
         return BalancingCalls(self._endpoint, self._calls, layer, self._num_sms(num_sms))
 
     def _num_sms(self, requested: object) -> int:

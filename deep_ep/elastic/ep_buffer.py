@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from deep_ep._backends.normal import OutputOptions
 from deep_ep._common import checks, limits, torch_private
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import arguments
 from deep_ep._plan.arguments import Rows
-from deep_ep._plan.elastic import OutputForm, Scheduling
+from deep_ep._plan.normal import Scheduling
 from deep_ep._plan.redundancy import RedundancyCalls
 from deep_ep.elastic.allocator import BufferAllocator
 from deep_ep.elastic.buffer import CPU_SECONDS, GPU_SECONDS, ElasticBuffer
@@ -117,15 +118,16 @@ class EPBuffer(ElasticBuffer):
         `ExpertIdError`, come from that wait.
         """
         _check_deferral(defer_epilogue, async_with_compute_stream)
-        scheduling = Scheduling(self._num_sms(num_sms), previous_event, None, async_with_compute_stream)
-        form = OutputForm(bool(do_expand), bool(do_zero_padding), bool(use_tma_aligned_col_major_sf))
+        scheduling = Scheduling(self._num_sms(num_sms), previous_event, async_with_compute_stream)
+        form = OutputOptions(bool(do_expand), bool(do_zero_padding), bool(use_tma_aligned_col_major_sf))
         if handle is not None:
             *results, event = self._cached_dispatch(x, topk_idx, topk_weights, _unchanged(handle), form, scheduling)
         else:
-            sizes = num_experts, num_max_tokens_per_rank, expert_alignment
-            routing = self._routing(topk_idx, *sizes, cumulative_local_expert_recv_stats, do_handle_copy, do_cpu_sync)
+            routing = self._routing(num_experts, num_max_tokens_per_rank, expert_alignment, do_handle_copy, do_cpu_sync)
+            totals = cumulative_local_expert_recv_stats
+            planned = self._calls.planned_dispatch(x, topk_idx, topk_weights, totals, routing, form)
             if defer_epilogue and routing.do_cpu_sync:
-                event, move_rows = self._calls.deferred_dispatch(x, topk_weights, routing, form, scheduling)
+                event, move_rows = self._calls.normal.deferred_dispatch(*planned, scheduling)
                 version = torch_private.version_of(cast(Tensor, topk_idx))
 
                 def finish() -> tuple[Any, ...]:
@@ -137,7 +139,7 @@ class EPBuffer(ElasticBuffer):
 
                 event.register_hook_after_wait(finish)
                 return event
-            sent = self._calls.dispatch(x, topk_weights, routing, form, scheduling)
+            sent = self._calls.normal.dispatch(*planned, scheduling)
             *results, event = self._dispatch_results(*sent, scheduling)
         if not defer_epilogue:
             return (*results, event)
@@ -164,7 +166,7 @@ class EPBuffer(ElasticBuffer):
         if not defer_epilogue:
             return super().combine(x, _unchanged(handle), topk_weights, bias, *when)
         rows = checks.tensor("x", x, ("rows", "hidden"), arguments.SUMMABLE_TYPES)
-        biases = arguments.biases(bias, rows, route_in(handle).route.tokens)
+        biases = arguments.biases(bias, rows, route_in(handle).shape.tokens)
         sums, weights, event = super().combine(x, _unchanged(handle), topk_weights, None, *when)
 
         @torch.no_grad()
@@ -195,8 +197,8 @@ class EPBuffer(ElasticBuffer):
         Returns:
             The event to wait for, before the results are read or the inputs are changed. The host does not wait.
         """
-        self._calls.finish_deferred()
-        when = Scheduling(self._num_sms(num_sms), previous_event, None, True)
+        self._calls.normal.finish_deferred()
+        when = Scheduling(self._num_sms(num_sms), previous_event, True)
         return self._redundancy.prefetch_weights(redundant_expert_weights, expert_weights, redundancy_mapping, when)
 
     @never_compiled
@@ -214,8 +216,8 @@ class EPBuffer(ElasticBuffer):
         The slots are not zeroed. Sums are taken in fp32: first that of one rank's slots for an expert, and then the
         expert's own gradient and those sums, by rank.
         """
-        self._calls.finish_deferred()
-        when = Scheduling(self._num_sms(num_sms), previous_event, None, True)
+        self._calls.normal.finish_deferred()
+        when = Scheduling(self._num_sms(num_sms), previous_event, True)
         return self._redundancy.reduce_grads(redundant_expert_grads, expert_grads, redundancy_mapping, when)
 
     def lb_get_theoretical_num_sms(self) -> int:
@@ -225,14 +227,14 @@ class EPBuffer(ElasticBuffer):
     @never_compiled
     def check(self) -> None:
         """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
-        self._calls.finish_deferred()
+        self._calls.normal.finish_deferred()
         super().check()
 
     @never_compiled
     def destroy(self) -> None:
         """As `ElasticBuffer.destroy`, except that a deferred dispatch first moves its rows, which needs the peers."""
         try:
-            self._calls.finish_deferred()
+            self._calls.normal.finish_deferred()
         finally:
             super().destroy()
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from deep_ep._backends.base import Route
+from deep_ep._backends.normal import Route
 from deep_ep._common import checks, torch_private
-from deep_ep._plan.arguments import HeldRoute
-from deep_ep._plan.elastic import aligned_counts, expanded_rows
-from deep_ep._runtime.endpoint import BufferId
+from deep_ep._common.buffer_id import BufferId
 
 
 class EPHandle:
@@ -34,38 +32,31 @@ class EPHandle:
     token_metadata_at_forward = None
     channel_linked_list = None
 
-    def __init__(
-        self, buffer_id: BufferId, route: Route, num_experts: int, num_sms: int, traced_layer: int = 0
-    ) -> None:
-        groups = route.groups
-        assert groups is not None
-        grouping = groups.grouping
-        self._held, self._groups = HeldRoute(route, buffer_id, traced_layer), groups
-        self.topk_idx, self._topk_version = grouping.indices, torch_private.version_of(grouping.indices)
-        self.do_expand = grouping.expanded
-        self.num_experts = num_experts
-        self.expert_alignment = grouping.alignment
-        self.num_max_tokens_per_rank = grouping.tokens_per_rank
-        self.num_sms = num_sms
+    def __init__(self, buffer_id: BufferId, route: Route, num_experts: int, num_sms: int) -> None:
+        """Only a dispatch makes a handle. The route itself says which buffer that was."""
+        grouping = route.shape.grouping
+        assert grouping is not None
+        self._route, self.topk_idx, self._topk_version = route, route.indices, torch_private.version_of(route.indices)
+        self.num_max_tokens_per_rank, self.expert_alignment, self.do_expand, _, _ = grouping
+        self.num_experts, self.num_sms = num_experts, num_sms
 
-        self.psum_num_recv_tokens_per_scaleup_rank = groups.source_prefix
-        self.psum_num_recv_tokens_per_expert = groups.prefix
-        self.num_unaligned_recv_tokens_per_expert = groups.counts
-        self.num_recv_tokens_per_expert_list = aligned_counts(route.per_expert, grouping.alignment)
-        self.num_recv_tokens = route.rows
-        self.num_expanded_tokens = expanded_rows(route)
+        self.psum_num_recv_tokens_per_scaleup_rank = route.source_prefix
+        self.psum_num_recv_tokens_per_expert = route.prefix
+        self.num_unaligned_recv_tokens_per_expert = route.counts
+        self.num_recv_tokens_per_expert_list = grouping.aligned(route.per_expert)
+        self.num_recv_tokens, self.num_expanded_tokens = route.rows, route.expanded_rows()
 
     @property
     def recv_src_metadata(self) -> torch.Tensor:
-        return self._groups.metadata
+        return self._route.metadata
 
     @recv_src_metadata.setter
     def recv_src_metadata(self, value: torch.Tensor) -> None:
-        (rows, topk), device = self._groups.local.shape, self._groups.local.device
+        rows, topk, device = self._route.rows, self._route.shape.topk, self._route.shape.device
         metadata = checks.tensor("recv_src_metadata", value, ("rows", 2 + topk), (torch.int32,), device)
         if len(metadata) > rows:
             raise ValueError(f"recv_src_metadata has {len(metadata)} rows; it must have at most {rows}")
-        self._groups.metadata = metadata.contiguous()
+        self._route.metadata = metadata.contiguous()
 
     @property
     def dst_buffer_slot_idx(self) -> torch.Tensor:
@@ -81,7 +72,7 @@ class EPHandle:
         return torch.where(is_expert & is_first, goes_to.cumsum(0).gather(1, targets) - 1, -1).int()
 
 
-def route_in(handle: object) -> HeldRoute:
+def route_in(handle: object) -> Route:
     if not isinstance(handle, EPHandle):
         raise TypeError(f"handle is a {type(handle).__name__}; it must be the EPHandle of a dispatch")
-    return handle._held
+    return handle._route

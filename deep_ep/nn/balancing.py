@@ -14,6 +14,7 @@ from torch import Tensor
 from deep_ep._common import checks, limits, torch_private
 from deep_ep._plan.arguments import SUMMABLE_TYPES
 from deep_ep._plan.balancing import BalancingCalls, WeightTransfer
+from deep_ep._plan.bounds import count_ids
 from deep_ep.balance import MIN_ROWS_ON_NVLINK, MIN_ROWS_ON_PCIE, BalancePlan, plan_balance
 from deep_ep.errors import MismatchError
 from deep_ep.nn.copies import Copies, can_drop_copies
@@ -93,14 +94,10 @@ def _share_counts(
     calls: BalancingCalls, experts: int, indices: Tensor, status: _Status
 ) -> tuple[list[_Status], Tensor | None]:
     """Returns all ranks' statuses and counts. There are no counts if any rank has an invalid or repeated expert id."""
-    ids = indices.sort(1).values.long()
-    is_bad = (ids < -1) | (ids >= experts)
-    is_bad[:, 1:] |= (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0)
-    bins = torch.where(is_bad, 0, ids + 2).flatten()  # The first two are for bad ids and for -1.
-    # `bincount` would make the host wait.
-    tally = bins.new_zeros(experts + 2, dtype=torch.int32).index_add_(0, bins, torch.ones_like(bins, dtype=torch.int32))
-    header = torch.tensor(status, dtype=torch.int32).to(tally.device, non_blocking=True)
-    headers, bad, _, counts = calls.gather(torch.cat([header, tally])).split([len(status), 1, 1, experts], 1)
+    own_counts, own_bad = count_ids(indices, experts)
+    header = torch.tensor(status).to(indices.device, non_blocking=True)
+    gathered = calls.gather(torch.cat([header, own_bad[None], own_counts]).int())
+    headers, bad, counts = gathered.split([len(status), 1, experts], 1)
 
     statuses = [_Status(*each) for each in headers.tolist()]
     for rank, theirs in enumerate(statuses):

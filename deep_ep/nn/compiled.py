@@ -31,13 +31,16 @@ def dispatch(
     experts: int,
     local_experts: int,
     sms: int,
+    max_rows: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if not torch_private.COMPILES_SIDE_EFFECTS or torch_private.may_be_compiling_a_checkpoint():
-        results = operators.dispatch(x, weights, anchor, divisor, indices, layer_key, experts, local_experts, sms)
+        results = operators.dispatch(
+            x, weights, anchor, divisor, indices, layer_key, experts, local_experts, sms, max_rows
+        )
         keep(results[-1].detach())
         return results
-    counts, received = send(x.detach(), indices, weights.detach(), layer_key, experts, local_experts, sms)
-    rows, row_weights, key = take_rows(x, weights, anchor, divisor, received, row_count(received).size(0))
+    counts, received = send(x.detach(), indices, weights.detach(), layer_key, experts, local_experts, sms, max_rows)
+    rows, row_weights, key = take_rows(x, weights, anchor, divisor, received, max_rows or row_count(received).size(0))
     return rows, row_weights, counts, key
 
 
@@ -51,18 +54,32 @@ def combine(rows: Tensor, key: Tensor, weights: Tensor | None, tokens: int, divi
 
 @torch.library.custom_op("deep_ep::send", mutates_args=())
 def send(
-    x: Tensor, indices: Tensor, weights: Tensor, layer_key: Tensor, experts: int, local_experts: int, sms: int
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    layer_key: Tensor,
+    experts: int,
+    local_experts: int,
+    sms: int,
+    max_rows: int,
 ) -> tuple[Tensor, Tensor]:
     """Returns the counts, and a key for what was received."""
-    counts, received = operators.send_tokens(x, indices, weights, layer_key, experts, sms)
+    counts, received = operators.send_tokens(x, indices, weights, layer_key, experts, sms, max_rows)
     return counts, registry.received.add([received])
 
 
 @send.register_fake
 def _(
-    x: Tensor, indices: Tensor, weights: Tensor, layer_key: Tensor, experts: int, local_experts: int, sms: int
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    layer_key: Tensor,
+    experts: int,
+    local_experts: int,
+    sms: int,
+    max_rows: int,
 ) -> tuple[Tensor, Tensor]:
-    return operators.fake_counts(local_experts), operators.fake_key()
+    return operators.fake_counts(x, local_experts, max_rows), operators.fake_key()
 
 
 @torch.library.custom_op("deep_ep::row_count", mutates_args=())

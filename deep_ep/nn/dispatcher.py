@@ -7,24 +7,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deep_ep._common import cast, checks, torch_private
+from deep_ep._common import cast, checks, limits, torch_private
 from deep_ep._plan import arguments
 from deep_ep._plan.balancing import BalancingCalls
 from deep_ep.errors import DeepEPError
 from deep_ep.nn import compiled, connection, operators, registry
 
+BOTH_SET = "max_rows and spare_slots are both set; at most one may be, because balancing makes the host wait"
 _PICKLE_VERSION = 2  # Version 1 has no such field, and names its buffer in a way that means nothing here.
 
 
 class Dispatched(NamedTuple):
     """What a dispatch returns: one row for each pair of a received token and one of its experts on this rank.
 
-    The rows are ordered by expert, then by source rank, then by token.
+    The rows are ordered by expert, then by source rank, then by token. With `max_rows` there are that many, of which
+    only the first `counts.sum()` are in use.
     """
 
     rows: torch.Tensor  # [rows, hidden]
     weights: torch.Tensor  # fp32 [rows]
-    counts: torch.Tensor  # int64 [local experts], on the CPU
+    counts: torch.Tensor  # int64 [local experts]. It is on the CPU, or with `max_rows` on the rows' device.
     handle: tuple[torch.Tensor, int]  # To be passed to `Dispatcher.combine`.
 
 
@@ -33,6 +35,8 @@ class Dispatcher:
 
     All ranks construct it together, and then make the same calls in the same order, in the backward pass too.
     """
+
+    _max_rows = 0  # The default is for a pickle of release 1.3.
 
     def __init__(
         self,
@@ -43,6 +47,7 @@ class Dispatcher:
         backend: str | None = None,
         average_gradients: bool = False,
         use_fp8_dispatch: bool = False,
+        max_rows: int | None = None,
     ) -> None:
         """
         Args:
@@ -55,7 +60,11 @@ class Dispatcher:
                 `combine`, as DDP and FSDP do for the other parameters. All ranks must pass the same.
             use_fp8_dispatch: Sends the tokens as FP8, cast by `quantize_fp8`, and casts the rows back on arrival. The
                 combine and all gradients keep their types. All ranks must pass the same.
+            max_rows: The most rows that this rank's experts get in one call. The host then does not wait for their
+                number, so a CUDA graph can capture the calls. If a batch has more for any rank, its results are NaN on
+                all ranks, and `check` or the next call raises `MaxRowsError`. Set it on all ranks or on none.
         """
+        self.max_rows = max_rows
         shared, number = connection.connect_layer(group, backend)
         ranks = shared.buffer.group_size
         self.num_experts = checks.expert_count("num_experts", num_experts, ranks)
@@ -73,6 +82,23 @@ class Dispatcher:
     @property
     def use_fp8_dispatch(self) -> bool:
         return self._use_fp8_dispatch
+
+    @property
+    def max_rows(self) -> int | None:
+        """It may be changed between calls."""
+        return self._max_rows or None
+
+    @max_rows.setter
+    def max_rows(self, value: int | None) -> None:
+        self._max_rows = 0 if value is None else checks.integer("max_rows", value, 1, limits.MAX_ROWS)
+
+    @torch_private.never_compiled
+    def check(self) -> None:
+        """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
+        layer = registry.layers[self._key]
+        layer.connection.buffer.check()
+        if layer.faults is not None:
+            layer.faults.raise_any()
 
     def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> Dispatched:
         """Sends each token to its experts. Ranks may have different numbers of tokens, including zero.
@@ -114,6 +140,7 @@ class Dispatcher:
             ranks * places,
             places,
             self.num_sms,
+            self._max_rows,
         )
         return Dispatched(rows, weights, counts, (key, x.size(0)))
 
@@ -122,10 +149,12 @@ class Dispatcher:
         layer = registry.layers[self._key]
         if layer.before_dispatch is not None:
             layer.before_dispatch()
+        if self._max_rows:
+            raise ValueError(BOTH_SET)
         self._check_fp8_size(x)
         layer.connection.buffer._endpoint.backend.accept("x", arguments.rows_payload(x).rows.device)
         checks.tensor("topk_weights", topk_weights, checks.topk_idx(topk_idx, len(x), x.device).shape, None, x.device)
-        return layer.connection.buffer._balancing_calls(layer.number, self.num_sms)
+        return layer.connection.buffer._layer_calls(layer.number, self.num_sms)
 
     def _check_fp8_size(self, x: torch.Tensor) -> None:
         if self._use_fp8_dispatch and x.dim() == 2 and x.size(1) % cast.GROUP:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from deep_ep.errors import DeepEPError
@@ -20,6 +21,14 @@ from deep_ep.errors import DeepEPError
 # The versions in a state dict's metadata. In the first, every rank counts its experts from 0.
 _LOCAL_NAMES, _GLOBAL_NAMES = 1, 2
 RANGE_NAME = re.compile(r"(\d+)-(\d+)")  # The first and the last expert of a `GroupedExpertsHolder`.
+
+
+def run_in_turn(experts: Iterable[Callable[[Tensor], Tensor]], rows: Tensor, counts: Tensor) -> Tensor:
+    """Runs each expert on its rows. The unused rows of a layer with `max_rows` give zeros."""
+    sizes = counts.tolist()
+    *parts, unused = rows.split([*sizes, rows.size(0) - sum(sizes)])
+    results = [expert(part) for expert, part in zip(experts, parts, strict=True)]
+    return torch.cat([*results, results[0].new_zeros(unused.size(0), *results[0].shape[1:])])
 
 
 class ExpertList(torch.nn.ModuleList):
@@ -35,7 +44,7 @@ class ExpertList(torch.nn.ModuleList):
 
     def forward(self, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         """Runs the experts in turn. Each runs even if it has no rows, so that it has a gradient after every step."""
-        return torch.cat([expert(part) for expert, part in zip(self, rows.split(counts.tolist()), strict=True)])
+        return run_in_turn(self, rows, counts)
 
     def __getitem__(self, index: Any) -> Any:
         return ExpertList(list(self)[index]) if isinstance(index, slice) else self._modules[self._name_of(index)]

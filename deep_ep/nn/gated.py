@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from deep_ep._common import checks
 from deep_ep.nn import sharding
+from deep_ep.nn.experts import run_in_turn
 
 _GROUPED_GEMM_ALIGNMENT = 16  # In bytes. Both widths of a weight must be multiples of it.
 
@@ -82,14 +84,17 @@ class GatedExperts(torch.nn.Module):
                 part.copy_(whole[tuple(within_expert)])
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """`rows` is `[rows, hidden]`, grouped by local expert. `counts` has each local expert's number of rows."""
+        """`rows` is `[rows, hidden]`, grouped by local expert. `counts` has each local expert's number of rows.
+
+        Any rows past their sum are unused, and their results are undefined.
+        """
         gate_up, down = sharding.local_part(self.gate_up_proj), sharding.local_part(self.down_proj)
         if torch.is_autocast_enabled(device := rows.device.type):  # Autocast does not know the grouped GEMM.
             rows, gate_up, down = (each.to(torch.get_autocast_dtype(device)) for each in (rows, gate_up, down))
         _check_rows(rows, gate_up)
         checks.tensor("counts", counts, (gate_up.size(0),), checks.INDEX_TYPES)
-        # The grouped GEMM would leave surplus rows unwritten. The compiler cannot compare numbers of rows.
-        if counts.is_cpu and not torch.compiler.is_compiling() and (total := int(counts.sum())) != len(rows):
+        # The compiler cannot compare numbers of rows.
+        if counts.is_cpu and not torch.compiler.is_compiling() and (total := int(counts.sum())) > len(rows):
             raise ValueError(f"counts add up to {total}, but there are {len(rows)} rows")
         gate, up = _grouped_linear(rows, gate_up, counts).chunk(2, 1)
         return _grouped_linear(self.activation(gate) * up, down, counts)
@@ -127,8 +132,9 @@ def _check_rows(rows: Tensor, weights: Tensor) -> None:
 def _grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Applies each expert's weight to its rows. An expert without rows gets a gradient of zero."""
     if not _has_grouped_gemm(rows, weights):
-        parts = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
-        return torch.cat([functional.linear(part, weight) for part, weight in parts])
+        return run_in_turn(
+            [functools.partial(functional.linear, weight=each) for each in weights.unbind()], rows, counts
+        )
     ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
     result = functional.grouped_mm(rows.contiguous(), weights.mT, offs=ends)
     if result.requires_grad and not torch.compiler.is_compiling():

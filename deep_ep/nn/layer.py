@@ -14,7 +14,7 @@ from deep_ep._common import torch_private
 from deep_ep.nn import balancing, operators, sharding
 from deep_ep.nn.connection import Group
 from deep_ep.nn.copyable import Copyable, copyable
-from deep_ep.nn.dispatcher import Dispatched, Dispatcher
+from deep_ep.nn.dispatcher import BOTH_SET, Dispatched, Dispatcher
 from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder, holds_experts
 from deep_ep.nn.gated import GatedExperts
 from deep_ep.nn.wrappers import WrapperGuard
@@ -48,13 +48,14 @@ class ExpertParallel(torch.nn.Module):
         use_fp8_dispatch: bool = False,
         spare_slots: int = 0,
         min_rows: int | None = None,
+        max_rows: int | None = None,
     ) -> None:
         """
         Args:
             experts: This rank's experts. Either a list of modules that each map `[rows, hidden]` to
                 `[rows, any width]`, or one module or function for them all, such as `GatedExperts`. That gets the rows
-                grouped by expert, and a CPU tensor with each expert's number of rows.
-            num_experts, group, num_sms, backend, use_fp8_dispatch: As for `Dispatcher`. If the experts are
+                grouped by expert, and `counts` as in `Dispatched`.
+            num_experts, group, num_sms, backend, use_fp8_dispatch, max_rows: As for `Dispatcher`. If the experts are
                 `GatedExperts` with a mesh, that is the default group.
             average_gradients: Makes an expert's gradient the mean over the group's ranks, as DDP and FSDP do for the
                 other parameters, and not the sum.
@@ -63,6 +64,8 @@ class ExpertParallel(torch.nn.Module):
         """
         super().__init__()
         balancing.checked_options(spare_slots, min_rows)
+        if spare_slots and max_rows is not None:
+            raise ValueError(BOTH_SET)
         self.spare_slots, self.min_rows = spare_slots, min_rows
         if group is None and (gated := _gated_experts_in(experts)):
             group = gated.mesh
@@ -73,6 +76,7 @@ class ExpertParallel(torch.nn.Module):
             backend=backend,
             average_gradients=average_gradients,
             use_fp8_dispatch=use_fp8_dispatch,
+            max_rows=max_rows,
         )
         self._guard = WrapperGuard(self, dispatcher._layer)
         if isinstance(experts, Iterable):
@@ -106,6 +110,19 @@ class ExpertParallel(torch.nn.Module):
         # If the result counted as a view, adding to it in place would remove the hook that FSDP2 puts on it.
         reshape = torch.reshape if torch.compiler.is_compiling() else torch_private.view_as_new_tensor
         return reshape(combined, (*x.shape[:-1], combined.size(1)))
+
+    @property
+    def max_rows(self) -> int | None:
+        """As in the constructor. It may be changed between calls."""
+        return self.dispatcher.max_rows
+
+    @max_rows.setter
+    def max_rows(self, value: int | None) -> None:
+        self.dispatcher.max_rows = value
+
+    def check(self) -> None:
+        """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
+        self.dispatcher.check()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Raises if a wrapper has mixed the experts, so that they are never saved in that state."""

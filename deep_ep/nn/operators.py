@@ -19,24 +19,41 @@ from torch import Tensor
 
 from deep_ep._common import torch_private
 from deep_ep._common.signature import Operation
+from deep_ep._plan.layer import Batch
+from deep_ep.elastic.handle import EPHandle, route_in
 from deep_ep.fp8 import dequantize_fp8, quantize_fp8
 from deep_ep.nn import registry
+from deep_ep.nn.faults import Faults
 
 
 def send_tokens(
-    x: Tensor, indices: Tensor, weights: Tensor, layer_key: Tensor, experts: int, sms: int
+    x: Tensor, indices: Tensor, weights: Tensor, layer_key: Tensor, experts: int, sms: int, max_rows: int
 ) -> tuple[Tensor, registry.Received]:
+    """Returns the counts, and what was received. In all operators, a `max_rows` of 0 means no bound."""
     layer = registry.layers[layer_key]
     if layer.before_dispatch is not None:
         layer.before_dispatch()
-    connection, buffer = layer.connection, layer.connection.buffer
-    sent = quantize_fp8(x) if layer.use_fp8_dispatch else x
-    name = Operation.EXPANDED_DISPATCH if experts == layer.num_experts else Operation.BALANCED_DISPATCH
-    arrived, row_weights, handle = buffer._dispatch_for_layer(sent, indices, weights, experts, sms, layer.number, name)
+    if layer.faults is not None:
+        layer.faults.raise_any()
+    connection, buffer, is_spoiled = layer.connection, layer.connection.buffer, None
+    calls = buffer._layer_calls(layer.number, sms)
+    batch = Batch(quantize_fp8(x) if layer.use_fp8_dispatch else x, indices, weights, experts)
+    if max_rows:
+        if layer.faults is None or layer.faults.device != x.device:
+            layer.faults = Faults(buffer.group_size, x.device)
+        out, route, faults = calls.bounded_dispatch(batch, max_rows)
+        layer.faults.add(faults)
+        counts, is_spoiled = route.counts.long(), faults.any()
+    else:
+        name = Operation.EXPANDED_DISPATCH if experts == layer.num_experts else Operation.BALANCED_DISPATCH
+        out, route = calls.dispatch(batch, name)
+        counts = torch.tensor(route.per_expert, device="cpu")
     connection.calls += 1
-    rows = arrived if isinstance(arrived, Tensor) else dequantize_fp8(*arrived, x.dtype)
-    counts = torch.tensor(handle.num_recv_tokens_per_expert_list, device="cpu")
-    return counts, registry.Received(rows, row_weights, registry.Dispatch(connection, buffer, handle))
+    rows = out.rows if out.scales is None else dequantize_fp8(out.rows, out.scales, x.dtype)
+    assert out.weights is not None
+    handle = EPHandle(calls.endpoint.id, route, experts, calls.when.num_sms)
+    sent = registry.Dispatch(connection, buffer, calls, handle, is_spoiled)
+    return counts, registry.Received(rows, out.weights, sent)
 
 
 def key_for(sent: registry.Dispatch) -> Tensor:
@@ -48,8 +65,8 @@ def fake_key() -> Tensor:
     return torch.empty((), dtype=torch.float64, device="cpu")
 
 
-def fake_counts(local_experts: int) -> Tensor:
-    return torch.empty(local_experts, dtype=torch.int64, device="cpu")
+def fake_counts(x: Tensor, local_experts: int, max_rows: int) -> Tensor:
+    return torch.empty(local_experts, dtype=torch.int64, device=x.device if max_rows else "cpu")
 
 
 @torch.library.custom_op("deep_ep::dispatch", mutates_args=())
@@ -63,9 +80,10 @@ def dispatch(
     experts: int,
     local_experts: int,
     sms: int,
+    max_rows: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the rows, their weights, the counts on the CPU, and the key. `divisor` is that of the combine."""
-    counts, (rows, row_weights, sent) = send_tokens(x, indices, weights, layer_key, experts, sms)
+    """Returns the rows, their weights, the counts, and the key. `divisor` is that of the combine."""
+    counts, (rows, row_weights, sent) = send_tokens(x, indices, weights, layer_key, experts, sms, max_rows)
     return rows, row_weights, counts, key_for(sent)
 
 
@@ -80,9 +98,10 @@ def _(
     experts: int,
     local_experts: int,
     sms: int,
+    max_rows: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows = torch.library.get_ctx().new_dynamic_size()
-    return x.new_empty(rows, x.size(1)), weights.new_empty(rows), fake_counts(local_experts), fake_key()
+    rows = max_rows or torch.library.get_ctx().new_dynamic_size()
+    return x.new_empty(rows, x.size(1)), weights.new_empty(rows), fake_counts(x, local_experts, max_rows), fake_key()
 
 
 @torch.library.custom_op("deep_ep::combine", mutates_args=())
@@ -99,9 +118,9 @@ def combine(rows: Tensor, key: Tensor, weights: Tensor | None, tokens: int, divi
 
 def sum_rows(rows: Tensor, weights: Tensor | None, sent: registry.Dispatch) -> Tensor:
     check_row_count(len(rows), sent.handle.num_expanded_tokens)
-    result = sent.buffer._combine_for_layer(rows, sent.handle, weights)
+    result = sent.calls.combine(rows, route_in(sent.handle), weights)
     sent.connection.calls += 1
-    return result
+    return sent.spoil(result)
 
 
 @combine.register_fake
@@ -121,7 +140,7 @@ def dispatch_backward(rows: Tensor, weights: Tensor, key: Tensor, tokens: int, t
     assert token_weights is not None
     sent.connection.calls += 1
     sent.end_backward()
-    return x, token_weights
+    return sent.spoil(x), sent.spoil(token_weights)
 
 
 @dispatch_backward.register_fake
@@ -140,7 +159,7 @@ def combine_backward(
     sent.connection.calls += 1
     if rows is None or weights is None:
         return result, x.new_empty(count, dtype=torch.float32)
-    return result, sent.buffer._calls.weigh(result, rows, weights)
+    return result, sent.calls.weigh(result, rows, weights)
 
 
 @combine_backward.register_fake

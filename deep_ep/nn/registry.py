@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import secrets
 import weakref
 from collections.abc import Callable
@@ -17,9 +18,11 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 
 from deep_ep._common import torch_private
+from deep_ep._plan.layer import LayerCalls
 from deep_ep.elastic import ElasticBuffer, EPHandle
 from deep_ep.errors import DeepEPError
 from deep_ep.nn.connection import Connection
+from deep_ep.nn.faults import Faults
 
 Value = TypeVar("Value")
 
@@ -53,6 +56,7 @@ class Layer:
     num_experts: int
     use_fp8_dispatch: bool
     before_dispatch: Callable[[], None] | None = None  # May raise. It runs inside the operator, so also when compiled.
+    faults: Faults | None = None  # Made by the first call with `max_rows`.
 
 
 @dataclasses.dataclass
@@ -66,8 +70,14 @@ class Dispatch:
 
     connection: Connection
     buffer: ElasticBuffer  # The connection may move to another buffer.
+    calls: LayerCalls
     handle: EPHandle
+    is_spoiled: torch.Tensor | None = None  # With `max_rows`: whether a fault kept the tokens from being sent.
     _held_keys: list[weakref.ref[_HeldKey]] = dataclasses.field(default_factory=list)
+
+    def spoil(self, result: torch.Tensor) -> torch.Tensor:
+        """Fills a result for the tokens with NaN if they were not sent, since zeros could pass for a sum."""
+        return result if self.is_spoiled is None else result.masked_fill_(self.is_spoiled, math.nan)
 
     def keep_for_backward(self, key: torch.Tensor) -> None:
         """Has the autograd node that is being made hold the key's memory, if that node may save only a copy of it.

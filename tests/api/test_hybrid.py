@@ -146,7 +146,7 @@ def test_a_token_crosses_to_a_rank_once_and_only_if_it_gets_a_row(rank, tmp_path
     sent = [len({token for _, source, token in rows if source == rank.index}) for rows in batch.rows]
     received = [len({token for _, source, token in batch.rows[rank.index] if source == each}) for each in range(3)]
     assert list(zip(operations, calls["row_bytes"].tolist(), calls["peers"]["rows"].tolist(), strict=True)) == [
-        *[(Operation.EXPERT_COUNTS, 8 * 14, [1] * 3)] * (capacity is not None),
+        *[(Operation.EXPERT_COUNTS, 8 * 16, [1] * 3)] * (capacity is not None),
         (Operation.DISPATCH, 2 * 24, sent),
         (Operation.ROUTING_MAP_DISPATCH, 5 * 12 + 4, sent),
         (Operation.COMBINE, 2 * 24, received),

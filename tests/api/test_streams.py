@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from deep_ep import Buffer, DeepEPError, EventOverlap
+from deep_ep._backends.normal import OutputOptions
 from deep_ep._common import torch_private
-from deep_ep._runtime.scheduler import Scheduler
+from deep_ep._common.streams import Streams, order
 from tests.cases import Case, Combination, Inputs, combine, dispatch, round_trip
 from tests.oracle import assert_identical
 from tests.pool import on_ranks
@@ -82,16 +83,24 @@ def test_deterministic_mode_does_not_overwrite_the_results(rank, overlap):
 
 
 @pytest.mark.platforms("native")
-@pytest.mark.parametrize(
-    ("overlap", "method"), [("async_finish", "_allocate_for_caller"), ("previous_event", "_limit_run_ahead")]
-)
+@pytest.mark.parametrize("overlap", ["async_finish", "previous_event"])
 @on_ranks(1)
-def test_that_test_finds_outputs_that_are_allocated_after_the_stream_wait(rank, overlap, method):
-    def allocate_without_ordering(scheduler, caller, comm, new_outputs, *arguments):
-        with torch.cuda.stream(caller.stream):
+def test_that_test_finds_outputs_that_the_kernels_do_not_wait_for(rank, overlap):
+    new_outputs, callers = OutputOptions.new_outputs, torch.cuda.current_stream()
+
+    def allocate_on_the_callers_stream(*arguments):
+        with torch.cuda.stream(callers):
             return new_outputs(*arguments)
 
-    with mock.patch.object(Scheduler, method, allocate_without_ordering), pytest.raises(AssertionError, match="is nan"):
+    def order_too_early(comm, caller, done):
+        order(caller, comm)
+        return Streams(comm, None, done)
+
+    with (
+        mock.patch.object(OutputOptions, "new_outputs", allocate_on_the_callers_stream),
+        mock.patch("deep_ep._runtime.scheduler.Streams", order_too_early),
+        pytest.raises(AssertionError, match="is nan"),
+    ):
         round_trip_with_late_fills(rank, overlap)
 
 

@@ -242,3 +242,17 @@ def test_a_model_of_transformers(rank, snippet, mixtral):
 @on_ranks(4)
 def test_a_layer_with_spare_slots(rank, snippet):
     models.assert_works(rank, snippet.run(rank, experts=own_experts(rank.group)).moe)
+
+
+@snippets_with("max_rows=")
+@on_ranks(2)
+def test_a_step_is_repeated_with_more_room(rank, snippet):
+    experts, whole = torch.nn.ModuleList(own_experts(rank.group)), models.AllExperts()
+    batches = [models.routed_batch(rank, source) for source in range(rank.size)]
+    names = dict(zip(("x", "topk_idx", "topk_weights"), batches[rank.index], strict=True))
+    optimizer = torch.optim.SGD(experts.parameters(), lr=1)
+    found = snippet.run(rank, experts=experts, optimizer=optimizer, tokens=1, topk=2, **names)
+    sum(whole(*each).square().mean() for each in batches).backward()
+    expected = (whole.weight - whole.weight.grad)[list(models.numbers_on(rank.group))]
+    assert found.moe.max_rows > 4
+    torch.testing.assert_close(models.expert_weights(found.moe), expected)

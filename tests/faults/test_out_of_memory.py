@@ -27,7 +27,7 @@ def outputs_do_not_fit(rank):
             "_plan.low_latency.allocate",
         ):
             stack.enter_context(mock.patch(f"deep_ep.{name}", ask_for_too_much(rank.device)))
-        stack.enter_context(mock.patch("deep_ep._backends.base.allocator_for", ask_for_too_much(rank.device)))
+        stack.enter_context(mock.patch("deep_ep._backends.normal.allocator_for", ask_for_too_much(rank.device)))
         yield
 
 
@@ -62,6 +62,7 @@ def test_outputs_that_do_not_fit(rank, interface, step):
 @on_ranks(3)
 def test_a_copy_of_the_input_that_does_not_fit(rank):
     user = warmed_up(rank, "normal", PEER_TIMEOUT)
+    user.arguments["x"] = user.arguments["x"].T.contiguous().T
     shortage = mock.patch("deep_ep._plan.arguments.aligned_rows", ask_for_too_much(rank.device))
     peers_hear_at_once(rank, user, user.dispatch, shortage)
 

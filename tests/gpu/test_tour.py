@@ -32,6 +32,7 @@ def test_every_kernel(rank, tmp_path, traced):
         layer(batch.x, batch.indices[rank.index], batch.weights[rank.index]).sum().backward()
         for form in ("plain", "fp8"):
             Step(rank, form=form).run(buffer)
+            Step(rank, form=form).run_with_hooks(buffer)
     clean(buffer)
     assert mask_of(rank, buffer) == set()
 
@@ -49,4 +50,5 @@ def test_every_type_of_every_kernel(rank, tmp_path, traced):
             for each in (elastic, every_row):
                 elastic_cases.Batch(rank, do_expand=True).run(each, dtype=dtype)
         for dtype in (torch.bfloat16, torch.float16):
-            Step(rank, Case(hidden=512, dtype=dtype), form="fp8").run(buffer)
+            (step := Step(rank, Case(hidden=512, dtype=dtype), form="fp8")).run(buffer)
+            step.run_with_hooks(buffer)

@@ -1,5 +1,6 @@
 """Runs the `cuda` backend's Python and C++ on runtime.cpp, which records the launches and runs no kernel."""
 
+import collections
 import ctypes
 import functools
 import gc
@@ -66,6 +67,7 @@ class MockGpu:
         mock.patch.object(loader, "core", lambda: self.module).start()
         mock_torch.install()
         self.mode, self.launches = mock_torch.OnMockGpu(), []
+        self._events = collections.defaultdict(mock_torch.Event)  # The native ones, by their `cudaEvent_t`.
         self._runtime, self._listener = ctypes.CDLL(path), ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._on_launch)
         self._runtime.listen_to_launches(self._listener)
 
@@ -125,6 +127,8 @@ class MockGpu:
                 self._runtime.report_failed_probe(ctypes.c_void_p(fields["status"]), self.unreachable.pop())
             return
         (stream,) = (each for each in mock_torch.streams if each.cuda_stream == fields["stream"])
+        if "event" in fields:
+            return getattr(self._events[fields["event"]], fields["kernel"])(stream)
         self.launches.append(launch := Launch(fields["kernel"], stream, fields))
         if launch.kernel == "route" and launch["request_id"] and not launch["resumes"]:
             self.on_count(launch)

@@ -61,6 +61,7 @@ class Launch {
   }
   Launch& add(const Exchange& p) {
     add(p.context).add(p.shape.experts).add("tokens", p.tokens).add("request_id", p.request_id);
+    add("shares", p.shares);
     return at("x", p.x).at("ids", p.ids).at("returns", p.returns).at("wait_cycles", p.wait_cycles);
   }
 
@@ -149,13 +150,14 @@ const NormalKernels kNormalKernels{Named{"layout"},
                                    {Named{"dispatch"}, Named{"expanded dispatch"}},
                                    {combine_kernels(""), combine_kernels("expanded "), combine_kernels("summed ")},
                                    {Named{"weigh bf16"}, Named{"weigh fp16"}, Named{"weigh fp32"}}};
-const LowLatencyKernels kLowLatencyKernels{Named{"dispatch send"},
-                                           {Named{"dispatch send bf16 to FP8"}, Named{"dispatch send fp16 to FP8"}},
-                                           Named{"dispatch receive"},
-                                           Named{"combine send"},
-                                           {Named{"combine receive bf16"}, Named{"combine receive fp16"}},
-                                           Named{"clean"},
-                                           Named{"mask"}};
+const LowLatencyKernels kLowLatencyKernels{
+    {Named{"dispatch send"}, Named{"dispatch receive"}, Named{"low-latency dispatch"}},
+    {{Named{"dispatch send bf16 to FP8"}, Named{"dispatch receive"}, Named{"low-latency dispatch bf16 to FP8"}},
+     {Named{"dispatch send fp16 to FP8"}, Named{"dispatch receive"}, Named{"low-latency dispatch fp16 to FP8"}}},
+    {{Named{"combine send"}, Named{"combine receive bf16"}, Named{"low-latency combine bf16"}},
+     {Named{"combine send"}, Named{"combine receive fp16"}, Named{"low-latency combine fp16"}}},
+    Named{"clean"},
+    Named{"mask"}};
 
 EXPORTED void listen_to_launches(void (*function)(const char*)) { listener = function; }
 
@@ -191,6 +193,16 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
   std::memset(memory, value, bytes);
   if (stream != cudaStreamPerThread) Launch("memset", stream).at("memory", memory).add("bytes", bytes).send();
   return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return allocate(reinterpret_cast<void**>(event), 1);
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return Launch("record", stream).add("event", intptr_t(event)).send(), cudaSuccess;
+}
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return Launch("wait", stream).add("event", intptr_t(event)).send(), cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {

@@ -8,6 +8,7 @@ import torch
 import deep_ep
 from deep_ep._common.signature import Operation
 from deep_ep._plan.balancing import WeightTransfer
+from deep_ep._plan.layer import Batch
 from tests.host.mock_gpu import EXPERTS, HIDDEN, LOCAL_EXPERTS, RANKS, TOKENS, TOPK, on_mock_gpus
 
 LAYOUT = "memset", "memset", "layout"
@@ -121,30 +122,52 @@ def test_choices_get_a_launch_of_their_own_for_many_experts_or_a_compact_route(g
 @on_mock_gpus
 def test_the_arrays_of_a_route_do_not_overlap_and_keep_no_rows_alive(gpu):
     rows, _, _, handle, _ = gpu.elastic_buffer().dispatch(*gpu.batch(), num_experts=EXPERTS, do_expand=True)
-    route = handle._held.route
+    route = handle._route
     names = "counts", "prefix", "source_prefix", "metadata", "local"
-    arrays = [route.rank_prefix, route.source_tokens, handle.topk_idx, *(getattr(route.groups, each) for each in names)]
+    arrays = [route.rank_prefix, route.source_tokens, handle.topk_idx, *(getattr(route, each) for each in names)]
     spans = sorted((each.data_ptr(), each.data_ptr() + each.nbytes) for each in arrays)
     assert all(start % 16 == 0 and end <= following for (start, end), (following, _) in itertools.pairwise(spans))
     assert max(each.untyped_storage().nbytes() for each in arrays) < rows.nbytes // 4
 
 
 @pytest.mark.parametrize("use_fp8", [False, True])
+@pytest.mark.parametrize("hooks", [False, True])
 @on_mock_gpus
-def test_a_low_latency_round_trip(gpu, use_fp8):
+def test_a_low_latency_round_trip(gpu, use_fp8, hooks):
     buffer, (x, indices, weights) = gpu.buffer(), gpu.batch()
     totals, waits = zeros(LOCAL_EXPERTS, dtype=torch.int32), zeros(RANKS, dtype=torch.int64)
-    received, counts, handle, _, _ = buffer.low_latency_dispatch(x, indices, 8, EXPERTS, totals, waits, use_fp8=use_fp8)
+
+    def launches(hook, whole, *halves):
+        if hook:
+            hook()
+        return gpu.take(*halves) if hooks else gpu.take(whole)
+
+    options, cast = {"use_fp8": use_fp8, "return_recv_hook": hooks}, " bf16 to FP8" * use_fp8
+    received, counts, handle, _, hook = buffer.low_latency_dispatch(x, indices, 8, EXPERTS, totals, waits, **options)
     rows, scales = received if use_fp8 else (received, None)
-    for each in (dispatches := gpu.take("dispatch send" + " bf16 to FP8" * use_fp8, "dispatch receive")):
+    for each in (
+        dispatches := launches(hook, "low-latency dispatch" + cast, "dispatch send" + cast, "dispatch receive")
+    ):
         each.points_to(x=x, ids=indices, out=rows, scales=scales, counts=counts, total_counts=totals, wait_cycles=waits)
         each.points_to(source_tokens=handle[0], ranges=handle[1])
 
     y = zeros(LOCAL_EXPERTS, RANKS * 8, HIDDEN)
-    out, _, _ = buffer.low_latency_combine(y, indices, weights, handle)
-    for each in gpu.take("combine send", "combine receive bf16"):
+    out, _, hook = buffer.low_latency_combine(y, indices, weights, handle, return_recv_hook=hooks)
+    for each in launches(hook, "low-latency combine bf16", "combine send", "combine receive bf16"):
         each.points_to(x=y, ids=indices, weights=weights, out=out, wait_cycles=None)
         assert each["&returns"] == dispatches[0]["&returns"] and each["tokens"] == TOKENS
+
+
+@on_mock_gpus
+def test_a_low_latency_call_leaves_an_sm_for_other_buffers(gpu):
+    buffer, indices = gpu.buffer(), zeros(128, 8, dtype=torch.int64)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(zeros(128, HIDDEN), indices, 128, EXPERTS, use_fp8=False)
+    buffer.low_latency_combine(rows, indices, indices.float(), handle)
+    sms, calls = (
+        buffer._endpoint.backend.window.limits.sms,
+        gpu.take("low-latency dispatch", "low-latency combine bf16"),
+    )
+    assert all(sms // 2 < each["shares"] <= each["blocks"] < sms for each in calls)
 
 
 @on_mock_gpus
@@ -161,11 +184,12 @@ def test_masks(gpu):
 @on_mock_gpus
 def test_the_calls_of_a_traced_layer_name_it(gpu, tmp_path):
     buffer, (x, indices, weights) = gpu.elastic_buffer(), gpu.batch()
-    buffer._dispatch_for_layer(x, indices, weights, EXPERTS, 0, layer=70)
+    buffer._layer_calls(70, 0).dispatch(Batch(x, indices, weights, EXPERTS))
     assert not gpu.take()[-1]["traced"]
     with deep_ep.trace(tmp_path):
         fp8 = deep_ep.nn.quantize_fp8(x)
-        (values, scales), _, handle = buffer._dispatch_for_layer(fp8, indices, weights, EXPERTS, 0, layer=30)
+        (values, _, _, scales), route = buffer._layer_calls(30, 0).dispatch(Batch(fp8, indices, weights, EXPERTS))
+        handle = deep_ep.EPHandle(buffer._endpoint.id, route, EXPERTS, 0)
         buffer.combine(rows := deep_ep.nn.dequantize_fp8(values, scales), handle)
         buffer.dispatch(x, handle=handle, do_expand=True)
     assert rows.shape == (sum(gpu.per_expert), HIDDEN)
@@ -176,7 +200,7 @@ def test_the_calls_of_a_traced_layer_name_it(gpu, tmp_path):
 
 @on_mock_gpus
 def test_weights_travel_as_bytes_and_their_gradients_as_numbers(gpu):
-    calls, weight = gpu.elastic_buffer()._balancing_calls(layer=1, num_sms=0), zeros(100, HIDDEN, dtype=torch.bfloat16)
+    calls, weight = gpu.elastic_buffer()._layer_calls(layer=1, num_sms=0), zeros(100, HIDDEN, dtype=torch.bfloat16)
     is_owner, held = gpu.rank.index == 0, torch.tensor([[-1] * 4, [2, -1, -1, -1]], dtype=torch.int32, device="cpu")
     transfer = WeightTransfer(calls, held, LOCAL_EXPERTS, weight.device)
     gpu.rows, gpu.per_expert = (0, [0] * 4) if is_owner else (4, [4, 0, 0, 0])

@@ -1,12 +1,9 @@
 """The calls of `EPBuffer` and `HybridEPBuffer`: their launches, their streams, and when the host waits."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 import deep_ep
-from deep_ep._plan import routing_maps
 from tests.host.mock_gpu import EXPERTS, HIDDEN, LOCAL_EXPERTS, RANKS, TOKENS, on_mock_gpus
 
 DEFERRED = {"num_experts": EXPERTS, "async_with_compute_stream": True, "defer_epilogue": True}
@@ -63,11 +60,9 @@ def test_hybrid_calls_stay_on_the_stream_and_wait_only_if_blocking(gpu, capacity
         gpu.rank.group, HIDDEN, TOKENS, LOCAL_EXPERTS, num_sms_dispatch_api=6, backend="cuda"
     )
     x, indices, weights = gpu.batch()
-    # No kernel fills in the peers' counts here, and a `pad_multiple` of 0 among them would be divided by.
-    with mock.patch.object(routing_maps, "cut_to_capacity", lambda routed, counts, *_: (routed, counts[:, 0] > 0)):
-        rows, probs, _, _, handle = buffer.dispatch_with_permute(
-            hidden=x, topk_idx=indices, topk_weights=weights, non_blocking=bool(capacity), num_permuted_tokens=capacity
-        )
+    rows, probs, _, _, handle = buffer.dispatch_with_permute(
+        hidden=x, topk_idx=indices, topk_weights=weights, non_blocking=bool(capacity), num_permuted_tokens=capacity
+    )
     launches = gpu.take()
     assert rows.shape == (capacity or sum(gpu.per_expert), HIDDEN) and makes_the_host_wait(launches) == (not capacity)
     names = [each.signature.name for each in launches if each.kernel == "dispatch"]

@@ -26,7 +26,7 @@ def expanded(buffer, *batch):
 
 
 @pytest.mark.parametrize(
-    ("step", "launches", "allocations"), [(low_latency, 4, 6), (normal, 6, 8), (elastic, 3, 10), (expanded, 3, 9)]
+    ("step", "launches", "allocations"), [(low_latency, 2, 6), (normal, 6, 8), (elastic, 3, 10), (expanded, 3, 9)]
 )
 @on_mock_gpus
 def test_a_round_trip(gpu, step, launches, allocations):

@@ -7,7 +7,8 @@ import torch
 
 import deep_ep
 from deep_ep import DeepEPError, ExpertIdError, MismatchError, PeerTimeoutError
-from deep_ep._backends.base import OutputOptions
+from deep_ep._backends.normal import OutputOptions
+from deep_ep._plan.layer import Batch
 from tests.host.mock_gpu import EXPERTS, on_mock_gpus
 
 
@@ -43,7 +44,7 @@ def test_a_low_latency_failure_lasts_until_the_buffer_is_cleaned(gpu):
     assert list(raised.value.ranks) == [1 - gpu.rank.index] and not gpu.take()
     buffer.clean_low_latency_buffer(8, 256, EXPERTS)
     buffer.low_latency_dispatch(*arguments, use_fp8=False)
-    gpu.take("clean", "dispatch send", "dispatch receive")
+    gpu.take("clean", "low-latency dispatch")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_bad_input_is_raised_once(gpu, kind, error, message):
 def test_a_layer_raises_for_the_bad_input_of_a_peer(gpu):
     gpu.bad_input_rank = 1
     with pytest.raises(ExpertIdError, match="rank 1"):
-        gpu.elastic_buffer()._dispatch_for_layer(*gpu.batch(), EXPERTS, 0, layer=1)
+        gpu.elastic_buffer()._layer_calls(1, 0).dispatch(Batch(*gpu.batch(), EXPERTS))
     assert gpu.take()[-1].kernel == "expanded dispatch"  # The peers wait for it.
 
 

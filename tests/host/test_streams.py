@@ -95,10 +95,10 @@ def test_an_asynchronous_low_latency_call(gpu):
     producer = gpu.work(x, indices)
     (rows, _), _, _, event, _ = buffer.low_latency_dispatch(x, indices, 8, EXPERTS, async_finish=True)
     del x, indices
-    send, receive = gpu.take()
-    assert producer in send.after and receive not in gpu.work().after
+    (call,) = gpu.take()
+    assert producer in call.after and call not in gpu.work().after
     event.current_stream_wait()
-    assert receive in gpu.work(rows).after
+    assert call in gpu.work(rows).after
 
 
 @on_mock_gpus

@@ -163,6 +163,7 @@ def test_a_module_that_knows_its_number_of_experts(rank):
     layer = make_layer(rank, "stacked", weights, buffer, lambda each: WithFixedNumber(each.gate_up, each.down))
     with pytest.raises(DeepEPError, match="must take their number from `counts`" if rank.index == 1 else "rank 1"):
         layer(*batch(rank, rank.index))
+        buffer.check()  # The kernels' combine fails after the layer has returned.
     balanced.assert_close(list(layer.parameters()), [balanced.own_part(each, rank.group) for each in weights], 0)
     rank.barrier()
 

@@ -306,7 +306,7 @@ def make_mistakes(rank):
             torch.ones(3, 8).half(), torch.tensor([1, 2])
         ),
         r"counts has shape \[4\]; it must be \[2\]": lambda: ours(torch.ones(3, 8), torch.tensor([1, 2, 0, 0])),
-        "counts add up to 2, but there are 3 rows": lambda: ours(torch.ones(3, 8), torch.tensor([1, 1])),
+        "counts add up to 4, but there are 3 rows": lambda: ours(torch.ones(3, 8), torch.tensor([2, 2])),
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             mistake()

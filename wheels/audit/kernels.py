@@ -24,11 +24,17 @@ class Kernel(NamedTuple):
     shared_bytes: int
 
 
+def _full_name(name: str, symbol: str) -> str:
+    """Low-latency dispatch and combine share their kernels' templates, and differ in the arguments of those."""
+    operation = re.search(r"(Dispatch|Combine)(Send|Receive)", symbol)
+    return f"{operation[1].lower()}_{name}" if operation else name
+
+
 def _kernels(module: Path, target: variants.Target) -> list[Kernel]:
     usage = cuobjdump(module, "-res-usage", "-arch", f"sm_{target.number}")
     reserved = _RESERVED_SHARED_BYTES if target.major >= 9 else 0
     return [
-        Kernel(name, symbol, int(registers), max(int(shared) - reserved, 0))
+        Kernel(_full_name(name, symbol), symbol, int(registers), max(int(shared) - reserved, 0))
         for symbol, name, registers, shared in re.findall(
             r"Function (_ZN7deep_ep\d+([a-z_]+)_kernel\w*):\s+REG:(\d+) STACK:\w+ SHARED:(\d+)", usage
         )

@@ -1,7 +1,7 @@
-// The two kernels of a low-latency combine. The send follows the return list that the dispatch wrote, and writes each
-// expert output row to the rank that the token came from, into the return row for its (token, top-k column). The
-// receive multiplies a token's return rows by their weights and adds them in column order, so the result does not
-// depend on timing.
+// The two halves of a low-latency combine (halves.cuh). The send follows the return list that the dispatch wrote, and
+// writes each expert output row to the rank that the token came from, into the return row for its (token, top-k
+// column). The receive multiplies a token's return rows by their weights and adds them in column order, so the result
+// does not depend on timing.
 #pragma once
 
 #include "device/sum.cuh"
@@ -13,36 +13,40 @@ namespace deep_ep {
 
 // Each worker warp copies one chunk of one pair of the return list at a time. Delivery is described in
 // fixed_places.cuh.
-template <bool kTraced, class Delivery>
-__global__ void __launch_bounds__((LowLatencyCombineParams::kMaxSendWorkers + 1) * kWarpSize, 1)
-    combine_send_kernel(const __grid_constant__ LowLatencyCombineParams p) {
-  __shared__ ControlChannel channel;
-  if (!is_worker()) return control_send<kTraced>(p, channel, p.returns);
-  const Chunking& chunking = p.send_chunking;
-  // Pairs are loaded ahead of use, the first even before the count is known, so the index is clamped to the list's
-  // room.
-  const auto pair_of = [&](unsigned item) {
-    return p.returns->pairs()[min(item / chunking.chunks_per_row, p.most_pairs - 1)];
-  };
-  unsigned item = first_warp_item(gridDim.x);
-  ReturnList::Pair next = pair_of(item);
-  const unsigned count = p.returns->count;
+template <class Delivery>
+struct CombineSend {
+  using Params = LowLatencyCombineParams;
+  static constexpr int kMaxWorkers = Params::kMaxSendWorkers, kBlocksPerSm = 1;
 
-  const LowLatencyCall call = channel.await_call();
-  typename Delivery::RowSink sink;
+  template <bool kTraced>
+  __device__ static void run(const Params& p, ControlChannel& channel, Share share) {
+    if (!is_worker()) return control_send<kTraced>(p, channel, share, p.returns);
+    const Chunking& chunking = p.send_chunking;
+    // Pairs are loaded ahead of use, the first even before the count is known, so the index is clamped to the list's
+    // room.
+    const auto pair_of = [&](unsigned item) {
+      return p.returns->pairs()[min(item / chunking.chunks_per_row, p.most_pairs - 1)];
+    };
+    unsigned item = first_warp_item(share);
+    ReturnList::Pair next = pair_of(item);
+    const unsigned count = p.returns->count;
+
+    const LowLatencyCall call = channel.await_call();
+    typename Delivery::RowSink sink(share);
 #pragma unroll 1
-  while (item < count * chunking.chunks_per_row) {
-    const unsigned index = item / chunking.chunks_per_row, chunk_in_row = item % chunking.chunks_per_row;
-    RowChunk chunk(chunking, chunk_in_row);
-    const ReturnList::Pair pair = next;
-    next = pair_of(item += gridDim.x * workers());
-    if (!call.ranks.has(pair.source)) continue;
-    const byte* row = p.x + size_t{pair.row} * p.region.row_bytes;
-    sink.send(p, call, index, pair, row, chunk);
-    if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, pair.source);
+    while (item < count * chunking.chunks_per_row) {
+      const unsigned index = item / chunking.chunks_per_row, chunk_in_row = item % chunking.chunks_per_row;
+      RowChunk chunk(chunking, chunk_in_row);
+      const ReturnList::Pair pair = next;
+      next = pair_of(item += share.count * workers());
+      if (!call.ranks.has(pair.source)) continue;
+      const byte* row = p.x + size_t{pair.row} * p.region.row_bytes;
+      sink.send(p, call, index, pair, row, chunk);
+      if (kTraced && chunk_in_row == 0 && lane() == 0) record_row(*call.record, pair.source);
+    }
+    ControlChannel::leave();
   }
-  ControlChannel::leave();
-}
+};
 
 namespace detail {
 
@@ -96,39 +100,43 @@ __device__ uint4 weighted_sum(const Exchange& p, ReturnRows rows, unsigned colum
 
 // Each worker warp sums 32 vectors of one token at a time, with one vector in each lane. If the call has failed, it
 // writes NaN instead.
-template <bool kTraced, class T, class Delivery>
-__global__ void __launch_bounds__((LowLatencyCombineParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
-    combine_receive_kernel(const __grid_constant__ LowLatencyCombineParams p) {
-  __shared__ ControlChannel channel;
-  if (!is_worker()) return control_receive<kTraced>(p, channel, p.returns);
-  const Chunking& chunking = p.receive_chunking;
-  LowLatencyCall call;
-  unsigned item = first_warp_item(gridDim.x);
-  // The loop runs at least once, because even a warp without work must arrive at the control channel's barriers.
+template <class T, class Delivery>
+struct CombineReceive {
+  using Params = LowLatencyCombineParams;
+  static constexpr int kMaxWorkers = Params::kMaxReceiveWorkers, kBlocksPerSm = 1;
+
+  template <bool kTraced>
+  __device__ static void run(const Params& p, ControlChannel& channel) {
+    if (!is_worker()) return control_receive<kTraced>(p, channel, p.returns);
+    const Chunking& chunking = p.receive_chunking;
+    LowLatencyCall call;
+    unsigned item = first_warp_item({blockIdx.x, gridDim.x});
+    // The loop runs at least once, because even a warp without work must arrive at the control channel's barriers.
 #pragma unroll 1
-  for (bool call_known = false;; call_known = true) {
-    const unsigned token = item / chunking.chunks_per_row, at = item % chunking.chunks_per_row * kWarpSize + lane();
-    const detail::TokenRouting routing(p, token);
-    typename Delivery::ReturnRows rows(p, token);
-    if (!call_known) call.phase = channel.await_phase();
+    for (bool call_known = false;; call_known = true) {
+      const unsigned token = item / chunking.chunks_per_row, at = item % chunking.chunks_per_row * kWarpSize + lane();
+      const detail::TokenRouting routing(p, token);
+      typename Delivery::ReturnRows rows(p, token);
+      if (!call_known) call.phase = channel.await_phase();
 
-    // A warp starts its first sum before the control warp has checked the senders, and assumes that all are accepted.
-    // If that proves wrong for this token, it repeats the sum.
-    const unsigned served = call_known ? routing.served_by(call.ranks) : routing.with_expert();
-    rows.start(p, call.phase, at * kVectorBytes);
-    const uint4 sum = detail::weighted_sum<T>(p, rows, served, routing.weight, at < chunking.vectors);
-    if (!call_known) {
-      call = channel.await_call();
-      if (routing.served_by(call.ranks) != served) continue;
-    }
+      // A warp starts its first sum before the control warp has checked the senders, and assumes that all are accepted.
+      // If that proves wrong for this token, it repeats the sum.
+      const unsigned served = call_known ? routing.served_by(call.ranks) : routing.with_expert();
+      rows.start(p, call.phase, at * kVectorBytes);
+      const uint4 sum = detail::weighted_sum<T>(p, rows, served, routing.weight, at < chunking.vectors);
+      if (!call_known) {
+        call = channel.await_call();
+        if (routing.served_by(call.ranks) != served) continue;
+      }
 
-    if (token < p.tokens && at < chunking.vectors) {
-      const uint4 poison{~0u, ~0u, ~0u, ~0u};
-      reinterpret_cast<uint4*>(p.out)[size_t{token} * chunking.vectors + at] = call.ok ? sum : poison;
+      if (token < p.tokens && at < chunking.vectors) {
+        const uint4 poison{~0u, ~0u, ~0u, ~0u};
+        reinterpret_cast<uint4*>(p.out)[size_t{token} * chunking.vectors + at] = call.ok ? sum : poison;
+      }
+      if ((item += gridDim.x * workers()) >= p.tokens * chunking.chunks_per_row) break;
     }
-    if ((item += gridDim.x * workers()) >= p.tokens * chunking.chunks_per_row) break;
+    if (kTraced) ControlChannel::leave();
   }
-  if (kTraced) ControlChannel::leave();
-}
+};
 
 }  // namespace deep_ep

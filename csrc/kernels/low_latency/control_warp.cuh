@@ -1,4 +1,4 @@
-// The warp roles of the low-latency send and receive kernels. The last warp of each block is the control warp, which
+// The warp roles of a low-latency send or receive. The last warp of each block is the control warp, which
 // waits for other ranks and signals them (send.cuh, receive.cuh). The others are worker warps, which move rows and
 // issue their first loads while the control warp is still waiting.
 //

@@ -1,4 +1,4 @@
-// The receive kernel of a low-latency dispatch. It copies each message that dispatch_send.cuh wrote into this rank's
+// The receive of a low-latency dispatch. It copies each message that dispatch_send.cuh wrote into this rank's
 // region to one output row for each local expert that the token names. It also writes the experts' row counts, and the
 // return list for the combine.
 //
@@ -195,38 +195,43 @@ __device__ void summarize(const LowLatencyDispatchParams& p, const LowLatencyCal
 
 }  // namespace detail
 
-// The last block writes the counts, and all other blocks copy rows. Delivery is described in fixed_places.cuh.
-template <bool kTraced, class Delivery>
-__global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxReceiveWorkers + 1) * kWarpSize, 1)
-    dispatch_receive_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
-  __shared__ ControlChannel channel;
-  if (!is_worker()) return control_receive<kTraced>(p, channel, nullptr);
-  const unsigned blocks = gridDim.x - 1;
-  unsigned item = first_warp_item(blocks);
-  detail::ReceiveItem work(p, item);
+// A half for halves.cuh. The last block writes the counts, and all other blocks copy rows. Delivery is described in
+// fixed_places.cuh.
+template <class Delivery>
+struct DispatchReceive {
+  using Params = LowLatencyDispatchParams;
+  static constexpr int kMaxWorkers = Params::kMaxReceiveWorkers, kBlocksPerSm = 1;
 
-  detail::prefetch_routing(p, work);
-  const int phase = channel.await_phase();
-  detail::SourceTotals totals(p, phase);
-  RoutingRecord record = work.record(p, phase);
-  if (blockIdx.x == blocks) {
-    const LowLatencyCall call = channel.await_call();
-    totals.keep_only(call.ranks);
-    detail::summarize<kTraced, Delivery>(p, call, totals);
-  } else {
-    LowLatencyCall call;
+  template <bool kTraced>
+  __device__ static void run(const Params& p, ControlChannel& channel) {
+    if (!is_worker()) return control_receive<kTraced>(p, channel, nullptr);
+    const unsigned blocks = gridDim.x - 1;
+    unsigned item = first_warp_item({blockIdx.x, blocks});
+    detail::ReceiveItem work(p, item);
+
+    detail::prefetch_routing(p, work);
+    const int phase = channel.await_phase();
+    detail::SourceTotals totals(p, phase);
+    RoutingRecord record = work.record(p, phase);
+    if (blockIdx.x == blocks) {
+      const LowLatencyCall call = channel.await_call();
+      totals.keep_only(call.ranks);
+      detail::summarize<kTraced, Delivery>(p, call, totals);
+    } else {
+      LowLatencyCall call;
 #pragma unroll 1
-    for (bool call_known = false;; call_known = true) {
-      const detail::MessageChunk<Delivery> message_chunk(p, phase, totals, work, record);
-      // A warp waits for the accepted sources only after it has issued the loads of its first item.
-      if (!call_known) call = channel.await_call(), totals.keep_only(call.ranks);
-      message_chunk.fan_out(p, call, totals);
-      work = {p, item += blocks * workers()};
-      if (work.token >= totals.most_tokens()) break;
-      record = work.record(p, phase);
+      for (bool call_known = false;; call_known = true) {
+        const detail::MessageChunk<Delivery> message_chunk(p, phase, totals, work, record);
+        // A warp waits for the accepted sources only after it has issued the loads of its first item.
+        if (!call_known) call = channel.await_call(), totals.keep_only(call.ranks);
+        message_chunk.fan_out(p, call, totals);
+        work = {p, item += blocks * workers()};
+        if (work.token >= totals.most_tokens()) break;
+        record = work.record(p, phase);
+      }
     }
+    if (kTraced) ControlChannel::leave();
   }
-  if (kTraced) ControlChannel::leave();
-}
+};
 
 }  // namespace deep_ep

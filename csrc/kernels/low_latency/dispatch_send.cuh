@@ -1,9 +1,9 @@
-// The send kernel of a low-latency dispatch. It fills this rank's segment in each target's region (layout/region.hpp),
-// which dispatch_receive.cuh then unpacks. Its blocks have two roles:
+// The send of a low-latency dispatch. It fills this rank's segment in each target's region (layout/region.hpp),
+// which dispatch_receive.cuh then unpacks. Its shares have two roles:
 //
-//   - The first `p.routers` blocks are routers. They write each target's token counts and routing records, from which
+//   - The first `p.routers` shares are routers. They write each target's token counts and routing records, from which
 //     the target computes the output rows of every token.
-//   - The other blocks cast each token once, and write it once to each rank that has any of its experts.
+//   - The other shares cast each token once, and write it once to each rank that has any of its experts.
 //
 // The template parameter Delivery says where those writes go (fixed_places.cuh).
 #pragma once
@@ -189,42 +189,42 @@ class TokenVector {
   Quantized value_;
 };
 
-// The work of a router block's worker warps. Block b handles targets b, b + p.routers, and so on. It marks the first
+// The work of a router's worker warps. Share s handles targets s, s + p.routers, and so on. It marks the first
 // target's tokens while the control warp is still waiting for the phase.
 template <class TokenSink>
-__device__ void route_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
+__device__ void route_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel, Share share) {
   const Router router(p);
   router.prefetch();
   const TokenSink sink(p);
   LowLatencyCall call;
 #pragma unroll 1
-  for (int target = blockIdx.x;;) {
+  for (int target = share.index;;) {
     router.clear();
     ControlChannel::sync_workers();  // The bitmaps must be clear before any bit is set.
     router.mark(target, 0);
     // All bits must be set before write_routing reads them. For the first target, await_call is that barrier.
-    target == blockIdx.x ? void(call = channel.await_call()) : ControlChannel::sync_workers();
+    target == share.index ? void(call = channel.await_call()) : ControlChannel::sync_workers();
     if (call.ranks.has(target)) router.write_routing(target, call, sink);
     if ((target += p.routers) >= p.ranks) return;
     ControlChannel::sync_workers();  // All workers must be done with this target before shared memory is cleared.
   }
 }
 
-// The work of the worker warps in a block that sends tokens. It loads and casts its first chunk while the control warp
+// The work of the worker warps for a share that sends tokens. It loads and casts its first chunk while the control warp
 // is still waiting for the phase.
 template <bool kTraced, class T, class TokenSink>
-__device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel) {
-  const unsigned chunks_per_step = TokenSink::chunks_per_step(p), first = (blockIdx.x - p.routers) * chunks_per_step;
+__device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChannel& channel, Share share) {
+  const unsigned chunks_per_step = TokenSink::chunks_per_step(p), first = (share.index - p.routers) * chunks_per_step;
   TokenSink sink(p);
   LowLatencyCall call;
 #pragma unroll 1
   for (unsigned start = first; start < p.tokens * p.send_chunking.chunks_per_row;
-       start += (gridDim.x - p.routers) * chunks_per_step) {
+       start += (share.count - p.routers) * chunks_per_step) {
     sink.begin_step(p, start / p.send_chunking.chunks_per_row);
     TokenVector<T> token_vector;
     for (unsigned chunk_in_row = 0; chunk_in_row < chunks_per_step; ++chunk_in_row) {
       token_vector.load(p, start + chunk_in_row);
-      // The host launches no more blocks than there is work for, so every block gets here exactly once.
+      // The host makes no more shares than there is work for, so every share gets here exactly once.
       if (start + chunk_in_row == first) call = channel.await_call();
       token_vector.push(p, call, sink);
       if (kTraced) token_vector.trace(p, call);
@@ -235,16 +235,20 @@ __device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChan
 
 }  // namespace detail
 
-// `T` is as in TokenVector.
-template <bool kTraced, class T, class Delivery>
-__global__ void __launch_bounds__((LowLatencyDispatchParams::kMaxSendWorkers + 1) * kWarpSize, 2)
-    dispatch_send_kernel(const __grid_constant__ LowLatencyDispatchParams p) {
-  __shared__ ControlChannel channel;
-  if (!is_worker()) return control_send<kTraced>(p, channel, nullptr);
-  using TokenSink = typename Delivery::TokenSink;
-  blockIdx.x < p.routers ? detail::route_tokens<TokenSink>(p, channel)
-                         : detail::send_tokens<kTraced, T, TokenSink>(p, channel);
-  ControlChannel::leave();
-}
+// A half for halves.cuh. `T` is as in TokenVector.
+template <class T, class Delivery>
+struct DispatchSend {
+  using Params = LowLatencyDispatchParams;
+  static constexpr int kMaxWorkers = Params::kMaxSendWorkers, kBlocksPerSm = 2;
+
+  template <bool kTraced>
+  __device__ static void run(const Params& p, ControlChannel& channel, Share share) {
+    if (!is_worker()) return control_send<kTraced>(p, channel, share, nullptr);
+    using TokenSink = typename Delivery::TokenSink;
+    share.index < p.routers ? detail::route_tokens<TokenSink>(p, channel, share)
+                            : detail::send_tokens<kTraced, T, TokenSink>(p, channel, share);
+    ControlChannel::leave();
+  }
+};
 
 }  // namespace deep_ep

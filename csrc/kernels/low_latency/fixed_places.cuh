@@ -24,7 +24,7 @@ struct FixedPlaces {
     // For a router: called when it has written all counts and routing records for `target`.
     __device__ void finish_routing(const Exchange&, const LowLatencyCall&, int /*target*/) const {}
 
-    // For the other blocks: the number of consecutive chunks that one block sends in a step.
+    // For the other shares: the number of consecutive chunks that one block sends in a step.
     __device__ static unsigned chunks_per_step(const Exchange&) { return 1; }
     __device__ void begin_step(const Exchange&, unsigned /*token*/) {}
     __device__ byte* message(const Exchange& p, const LowLatencyCall& call, int target, unsigned token) const {
@@ -50,6 +50,8 @@ struct FixedPlaces {
 
   // Where a combine's send writes. Each worker warp has its own, and calls it as a whole warp.
   struct RowSink {
+    __device__ explicit RowSink(Share) {}
+
     // Sends one chunk of `row`, which belongs to `pair`, number `index` of the return list.
     __device__ void send(const LowLatencyCombineParams& p, const LowLatencyCall& call, unsigned /*index*/,
                          ReturnList::Pair pair, const byte* row, RowChunk& chunk) {

@@ -3,8 +3,9 @@
 // Each source has a flag in the target's LowLatencyState. The flag reaches call_number << kCountBits only once all of
 // the send's data has arrived. It gets there in one of three ways:
 //
-//   - On one node, each block adds an increment after its own data, and the increments sum to 1 << kCountBits.
-//   - If the GPUs lack atomics on each other's memory, the last block to finish stores the whole value. A group that
+//   - On one node, each share of the send adds an increment after its own data, and the increments sum to 1 <<
+//   kCountBits.
+//   - If the GPUs lack atomics on each other's memory, the last share to finish stores the whole value. A group that
 //     spans nodes also does this for the ranks within a node.
 //   - The network does not order a flag after earlier puts, and a fence would keep the kernel running until they had
 //     all landed. So each put adds 1 to the flag as it lands, and a final signal adds the remainder. In whichever order
@@ -40,7 +41,7 @@ __device__ inline void put_counted(const Exchange& p, uint64_t call_number, int 
 }
 
 // Returns the signal that, together with the puts counted so far, brings the flag on a remote rank to its final value.
-// Called by one thread, which must have acquired every block's additions to `state.added`.
+// Called by one thread, which must have acquired every share's additions to `state.added`.
 __device__ inline network::Signal completing_signal(const Group& group, LowLatencyState& state, uint64_t call_number,
                                                     int target) {
   const uint64_t total = call_number << LowLatencyState::kCountBits,
@@ -49,10 +50,11 @@ __device__ inline network::Signal completing_signal(const Group& group, LowLaten
   return {state.sent(call_number, group.rank()), missing, network::Signal::kAdd};
 }
 
-// Adds this block's increment to the flag on `target`. Block 0 adds the remainder, so that the increments have the same
-// sum for any grid. Called by one thread of each block.
-__device__ inline void add_increment(const Group& group, LowLatencyState& state, uint64_t call_number, int target) {
-  const uint64_t increment = blockIdx.x == 0 ? (1 << LowLatencyState::kCountBits) - (gridDim.x - 1) : 1;
+// Adds a share's increment to the flag on `target`. Share 0 adds the remainder, so that the increments have the same
+// sum for any number of shares. Called by one thread for each share.
+__device__ inline void add_increment(const Group& group, LowLatencyState& state, uint64_t call_number, int target,
+                                     Share share) {
+  const uint64_t increment = share.index == 0 ? (1 << LowLatencyState::kCountBits) - (share.count - 1) : 1;
   add_to_peer(group.at(target, state.sent(call_number, group.rank())), increment);
 }
 

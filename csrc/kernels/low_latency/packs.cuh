@@ -185,9 +185,12 @@ struct Packs {
   // area.
   //
   // A rank with hot experts can have more rows than the staging area holds. The pairs from `packed_rows` on therefore
-  // travel one by one, through the rest of the area: of W worker warps in the grid, warp w owns its rows w, w + W, ...
+  // travel one by one, through the rest of the area: of W worker warps in all shares, warp w owns its rows w, w + W,
+  // ...
   class RowSink {
    public:
+    __device__ explicit RowSink(Share share) : share_(share) {}
+
     __device__ void send(const LowLatencyCombineParams& p, const LowLatencyCall& call, unsigned index,
                          ReturnList::Pair pair, const byte* row, RowChunk&) {
       const Region& region = p.region;
@@ -212,12 +215,13 @@ struct Packs {
         network::quiet();  // Earlier puts must have read this warp's rows before they are overwritten.
         rows_used_ = 0;
       }
-      const unsigned own_row = rows_used_++ * gridDim.x * workers() + first_warp_item(gridDim.x);
+      const unsigned own_row = rows_used_++ * share_.count * workers() + first_warp_item(share_);
       byte* staged = p.region.staged_row(call.phase, p.packed_rows + own_row);
       copy_vectors(staged, row, p.region.row_bytes);
       put_counted(p, call.number, pair.source, p.region.return_row(call.phase, pair.index), staged, p.region.row_bytes);
     }
 
+    Share share_;
     unsigned rows_used_ = 0;  // How many of this warp's own rows a put may still be reading.
   };
 

@@ -1,8 +1,8 @@
 // The parameter structs of the low-latency kernels, which host/low_latency.cpp plans.
 //
-// A dispatch or combine is two kernels: a send that writes into the peers' regions, and a receive that reads this
-// rank's region. Each lasts a few microseconds, so that every instruction before the first load is measurable. The host
-// therefore precomputes whatever it can.
+// A dispatch or combine has two halves: a send that writes into the peers' regions, and a receive that reads this
+// rank's region (halves.cuh). Each lasts a few microseconds, so that every instruction before the first load is
+// measurable. The host therefore precomputes whatever it can.
 #pragma once
 
 #include "kernels/context.hpp"
@@ -22,6 +22,11 @@ struct Chunking {
   }
 };
 
+// The part of a send's work that one block does at a time.
+struct Share {
+  unsigned index, count;
+};
+
 // The number of vector loads that a lane has in flight when it copies or sums rows.
 constexpr int kVectorsPerLane = 8;
 
@@ -33,6 +38,7 @@ struct Exchange {
   Divisor ranks, local_experts, topk;
   Chunking send_chunking, receive_chunking;
   bool peer_atomics;  // Whether the GPUs support atomics on each other's memory.
+  unsigned shares;    // The number of shares into which the send is divided.
 
   int request_id;        // Lets the receive find the call number that its send used.
   int tokens;            // The number of this rank's own tokens.
@@ -41,7 +47,7 @@ struct Exchange {
   ReturnList* returns;   // Written by a dispatch, and read by its combine.
   int64_t* wait_cycles;  // [ranks], or null. The receive adds the cycles that it waited for each rank.
 
-  // Whether the blocks of a send raise the flags together, with atomics. Across nodes the last block raises them alone.
+  // Whether the shares of a send raise the flags together, with atomics. Across nodes the last share raises them alone.
   __host__ __device__ bool uses_peer_atomics() const { return !kAcrossNodes && peer_atomics; }
 };
 
@@ -51,7 +57,7 @@ struct LowLatencyDispatchParams : Exchange {
   static constexpr int kMaxSendWorkers = 15;  // Warps besides the control warp. Two such blocks fit an SM.
   static constexpr int kMaxReceiveWorkers = 19;
 
-  int routers;             // How many of the send's blocks, from block 0 on, are routers.
+  int routers;             // How many of the send's shares, from share 0 on, are routers.
   byte* out;               // [local experts][rows][row bytes]
   uint32_t* scales;        // [local experts][scale words][rows]
   int32_t* counts;         // [local experts]: the rows that each expert received.

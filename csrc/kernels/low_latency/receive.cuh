@@ -143,7 +143,7 @@ __device__ void control_receive(const Exchange& p, ControlChannel& channel, cons
   const int64_t start = clock64();
   uint64_t since_ns = 0;
   const uint64_t record_number = kTraced ? load_relaxed(&p.context.trace->number_by_request[p.request_id]) : 0;
-  Stopwatch watch(p.context, kTraced, kSecondSpan, record_number, true);
+  Stopwatch watch(p.context, kTraced && blockIdx.x == 0, kSecondSpan, record_number, true);
   detail::WaitResult waited[kRankBlocks];
   for (int rank_block = 0; rank_block < rank_blocks; ++rank_block)
     waited[rank_block] = detail::await_senders(p, rank_block, start, since_ns, watch);

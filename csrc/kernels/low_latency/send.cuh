@@ -37,13 +37,13 @@ __device__ __noinline__ inline RankSet give_up_sending(const Context& context, i
   return ranks - late;
 }
 
-// The ranks of a rank block that no block of this send has given up on.
+// The ranks of a rank block that no share of this send has given up on.
 __device__ __noinline__ inline RankSet still_reachable(const Context& context, int rank_block) {
   return lanes_where(has_failed(context)) ? RankSet{} : unmasked_in(context.group, rank_block);
 }
 
 // Waits until every unmasked peer has raised its flag for the previous call, which frees this call's phase as explained
-// above. Returns the call's number, phase and targets. Called by the control warp of every block.
+// above. Returns the call's number, phase and targets. Called by the control warp for every share.
 __device__ inline LowLatencyCall await_free_phase(const Exchange& p, Stopwatch& watch) {
   const Group& group = p.context.group;
   LowLatencyState& state = p.region.state();
@@ -91,7 +91,7 @@ __device__ inline void put_header(const Exchange& p, const LowLatencyCall& call,
 }
 
 // Stores the call number for the next send and for this call's receive. Called by one thread of the grid, and only
-// after every block has read the previous number.
+// after every share has read the previous number.
 __device__ inline void advance_state(const Exchange& p, const LowLatencyCall& call, uint64_t record_number) {
   LowLatencyState& state = p.region.state();
   state.calls = state.number_by_request[p.request_id] = call.number;
@@ -102,79 +102,81 @@ __device__ inline void advance_state(const Exchange& p, const LowLatencyCall& ca
     p.context.trace->number_by_request[p.request_id] = record_number, p.context.trace->calls = record_number + 1;
 }
 
-// Ends a send by having each block add its increment to the flag on every target. If any block has given up on a rank,
+// Ends a send by having each share add its increment to the flag on every target. If any share has given up on a rank,
 // the flag there stays short of the call number, so that rank never accepts incomplete data.
-__device__ inline void close_by_increments(const Exchange& p, const LowLatencyCall& call, uint64_t record_number) {
-  const Group& group = p.context.group;
-  uint32_t* begun_blocks = &group.own->begun_blocks;
-  // Counts the blocks that have read the state, so that the last of them can advance it. The atomic is issued here so
-  // that its latency overlaps with the workers' stores.
-  const uint32_t earlier_blocks = lane() == 0 ? fetch_increment(begun_blocks) : 0;
-  ControlChannel::leave();
-  fence_release();  // This block's data must reach the peers before its increment does.
-  if (call.ranks.has(lane())) add_increment(group, p.region.state(), call.number, lane());
-  if (lane() == 0 && earlier_blocks == gridDim.x - 1) *begun_blocks = 0, advance_state(p, call, record_number);
-}
-
-// Ends a send by having the last block to finish raise all flags. This takes one more round trip to memory than
-// close_by_increments, but needs no atomics on a peer's memory.
-__device__ inline void close_by_last_block(const Exchange& p, const LowLatencyCall& call, const ReturnList& returns,
+__device__ inline void close_by_increments(const Exchange& p, const LowLatencyCall& call, Share share,
                                            uint64_t record_number) {
   const Group& group = p.context.group;
-  uint64_t* finished = &group.own->finished_blocks;
-  // The counter's low half counts finished blocks. Its high half counts the blocks that gave up on a rank; such a rank
+  uint32_t* begun = &group.own->begun_shares;
+  // Counts the shares that have read the state, so that the last of them can advance it. The atomic is issued here so
+  // that its latency overlaps with the workers' stores.
+  const uint32_t earlier_shares = lane() == 0 ? fetch_increment(begun) : 0;
+  ControlChannel::leave();
+  if (lane() == 0 && earlier_shares == share.count - 1) *begun = 0, advance_state(p, call, record_number);
+  release_writes();  // This share's data must reach the peers before its increment does.
+  if (call.ranks.has(lane())) add_increment(group, p.region.state(), call.number, lane(), share);
+}
+
+// Ends a send by having the last share to finish raise all flags. This takes one more round trip to memory than
+// close_by_increments, but needs no atomics on a peer's memory.
+__device__ inline void close_by_last_share(const Exchange& p, const LowLatencyCall& call, Share share,
+                                           const ReturnList& returns, uint64_t record_number) {
+  const Group& group = p.context.group;
+  uint64_t* finished = &group.own->finished_shares;
+  // The counter's low half counts finished shares. Its high half counts the shares that gave up on a rank; such a rank
   // lacks some of its data and must not get a flag.
   const uint64_t contribution = uint64_t{!call.ok} << 32 | 1;
 
   ControlChannel::leave();
-  // This block's data must reach the mapped peers before the block is counted, and so before the flags.
+  // This share's data must reach the mapped peers before the share is counted, and so before the flags.
   fence_release();
   const uint64_t total = from_lane(0, lane() == 0 ? fetch_add(finished, contribution) : 0) + contribution;
-  if (uint32_t(total) != gridDim.x) return;
-  // Acquires the other blocks' data through their counts, and releases it to whoever sees the flags below.
+  if (uint32_t(total) != share.count) return;
+  if (lane() == 0) *finished = 0, advance_state(p, call, record_number);
+  // Acquires the other shares' data through their counts, and releases it to whoever sees the flags below.
   release_writes();
 
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const RankSet ranks = total >> 32 ? call.ranks.rank_blocks[rank_block] & still_reachable(p.context, rank_block)
                                       : call.ranks.rank_blocks[rank_block];
     const int target = lane_rank(rank_block);
-    // If only some blocks gave up on a rank, its pack is left partly counted.
+    // If only some shares gave up on a rank, its pack is left partly counted.
     if (total >> 32 && target < group.size() && !group.is_mapped(target)) link_control(group).packed[target] = 0;
     if (ranks.has(lane())) {
       group.is_mapped(target) ? raise_flag(group, p.region.state(), call.number, target)
                               : put_header(p, call, header_for(p, call, returns, target), target);
     }
   }
-  if (lane() == 0) *finished = 0, advance_state(p, call, record_number);
 }
 
 }  // namespace detail
 
-// Everything that the control warp does in a send. A combine passes its return list, and a dispatch passes null.
+// Everything that the control warp does for one share of a send. A combine passes its return list, and a dispatch
+// passes null. When it returns, a fence has released all that the receive reads of this rank's own state.
 template <bool kTraced>
-__device__ void control_send(const Exchange& p, ControlChannel& channel, const ReturnList* returns) {
+__device__ void control_send(const Exchange& p, ControlChannel& channel, Share share, const ReturnList* returns) {
   const Group& group = p.context.group;
   const ReturnList list = returns ? *returns : ReturnList{};
   const uint64_t record_number = kTraced ? load_relaxed(&p.context.trace->calls) : 0;
-  Stopwatch watch(p.context, kTraced, kFirstSpan, record_number, true);
+  Stopwatch watch(p.context, kTraced && share.index == 0, kFirstSpan, record_number, true);
   LowLatencyCall call = detail::await_free_phase(p, watch);
   if (kTraced) call.record = &record_of(p.context, record_number);
   channel.publish_call(call);
-  // Block 0 writes the call header to the mapped targets. Remote targets get theirs from put_header.
-  for (int rank_block = 0; blockIdx.x == 0 && rank_block < group.rank_blocks(); ++rank_block) {
+  // Share 0 writes the call header to the mapped targets. Remote targets get theirs from put_header.
+  for (int rank_block = 0; share.index == 0 && rank_block < group.rank_blocks(); ++rank_block) {
     if (const int target = lane_rank(rank_block); call.ranks.has(target) && group.is_mapped(target)) {
       *group.at(target, &p.region.state().header(call.phase, group.rank())) = detail::header_for(p, call, list, target);
     }
   }
-  if (kTraced && blockIdx.x == 0) {
+  if (kTraced && share.index == 0) {
     open_record(p.context, record_number, call.number, p.tokens);
     call.record->row_bytes = p.region.row_bytes + p.region.scale_words * kWordBytes;
   }
   __syncwarp();
   if (p.uses_peer_atomics()) {
-    detail::close_by_increments(p, call, record_number);
+    detail::close_by_increments(p, call, share, record_number);
   } else {
-    detail::close_by_last_block(p, call, list, record_number);
+    detail::close_by_last_share(p, call, share, list, record_number);
   }
   if (kTraced && lane() == 0) record_end(*call.record, kFirstSpan, false);
 }

@@ -7,7 +7,7 @@ namespace deep_ep {
 
 // The index of this warp's first work item. Consecutive items go to different blocks, so that a small batch still
 // spreads over all SMs.
-__device__ inline unsigned first_warp_item(unsigned blocks) { return warp() * blocks + blockIdx.x; }
+__device__ inline unsigned first_warp_item(Share share) { return warp() * share.count + share.index; }
 
 // Returns the expert id in this lane's top-k column of `token`, or -1 in lanes beyond top-k. It reads int32 and int64
 // ids without branching, because a load behind a branch would not overlap with the caller's other loads.

@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(WarpRoles::kMaxWarps* kWarpSize, 1)
     } else if (warp() == roles.producers) {
       signals.run_signal_warp(p, call, roles.producers);
     } else if (is_loader) {
-      SumSink::template load_terms<Placement>(p, call, pipeline, total_chunks);
+      SumSink::template load_terms<Placement>(p, call, pipeline, total_chunks, warp_group);
       pipeline.close(kStop);
     } else if (SumSink::is_network_warp(roles, warp_in_group)) {
       SumSink::run_network_warp(p, call, sum_queue);

@@ -129,12 +129,12 @@ struct ToLinks {
   // Each chunk of one of this rank's own tokens is followed by the total of an earlier one (see total_lag).
   template <class Placement>
   __device__ static void load_terms(const CombineParams& p, const Call& call, TermPipeline<Placement>& pipeline,
-                                    unsigned total_chunks) {
+                                    unsigned total_chunks, int warp_group) {
     const Group& group = p.context.group;
     const unsigned own_chunks = p.route.tokens * p.packet.chunks_per_row, lag = min(detail::total_lag(p), own_chunks);
 
     // The last `lag` totals have no later chunk to follow, so `lag` extra indices are claimed for them.
-    for_each_claim(&group.own->progress.consumer_claims, total_chunks + lag, [&](unsigned chunk_index) {
+    for_each_claim(&group.own->progress.consumer_claims, total_chunks + lag, warp_group, [&](unsigned chunk_index) {
       Sum sum{};
       if (chunk_index >= total_chunks) {
         sum = {group.topology.own_link, 0, own_chunks + (chunk_index - total_chunks)};

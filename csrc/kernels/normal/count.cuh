@@ -86,19 +86,20 @@ __device__ void check_expert_ids(const RouteParams& p) {
 
 // Writes this rank's token counts into its handshake for `peer`, which open_call then publishes. Called by one warp.
 template <class Routing>
-__device__ void write_counts(const RouteParams& p, const OwnCounts& own, int peer) {
+__device__ void write_counts(const RouteParams& p, const OwnCounts& own, uint64_t call_number, int peer) {
   const Group& group = p.context.group;
-  TokenCounts& counts = handshake_for(group, next_call_number(group), peer).counts;
-  if (lane() == 0) {
-    counts.has_bad_input = load_relaxed(&group.own->progress.bad_input_call) == next_call_number(group);
-    counts.room = p.request_id || p.context.trace ? -1 : p.route.most_rows;
-  }
+  TokenCounts& counts = handshake_for(group, call_number, peer).counts;
+  const uint64_t bad_input_call = load_relaxed(&group.own->progress.bad_input_call);  // It overlaps the loads below.
   Routing::write_entries(p, own.per_node, peer, counts);
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     if (const int rank = lane_rank(rank_block); rank < group.size()) counts.per_rank()[rank] = own.per_rank[rank];
   }
   for (int expert = lane(); expert < p.experts.per_rank; expert += kWarpSize) {
     counts.per_expert(group.size())[expert] = p.per_expert[peer * p.experts.per_rank + expert];
+  }
+  if (lane() == 0) {
+    counts.has_bad_input = bad_input_call == call_number;
+    counts.room = p.request_id || p.context.trace ? -1 : p.route.most_rows;
   }
 }
 
@@ -168,7 +169,8 @@ __device__ Call exchange_counts(const RouteParams& p, ChoiceCounts& scratch) {
   const uint64_t start_ns = traced ? now_ns() : 0;
   if (p.membership) prefetch(p.membership, int64_t{p.route.tokens} * group.size());
   prefetch(p.ids, int64_t{p.route.tokens} * p.experts.topk * p.experts.id_bytes());
-  prefetch(&group.own->progress, 1), prefetch(p.context.health, 1);
+  const uint64_t call_number = next_call_number(group);
+  const uint32_t failed = load_relaxed(&p.context.health->failed);
   __shared__ OwnCounts own;
   if (threadIdx.x < kMaxRanks) own.per_rank[threadIdx.x] = 0;
   if (threadIdx.x < kMaxNodes) own.per_node[threadIdx.x] = 0;
@@ -184,9 +186,9 @@ __device__ Call exchange_counts(const RouteParams& p, ChoiceCounts& scratch) {
   }
 
   // After a failure, a peer may still be reading the buffers of an earlier call.
-  if (!lanes_where(has_failed(p.context))) {
-    for_each_rank(group, [&](int peer) { write_counts<Routing>(p, own, peer); });
-    Routing::send_first_bitmaps(p, next_call_number(group));
+  if (!failed) {
+    for_each_rank(group, [&](int peer) { write_counts<Routing>(p, own, call_number, peer); });
+    Routing::send_first_bitmaps(p, call_number);
   }
   const Call call = open_call(p.context, {traced, p.route.tokens, 0, 0,
                                           Handshake::bytes_with_counts(group.size(), p.experts.per_rank), start_ns});

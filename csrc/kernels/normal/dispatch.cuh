@@ -35,7 +35,8 @@ __device__ void produce_tokens(const DispatchParams& p, const Call& call, Signal
 
   // The loop makes one extra pass through the ring, which only waits for the last readers of each slot. So no peer is
   // still reading this rank's ring when the kernel ends.
-  for_each_claim(&p.context.group.own->progress.producer_claims, total_chunks + used_slots, [&](unsigned chunk_index) {
+  uint32_t* claims = &p.context.group.own->progress.producer_claims;
+  for_each_claim(claims, total_chunks + used_slots, warp(), [&](unsigned chunk_index) {
     const unsigned entry = chunk_index / chunks_per_row, chunk_in_row = chunk_index % chunks_per_row,
                    slot = chunk_index < used_slots ? chunk_index : p.ring.slot_of(chunk_index - used_slots);
     const SendEntry send_entry = chunk_index < total_chunks ? p.route.send_entries()[entry] : SendEntry{};
@@ -75,13 +76,14 @@ __device__ void produce_tokens(const DispatchParams& p, const Call& call, Signal
 // The main loop of a consumer warp. It claims chunks that this rank receives from other ranks' rings, waits until the
 // ring's owner has filled the slot, and copies the chunk to the outputs.
 template <class Placement>
-__device__ void consume_tokens(const DispatchParams& p, const Call& call, unsigned receive_entries) {
+__device__ void consume_tokens(const DispatchParams& p, const Call& call, unsigned receive_entries, int consumer) {
   const Peers& peers = p.context.group.peers;
   Control& control = peers.control();
   const Divisor& chunks_per_row = p.packet.chunks_per_row;
   Stage stage(p.stages, warp());
 
-  for_each_claim(&p.context.group.own->progress.consumer_claims, receive_entries * chunks_per_row, [&](unsigned index) {
+  uint32_t* claims = &p.context.group.own->progress.consumer_claims;
+  for_each_claim(claims, receive_entries * chunks_per_row, consumer, [&](unsigned index) {
     const ReceiveEntry receive_entry = p.route.receive_entries[index / chunks_per_row];
     const unsigned chunk_in_row = index % chunks_per_row,
                    chunk_index = receive_entry.entry * chunks_per_row + chunk_in_row,
@@ -100,8 +102,9 @@ __device__ void consume_tokens(const DispatchParams& p, const Call& call, unsign
 // Returns how many of a block's stages go to producers, in proportion to the work. Both roles get at least one.
 // Producing a token costs more than consuming one: it is read from DRAM, and the producer must wait for its store to
 // complete.
-__device__ inline int count_producers(const DispatchParams& p, int entries, int receive_entries) {
-  constexpr float kProducerCost = 1.5f;
+template <class RowSource>
+__device__ int count_producers(const DispatchParams& p, int entries, int receive_entries) {
+  constexpr float kProducerCost = RowSource::kProducerCost;
   const float fraction = kProducerCost * entries / fmaxf(kProducerCost * entries + receive_entries, 1);
   return max(1, min(__float2int_rn(fraction * p.stages.count), p.stages.count - 1));
 }
@@ -141,11 +144,11 @@ __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     }
     if (Placement::kExpanded && p.zeroes_padding) Expanded::zero_padding(p);
     const int entries = p.route.entries(summary),
-              producers = detail::count_producers(p, entries, summary.receive_entries);
+              producers = detail::count_producers<RowSource>(p, entries, summary.receive_entries);
     if (warp() < producers) {
       detail::produce_tokens<Placement, RowSource>(p, call, signals, entries);
     } else if (warp() < p.stages.count) {
-      detail::consume_tokens<Placement>(p, call, summary.receive_entries);
+      detail::consume_tokens<Placement>(p, call, summary.receive_entries, warp() - producers);
     } else if (RowSource::is_network_warp(p)) {
       RowSource::run_network_warp(p, call);
     } else {

@@ -19,6 +19,8 @@ namespace deep_ep {
 // the input if the token is this rank's own.
 class FromLinks {
  public:
+  static constexpr float kProducerCost = 1.8f;  // A producer also polls and answers the link.
+
   __device__ FromLinks(const Transfer& p, unsigned entry, unsigned chunk_in_row, bool exists) {
     const EntrySource entry_source = exists ? p.route.entry_sources()[entry] : EntrySource{};
     const Run run = Run::of(p, entry_source.nearby, entry_source.token * p.packet.chunks_per_row + chunk_in_row);
@@ -74,6 +76,20 @@ class FromLinks {
 };
 
 namespace detail {
+
+// Starts to fetch all that write_packets will read, which would otherwise wait for DRAM several times in a row. Called
+// by a whole warp.
+__device__ inline void prefetch_packet(const Transfer& p, unsigned chunk_index) {
+  const unsigned token = chunk_index / p.packet.chunks_per_row, chunk_in_row = chunk_index % p.packet.chunks_per_row;
+  const byte* row = p.in.rows.row(token) + p.packet.offset_in_row(chunk_in_row);
+#pragma unroll 1
+  for (int at = lane() * kLineBytes; at < p.packet.bytes_of_row(chunk_in_row); at += kWarpSize * kLineBytes)
+    prefetch_line(row + at);
+  // The first two lanes take the indices and the weights, and the others take the scales.
+  const Matrix& narrow = lane() == 0 ? p.in.indices : lane() == 1 ? p.in.weights : p.in.scales;
+  const int word = max(lane() - 2, 0) * (kLineBytes / 2 / kWordBytes);
+  if (word < narrow.words()) prefetch_line(&narrow.word(token, word));
+}
 
 // Assembles the packet for one chunk of this rank's tokens, once for each of `nodes`. Lane n passes the address for
 // node n. Called by a whole warp.
@@ -132,10 +148,12 @@ __device__ inline void FromLinks::run_network_warp(const DispatchParams& p, cons
 
   // The loop has an extra item for each slot, which only waits for the last answers. So no `released` signal is still
   // in flight when the next call starts.
-  for_each_claim(&group.own->progress.link_claims, total_chunks + used_slots, [&](unsigned chunk_index) {
+  const int network_warp = warp() - p.stages.count - 1;
+  for_each_claim(&group.own->progress.link_claims, total_chunks + used_slots, network_warp, [&](unsigned chunk_index) {
     if (chunk_index >= total_chunks)
       return detail::await_answers(p, call, total_chunks - 1 - (chunk_index - total_chunks) * links.span());
 
+    detail::prefetch_packet(p, chunk_index);
     const Run run = Run::of_lane(p, chunk_index);
     if (chunk_index >= links.packets && !detail::await_answers(p, call, chunk_index - links.packets)) return false;
     detail::write_packets(p, RankSet{lanes_where(run.has_chunk)}.without(own_node), links.out(lane(), run.place),

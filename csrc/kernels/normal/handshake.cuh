@@ -82,7 +82,7 @@ __device__ inline Call exchange_headers(const Context& context, const CallInfo& 
   const CallHeader own_header{context.signature, call.number, info.route, info.slots, info.tokens};
   if (blockIdx.x == 0) send_headers(group, own_header, info.handshake_bytes);
 
-  Stopwatch watch(context, info.traced, span, record, false);
+  Stopwatch watch(context, writes_record, span, record, false);
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const RankSet ranks = group.everyone_in(rank_block);
     const bool arrived = wait(context, control.arrived[call.number % 2].rank_blocks[rank_block], ranks, call.number,

@@ -48,7 +48,7 @@ __device__ void produce_rows(const CombineParams& p, const Call& call, SignalQue
   Stage stage(p.stages, warp());
   PendingSignal pending(signals);
 
-  for_each_claim(&p.context.group.own->progress.producer_claims, chunks, [&](unsigned claimed) {
+  for_each_claim(&p.context.group.own->progress.producer_claims, chunks, warp(), [&](unsigned claimed) {
     const ReturnedChunk chunk(p, claimed);
     typename Placement::Rows rows(p, chunk.token_row, chunk.own_part(p));
     const auto load = [&] {
@@ -85,7 +85,7 @@ __device__ inline void produce_sums(const CombineParams& p, const Call& call, Si
   SummingStage stage(p, warp());
   PendingSignal pending(signals);
 
-  for_each_claim(&p.context.group.own->progress.producer_claims, chunks, [&](unsigned claimed) {
+  for_each_claim(&p.context.group.own->progress.producer_claims, chunks, warp(), [&](unsigned claimed) {
     const ReturnedChunk chunk(p, claimed);
     const Summed::Rows rows(p, chunk.token_row, 0);
     stage.start_sum(p, rows, chunk.token_row, chunk.chunk_in_row);

@@ -90,7 +90,8 @@ struct OneNodeRouting {
   __device__ static void write_bitmaps(const RouteParams& p, uint64_t call_number, int round) {
     const Peers& peers = p.context.group.peers;
     uint32_t* bitmap = peers.control().bitmap[bitmap_buffer(call_number, round)][peers.rank];
-    for (int word = warp(); word < kBitmapWords; word += warps()) {
+    // The last warps take the first words, because in the first round the others are busy with the counts.
+    for (int word = warps() - 1 - warp(); word < kBitmapWords; word += warps()) {
       const int64_t token = token_of(round, word);
       const unsigned ranks = token < p.route.tokens ? p.route.send_entries()[token].ranks.bits : 0;
       const unsigned bits = lanes_where(ranks) ? transpose(ranks, peers.size) : 0;

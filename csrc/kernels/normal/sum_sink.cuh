@@ -15,8 +15,8 @@ struct ToOutput {
   // warp group.
   template <class Placement>
   __device__ static void load_terms(const CombineParams& p, const Call& call, TermPipeline<Placement>& pipeline,
-                                    unsigned total_chunks) {
-    for_each_claim(&p.context.group.own->progress.consumer_claims, total_chunks, [&](unsigned chunk_index) {
+                                    unsigned total_chunks, int warp_group) {
+    for_each_claim(&p.context.group.own->progress.consumer_claims, total_chunks, warp_group, [&](unsigned chunk_index) {
       Sum sum{};
       return load_rows<Placement, ToOutput>(p, call, pipeline, chunk_index, total_chunks, sum);
     });

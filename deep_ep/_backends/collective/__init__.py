@@ -18,6 +18,7 @@ from deep_ep._backends.collective.normal import CollectiveNormalMode
 from deep_ep._backends.collective.transport import LowLatencyTransport
 from deep_ep._backends.collective.workspace import Region, Workspace
 from deep_ep._backends.point_to_point import PointToPoint
+from deep_ep._common.streams import Streams
 from deep_ep._common.torch_private import outside_torch_modes
 from deep_ep.tracing.ring import TraceRing
 
@@ -64,8 +65,13 @@ class CollectiveBackend(Backend):
         return rings
 
     @contextlib.contextmanager
-    def communicating(self, operation: str) -> Iterator[None]:
-        with outside_torch_modes(), super().communicating(operation), self._channel.one_call():
+    def communicating(self, operation: str, streams: Streams) -> Iterator[None]:
+        with (
+            outside_torch_modes(),
+            super().communicating(operation, streams),
+            streams.current(),
+            self._channel.one_call(),
+        ):
             yield
 
     def break_off(self, out_of_memory: bool) -> None:

@@ -60,7 +60,8 @@ class Channel:
         self._number = number
         self._operation = ""
         self._scopes = dict.fromkeys(self.peers, number)  # A failure is permanent, so one scope serves all calls.
-        self._rows_go_by_nccl = False  # Each call's handshake decides this.
+        # Each call's handshake decides these two. The first says that all ranks have rows on GPUs that NCCL serves.
+        self.on_gpus = self._rows_go_by_nccl = False
         self._has_connected_nccl = not p2p.has_tags or not self.peers  # Construction connects a group without tags.
         self.bad_input: Exception | None = None
 
@@ -109,8 +110,9 @@ class Channel:
 
     def _choose_path(self, gpus: list[int], device: torch.device) -> None:
         """A group that has both gloo and NCCL sends rows by NCCL, unless some are on the CPU or ranks share a GPU."""
+        self.on_gpus = all(gpus)
         if self._p2p.has_tags:
-            self._rows_go_by_nccl = all(gpus) and len(set(gpus)) == self.size
+            self._rows_go_by_nccl = self.on_gpus and len(set(gpus)) == self.size
         else:  # Both paths then post the same transfers, so the ranks need not agree.
             self._rows_go_by_nccl = device == self._p2p.device
         if self._rows_go_by_nccl and not self._has_connected_nccl:

@@ -6,36 +6,17 @@ one received token: it is compact row x top-k + column.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from deep_ep import errors
-from deep_ep._backends.base import ExpertGroups, Grouping, OutputOptions, Payload, Route
 from deep_ep._backends.collective.reduction import ByRank
+from deep_ep._backends.collective.route import CollectiveRoute
+from deep_ep._backends.normal import Grouping, OutputOptions, Payload, Route
 from deep_ep._common.limits import round_up
-
-
-@dataclass(eq=False)
-class CollectiveExpertGroups(ExpertGroups):
-    grouping: Grouping
-    counts: torch.Tensor
-    prefix: torch.Tensor
-    source_prefix: torch.Tensor
-    starts: torch.Tensor  # Each expert's first expanded row.
-    indices: torch.Tensor = field(init=False)  # The local expert ids that the route's first dispatch received.
-
-    @functools.cached_property
-    def expansion(self) -> torch.Tensor:
-        """A `[2, n]` tensor: the expanded rows that hold a token, in ascending order, and the position of each."""
-        positions = (self.indices.view(-1) >= 0).nonzero()[:, 0]
-        experts, order = self.indices.take(positions).sort(stable=True)
-        ordinals = torch.arange(len(positions), device=positions.device) - torch.searchsorted(experts, experts)
-        return torch.stack((self.starts.index_select(0, experts) + ordinals, positions.take(order)))
 
 
 class NamedRows(NamedTuple):
@@ -60,15 +41,15 @@ class NamedRows(NamedTuple):
         return self.numbers.where(self.valid, -1).gather(1, columns[:, :most])
 
 
-def new_groups(grouping: Grouping, counts: torch.Tensor, source_prefix: torch.Tensor) -> CollectiveExpertGroups:
-    """Works out where each local expert's rows start and end, and adds `counts` to the caller's running totals."""
-    padded = (counts + grouping.alignment - 1) // grouping.alignment * grouping.alignment
+def group_by_expert(route: CollectiveRoute, grouping: Grouping, total_counts: torch.Tensor | None) -> None:
+    """Works out from `route.counts` where each local expert's rows start and end, and adds them to `total_counts`."""
+    padded = (route.counts + grouping.alignment - 1) // grouping.alignment * grouping.alignment
     ends = padded.cumsum(0, dtype=torch.int32)
-    if grouping.total_counts is not None:
+    if total_counts is not None:
         with torch.inference_mode():  # Only in this mode can a tensor that was made in it be written.
-            grouping.total_counts.add_(counts)
-    prefix = ends - padded + counts if grouping.expanded else ends
-    return CollectiveExpertGroups(grouping, counts, prefix, source_prefix.contiguous(), ends - padded)
+            total_counts.add_(route.counts)
+    route.starts = ends - padded
+    route.prefix = route.starts + route.counts if grouping.expanded else ends
 
 
 def find_repeated_expert(indices: torch.Tensor) -> errors.ExpertIdError | None:
@@ -81,31 +62,31 @@ def find_repeated_expert(indices: torch.Tensor) -> errors.ExpertIdError | None:
     return errors.repeated_expert(int(ordered[token, column]), token)
 
 
-def _write_source_metadata(
-    route: Route, groups: CollectiveExpertGroups, indices: torch.Tensor, expanded_rows: int | None
-) -> None:
-    """Fills in `metadata`, `local` and `indices` of the groups, from the local expert ids that were received."""
-    groups.rows, groups.indices, groups.local = route.rows, indices.to(torch.int32, copy=True), indices >= 0
-    row_of_column = torch.full_like(groups.indices, -1)
+def _write_source_metadata(route: CollectiveRoute, indices: torch.Tensor, expanded_rows: int | None) -> None:
+    """Fills in the route's source metadata, from the local expert ids that were received."""
+    assert route.shape.grouping is not None
+    route.received_indices, route.local = indices.to(torch.int32, copy=True), indices >= 0
+    row_of_column = torch.full_like(route.received_indices, -1)
     if expanded_rows is not None:
-        rows, positions = groups.expansion
+        rows, positions = route.expansion
         row_of_column.view(-1).index_copy_(0, positions, rows.int().where(rows < expanded_rows, -1))
 
     compact_rows = torch.arange(route.rows, dtype=torch.int32, device=indices.device)
-    sources = torch.bucketize(compact_rows, groups.source_prefix, right=True, out_int32=True)
+    sources = torch.bucketize(compact_rows, route.source_prefix, right=True, out_int32=True)
     leading = (
-        sources * groups.grouping.tokens_per_rank + route.source_tokens,
-        sources * indices.size(1) + groups.local.byte().argmax(1).int(),
+        sources * route.shape.grouping.tokens_per_rank + route.source_tokens,
+        sources * indices.size(1) + route.local.byte().argmax(1).int(),
     )
-    groups.metadata = torch.column_stack((*leading, row_of_column)).masked_fill_(route.source_tokens[:, None] < 0, -1)
+    route.metadata = torch.column_stack((*leading, row_of_column)).masked_fill_(route.source_tokens[:, None] < 0, -1)
 
 
-def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, options: OutputOptions) -> Payload:
-    """Turns the compact payload that was received into the results that `options` asks for."""
-    if options.first:
+def place(route: CollectiveRoute, compact: Payload, options: OutputOptions, rows: int | None) -> Payload:
+    """Turns the compact payload that was received into the results of `NormalMode.dispatch`."""
+    if rows is None:
         assert compact.indices is not None
-        _write_source_metadata(route, groups, compact.indices, options.expanded_rows)
-    if options.expanded_rows is None:
+        rows = route.expanded_rows()
+        _write_source_metadata(route, compact.indices, rows if options.expand else None)
+    if not options.expand:
         if compact.scales is None or not options.column_major_scales:
             return compact
         scales = compact.scales.new_empty_strided(compact.scales.shape, (1, round_up(route.rows, 4)))
@@ -113,10 +94,10 @@ def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, option
 
     # A gather copies whole rows, and is many times faster than a scatter. It also fills the padding rows, with copies
     # from position 0.
-    out, (used, used_positions) = options.new_outputs(compact, route.rows), groups.expansion
+    out, (used, used_positions) = options.new_outputs(compact, rows), route.expansion
     end = int(used[-1]) + 1 if len(used) else 0
-    positions = used.new_zeros(end).index_copy_(0, used, used_positions)[: options.expanded_rows]
-    tokens = positions.div(groups.local.size(1), rounding_mode="trunc")
+    positions = used.new_zeros(end).index_copy_(0, used, used_positions)[:rows]
+    tokens = positions.div(route.shape.topk, rounding_mode="trunc")
     for target, source, picks in (
         (out.rows.view(torch.uint8), compact.rows.view(torch.uint8), tokens),
         (out.scales, compact.scales, tokens),
@@ -132,8 +113,7 @@ def place(route: Route, groups: CollectiveExpertGroups, compact: Payload, option
 
 def named_rows(route: Route, received: int, rows: int) -> NamedRows:
     """Reads from the source metadata which of a combine's `rows` input rows to send back. Invalid ones are dropped."""
-    assert route.groups is not None
-    named, room, error = route.groups.padded_metadata()[:received, 2:], route.groups.local[:received].sum(1), None
+    named, room, error = route.padded_metadata()[:received, 2:], route.local[:received].sum(1), None
     valid = (named >= 0) & (named < rows)
     if len(bad := (~valid & (named != -1)).nonzero()):
         token, column = bad[0].tolist()

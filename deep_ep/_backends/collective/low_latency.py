@@ -23,7 +23,7 @@ from deep_ep._backends.low_latency import Launch, LowLatencyMode, Received, Shap
 from deep_ep._backends.point_to_point import NO_BODY
 from deep_ep._common.cast import quantize
 from deep_ep._common.signature import Operation
-from deep_ep._common.streams import StreamHandle
+from deep_ep._common.streams import Streams
 from deep_ep._common.tensors import allocate, is_out_of_memory
 from deep_ep._common.torch_private import outside_torch_modes
 from deep_ep.errors import DeepEPError
@@ -65,11 +65,12 @@ class _Call(abc.ABC):
         self.route = returns.id  # In a combine, the call number of its dispatch. In a dispatch it is 0.
         self.has_begun_to_send = False
 
-    def launch(self, number: int, stream: StreamHandle | None, send: bool, receive: bool) -> None:
-        on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream.stream)
+    def launch(self, number: int, streams: Streams, send: bool, receive: bool) -> None:
+        # A hook receives on the stream of its send, which may not be the current one.
+        on_stream = contextlib.nullcontext() if streams.launch is None else torch.cuda.stream(streams.launch.stream)
         try:
             # Inference mode can write to all of the caller's tensors, wherever they were made.
-            with on_stream, outside_torch_modes(), torch.inference_mode():
+            with streams.current(), on_stream, outside_torch_modes(), torch.inference_mode():
                 if send:
                     self.send()
                 if receive:

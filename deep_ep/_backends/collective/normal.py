@@ -8,52 +8,30 @@ rounds never waits for a GPU.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
 from deep_ep import errors
-from deep_ep._backends.base import (
+from deep_ep._backends.collective import expanded as expansion
+from deep_ep._backends.collective import reduction, sums
+from deep_ep._backends.collective.channel import CallHeader, Channel, find_bad_expert
+from deep_ep._backends.collective.route import CollectiveRoute
+from deep_ep._backends.collective.workspace import Arena, Workspace
+from deep_ep._backends.normal import (
     COMPACT,
     Call,
     ExpandedRows,
-    Grouping,
     Layout,
     NormalMode,
     OutputOptions,
     Payload,
     Route,
+    RouteInputs,
+    RouteShape,
 )
-from deep_ep._backends.collective import expanded as expansion
-from deep_ep._backends.collective import reduction, sums
-from deep_ep._backends.collective.channel import CallHeader, Channel, find_bad_expert
-from deep_ep._backends.collective.workspace import Arena, Workspace
+from deep_ep._common.streams import Streams
 from deep_ep._common.tensors import upload
 from deep_ep._common.torch_private import outside_torch_modes
-
-
-@dataclass(eq=False)
-class CollectiveRoute(Route):
-    device: torch.device
-    ranks: int
-    tokens: int
-    rows: int
-    local_experts: int
-    per_expert: list[int]
-    rank_prefix: torch.Tensor
-    source_tokens: torch.Tensor
-    number: int  # The number of the call that made the route.
-    tokens_of: list[int]  # The number of tokens that each rank dispatches.
-    sent: torch.Tensor  # The indices of the tokens that this rank sends, by destination rank and then ascending.
-    sent_counts: list[int]  # The tokens sent to each rank.
-    received_counts: list[int]  # The tokens received from each rank.
-    # `sent` and `source_tokens` on the CPU, with a tensor for each rank.
-    sent_to: reduction.ByRank
-    received_from: reduction.ByRank
-
-    def by_source(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Splits a tensor that has a row for each received token into one view for each source rank."""
-        return rows[: sum(self.received_counts)].split(self.received_counts)
 
 
 def _fields(payload: Payload) -> list[torch.Tensor]:
@@ -61,8 +39,12 @@ def _fields(payload: Payload) -> list[torch.Tensor]:
 
 
 def _raw_fields(payload: Payload) -> list[torch.Tensor]:
-    """Returns the payload's tensors with the rows viewed as bytes, since gloo and indexing each lack some dtypes."""
-    return _fields(payload._replace(rows=payload.rows.detach().view(torch.uint8)))
+    """Returns the payload's tensors with the rows viewed as integers, since gloo and indexing each lack some dtypes."""
+    rows = payload.rows.detach().view(torch.uint8)
+    if rows.is_cuda:  # A GPU gathers one element at a time, so wide ones are faster.
+        # A view needs a row stride that is a multiple of the new size, even if there is no second row.
+        rows = (rows if len(rows) > 1 else rows.as_strided(rows.shape, (rows.size(1), 1))).view(torch.int64)
+    return _fields(payload._replace(rows=rows))
 
 
 def _bytes_per_token(fields: Sequence[torch.Tensor]) -> int:
@@ -79,9 +61,13 @@ class CollectiveNormalMode(NormalMode):
         self._workspace = workspace
 
     @outside_torch_modes()
-    def layout(self, indices: torch.Tensor, experts: int) -> Layout:
-        if error := find_bad_expert(indices, experts):
-            raise error
+    def layout(self, streams: Streams, indices: torch.Tensor, experts: int) -> Layout:
+        with streams.current():
+            if error := find_bad_expert(indices, experts):
+                raise error
+            return self._layout(indices, experts)
+
+    def _layout(self, indices: torch.Tensor, experts: int) -> Layout:
         ranks = self._channel.size
         # Floor division leaves -1 as it is, so after adding one "no expert" is column 0, which is dropped.
         owners = indices.long().div(experts // ranks, rounding_mode="floor").add_(1)
@@ -89,31 +75,43 @@ class CollectiveNormalMode(NormalMode):
         per_expert = torch.bincount(indices.flatten() + 1, minlength=experts + 1)[1:]
         return Layout(membership.sum(0, dtype=torch.int32), per_expert.int(), membership.contiguous())
 
-    def route_with_groups(self, call: Call, grouping: Grouping, copies_indices: bool, fixed_rows: int | None) -> Route:
-        indices, experts = grouping.indices, call.signature.num_experts
-        grouping = grouping._replace(indices=indices.clone()) if copies_indices else grouping
-        self._channel.defer_bad_input(find_bad_expert(indices, experts))
-        if grouping.expanded:
-            self._channel.defer_bad_input(expansion.find_repeated_expert(indices))
-        layout = self.layout(indices.where((indices >= 0) & (indices < experts), -1), experts)
-        return self.route(call, layout, None, fixed_rows, grouping)
+    def route(self, call: Call, shape: RouteShape, inputs: RouteInputs) -> Route:
+        (indices, membership, per_expert, total_counts), channel = inputs, self._channel
+        experts = shape.local_experts * channel.size
+        if indices is not None:
+            channel.defer_bad_input(find_bad_expert(indices, experts))
+        if (grouping := shape.grouping) is None:
+            assert membership is not None and per_expert is not None
+            return self._exchange_counts(call, shape, membership, per_expert)[0]
 
-    def route(
-        self,
-        call: Call,
-        layout: Layout,
-        indices: torch.Tensor | None,
-        fixed_rows: int | None,
-        grouping: Grouping | None = None,
-    ) -> Route:
-        channel = self._channel
-        (tokens, ranks), device = layout.membership.shape, layout.membership.device
-        membership, per_expert = layout.membership.cpu(), layout.per_expert.cpu().view(ranks, -1)
+        assert indices is not None
+        if grouping.expanded:
+            channel.defer_bad_input(expansion.find_repeated_expert(indices))
+        layout = self._layout(indices.where((indices >= 0) & (indices < experts), -1), experts)
+        route, counts = self._exchange_counts(call, shape, layout.membership, layout.per_expert)
+        route.indices, route.counts = (
+            indices.clone() if grouping.copies_indices else indices,
+            upload(counts, shape.device),
+        )
+        route.source_prefix = route.rank_prefix[:, channel.rank].contiguous()
+        expansion.group_by_expert(route, grouping, total_counts)
+        return route
+
+    def _exchange_counts(
+        self, call: Call, shape: RouteShape, membership: torch.Tensor, per_expert: torch.Tensor
+    ) -> tuple[CollectiveRoute, torch.Tensor]:
+        """Opens the call. Returns the route, and the tokens for each local expert on the CPU."""
+        channel, ranks, tokens, device, fixed_rows = (
+            self._channel,
+            self._channel.size,
+            shape.tokens,
+            shape.device,
+            shape.fixed_rows,
+        )
+        membership, per_expert = membership.cpu(), per_expert.cpu().view(ranks, -1)
         per_rank = membership.sum(0, dtype=torch.int32)
         sent, sent_counts = membership.t().nonzero()[:, 1].int(), per_rank.tolist()
         sent_to = sent.split(sent_counts)
-        if indices is not None:
-            channel.defer_bad_input(find_bad_expert(indices, len(layout.per_expert)))
 
         # The body that goes to each rank is:
         # | the token count for every rank | the count for each of its experts | the indices of the tokens it gets |
@@ -136,11 +134,8 @@ class CollectiveNormalMode(NormalMode):
         source_tokens = torch.cat([*(message[counts_size:] for message in theirs), padding])
         received_counts = [len(message) - counts_size for message in theirs]
         route = CollectiveRoute(
-            device=device,
-            ranks=ranks,
-            tokens=tokens,
+            shape=shape,
             rows=rows,
-            local_experts=per_expert.size(1),
             per_expert=[] if fixed_rows is not None else counts.tolist(),
             rank_prefix=upload(rank_prefix, device),
             source_tokens=upload(source_tokens, device),
@@ -152,27 +147,25 @@ class CollectiveNormalMode(NormalMode):
             sent_to=sent_to,
             received_from=source_tokens[: sum(received_counts)].split(received_counts),
         )
-        if grouping is not None:
-            route.groups = expansion.new_groups(grouping, upload(counts, device), route.rank_prefix[:, channel.rank])
         route.bad_input_rank = next((rank for rank, header in enumerate(headers) if header.has_bad_input), None)
-        return route
+        return route, counts
 
-    def dispatch(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
+    def dispatch(
+        self, call: Call, route: Route, payload: Payload, options: OutputOptions, rows: int | None = None
+    ) -> Payload:
         assert isinstance(route, CollectiveRoute)
-        if not isinstance(groups := route.groups, expansion.CollectiveExpertGroups):
+        if route.shape.grouping is None:
             return self._dispatch_compact(call, route, payload)
-        expands = options.expanded_rows is not None
-        if expands and not options.first:  # For the first dispatch, `route` has made this check.
-            self._channel.defer_bad_input(expansion.find_repeated_expert(groups.grouping.indices))
-        compact = self._dispatch_compact(
-            call, route, payload._replace(indices=groups.grouping.indices if options.first or not expands else None)
-        )
-        return expansion.place(route, groups, compact, options)
+        if options.expand and rows is not None:  # For the first dispatch, `route` has made this check.
+            self._channel.defer_bad_input(expansion.find_repeated_expert(route.indices))
+        else:
+            payload = payload._replace(indices=route.indices)
+        return expansion.place(route, self._dispatch_compact(call, route, payload), options, rows)
 
     def _dispatch_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
         channel = self._channel
         if not channel.is_open:  # A call that has just made the route has already done its handshake.
-            channel.open_call(call.signature, CallHeader(route.number, route.tokens), route.device)
+            channel.open_call(call.signature, CallHeader(route.number, route.shape.tokens), route.shape.device)
         channel.trace.sent(dict(enumerate(route.sent_counts)), _row_bytes(payload))
         out = COMPACT.new_outputs(payload, route.rows)
         fields, sent_to = _raw_fields(payload), route.sent.split(route.sent_counts)
@@ -181,7 +174,7 @@ class CollectiveNormalMode(NormalMode):
             torch.index_select(field, 0, sent_to[channel.rank], out=target)
 
         # Each round gathers some rows for every peer into the workspace. Peers receive them straight into `out`.
-        step = self._workspace.tokens_per_round(channel.size * _bytes_per_token(fields))
+        step = self._workspace.tokens_per_round(channel.size * _bytes_per_token(fields), channel.on_gpus)
         arena = Arena(self._workspace, payload.rows.device)
         send_buffers = {
             peer: [arena.take(step, field.size(1), field.dtype) for field in fields] for peer in channel.peers
@@ -197,11 +190,11 @@ class CollectiveNormalMode(NormalMode):
             channel.exchange(sends, {peer: [t[start : start + step] for t in targets[peer]] for peer in channel.peers})
 
         if out.indices is not None:
-            out.indices.sub_(channel.rank * route.local_experts)
-            foreign = (out.indices < 0) | (out.indices >= route.local_experts)
+            out.indices.sub_(channel.rank * route.shape.local_experts)
+            foreign = (out.indices < 0) | (out.indices >= route.shape.local_experts)
             foreign[sum(route.received_counts) :] = True
             out.indices.masked_fill_(foreign, -1)
-            if out.weights is not None and route.groups is None:
+            if out.weights is not None and route.shape.grouping is None:
                 out.weights.masked_fill_(foreign, 0)
         return out
 
@@ -214,8 +207,8 @@ class CollectiveNormalMode(NormalMode):
         expanded: ExpandedRows | None = None,
     ) -> Payload:
         assert isinstance(route, CollectiveRoute)
-        channel, header = self._channel, CallHeader(route.number, route.tokens)
-        out = COMPACT.new_outputs(payload, route.tokens)
+        channel, header = self._channel, CallHeader(route.number, route.shape.tokens)
+        out = COMPACT.new_outputs(payload, route.shape.tokens)
         x, sent_tokens, received_tokens = payload.rows.detach(), route.received_from, route.sent_to
 
         def compact(result: torch.Tensor, rows: torch.Tensor) -> reduction.Terms:
@@ -224,20 +217,20 @@ class CollectiveNormalMode(NormalMode):
             )
 
         if expanded is None:
-            channel.open_call(call.signature, header, route.device)
+            channel.open_call(call.signature, header, route.shape.device)
             terms = compact(out.rows, x)
         else:
             named = expansion.named_rows(route, sum(route.received_counts), len(x))
             channel.defer_bad_input(named.error)
             if expanded.summed:
-                channel.open_call(call.signature, header, route.device)
+                channel.open_call(call.signature, header, route.shape.device)
                 terms = compact(out.rows, named.by_token())._replace(
                     workspace_rows=channel.size + len(channel.peers), x=x, factors=expanded.factors
                 )
             else:
                 (rows, tokens), topk = named.one_by_one(route, route.received_counts), named.valid.size(1)
-                _, arriving = channel.open_call(call.signature, header, route.device, tokens)
-                workspace_rows = topk + len(channel.peers) * min(topk, route.local_experts)
+                _, arriving = channel.open_call(call.signature, header, route.shape.device, tokens)
+                workspace_rows = topk + len(channel.peers) * min(topk, route.shape.local_experts)
                 terms = reduction.Terms(out.rows, tokens, arriving, rows, workspace_rows, x)
         channel.trace.sent(dict(enumerate(map(len, terms.sent_tokens))), _row_bytes(payload))
 

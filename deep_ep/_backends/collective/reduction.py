@@ -36,10 +36,9 @@ class Terms(NamedTuple):
     bias: Sequence[torch.Tensor] = ()
     factors: torch.Tensor | None = None  # What each row of `x` is multiplied by when a table's line is added up.
 
-    @property
-    def bytes_per_token(self) -> int:
-        """The workspace that one token needs, including the scratch space for its sum."""
-        return self.out.size(1) * (self.workspace_rows * self.out.element_size() + sums.SCRATCH_BYTES)
+    def bytes_per_token(self, on_gpus: bool) -> int:
+        """The workspace that one token needs. A GPU's sums take what scratch space they lack from torch."""
+        return self.out.size(1) * (self.workspace_rows * self.out.element_size() + (not on_gpus) * sums.SCRATCH_BYTES)
 
     def take(self, rows: int, arena: Arena) -> torch.Tensor:
         return arena.take(rows, self.out.size(1), self.out.dtype)
@@ -75,7 +74,8 @@ def _cut(items: torch.Tensor, tokens: torch.Tensor, edges: torch.Tensor) -> list
 def reduce(channel: Channel, workspace: Workspace, results: Sequence[Terms], most_tokens: int) -> None:
     """Exchanges and adds up the terms of all results. `most_tokens` is the largest token count of any rank."""
     # The room of one token is set aside for the row of zeros in each pool.
-    step = max(1, workspace.tokens_per_round(sum(terms.bytes_per_token for terms in results)) - 1)
+    bytes_per_token = sum(terms.bytes_per_token(channel.on_gpus) for terms in results)
+    step = max(1, workspace.tokens_per_round(bytes_per_token, channel.on_gpus) - 1)
     starts, device = range(0, most_tokens, step), results[0].out.device
     edges = torch.tensor([*starts, most_tokens], dtype=torch.int32, device="cpu")
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.nn import functional
 
 SCRATCH_BYTES = 10  # The most scratch space that `add_up` needs for each element of its result.
 _CPU_BLOCK_ELEMENTS = 1 << 18  # A CPU sums this many elements at a time, so that the scratch space stays in cache.
@@ -47,7 +48,11 @@ def add_up(
     `take(rows, columns, dtype)` gives scratch space. `gaps` marks the entries of the table that add nothing.
     """
     tokens, width = out.shape
-    step = max(1, min(tokens, _CPU_BLOCK_ELEMENTS // width) if out.is_cpu else tokens)
+    if not out.is_cpu and not bias and weights is None and gaps is None and table.numel():
+        # On a GPU this adds a line's rows in fp32 and in order, as the loop below does, but in one pass.
+        out.copy_(functional.embedding_bag(table, rows, mode="sum"))
+        return
+    step = max(1, min(tokens, (_CPU_BLOCK_ELEMENTS if out.is_cpu else _GPU_BLOCK_ELEMENTS) // width))
     # A sum of at most two terms needs no fp32 accumulator: torch computes each addition in fp32 and rounds once.
     wide = out.dtype if weights is None and len(bias) + table.size(1) <= 2 else torch.float32
     sums, terms = take(step, width, wide), take(step, width, out.dtype)

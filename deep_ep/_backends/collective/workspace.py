@@ -6,8 +6,8 @@ import torch
 
 from deep_ep._common.limits import round_up
 
-# Larger rounds would save no more latency, and would not fit in the CPU's cache.
-_MAX_ROUND_BYTES = 32 << 20
+# Larger rounds would not fit in the CPU's cache. Between GPUs, a round's cost is rather that of its Python calls.
+_MAX_CPU_ROUND_BYTES, _MAX_GPU_ROUND_BYTES = 32 << 20, 256 << 20
 
 
 class Workspace:
@@ -24,9 +24,9 @@ class Workspace:
                 self._memory[device] = torch.empty(self.size, dtype=torch.uint8, device=device)
         return self._memory[device]
 
-    def tokens_per_round(self, bytes_per_token: int) -> int:
-        """How many tokens fit in one round. All ranks get the same number, because they have agreed on both sizes."""
-        return max(1, min(self.size, _MAX_ROUND_BYTES) // bytes_per_token)
+    def tokens_per_round(self, bytes_per_token: int, on_gpus: bool) -> int:
+        """How many tokens fit in one round. All ranks get the same number, because they have agreed on all this."""
+        return max(1, min(self.size, _MAX_GPU_ROUND_BYTES if on_gpus else _MAX_CPU_ROUND_BYTES) // bytes_per_token)
 
 
 class Region(Workspace):
@@ -60,7 +60,9 @@ class Arena:
 
     def take(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
         size = rows * columns * dtype.itemsize
-        if size > len(self._free):  # This happens only if the buffer cannot hold one whole row for each rank.
+        if size > len(
+            self._free
+        ):  # The scratch space of a GPU's sums, or a buffer without room for a row from each rank.
             return self._free.new_empty(rows, columns, dtype=dtype)
         taken, self._free = self._free[:size], self._free[round_up(size, self.ALIGNMENT) :]
         return taken.view(dtype).view(rows, columns)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -22,11 +22,12 @@ _DRAIN_SECONDS_AFTER_FAILURE = 1
 
 class NativeBackend(Backend):
     low_latency: NativeLowLatencyMode
+    defers_counts = True
 
     def __init__(self, name: str, window: Window) -> None:
         super().__init__()
         self.name, self.node_of = name, window.node_of
-        self.window = window
+        self.window, self.new_event = window, window.module.Event
         self.normal = NativeNormalMode(window)
         self.low_latency = NativeLowLatencyMode(window)
         self._rings: list[DeviceTraceRing] = []  # Never freed or replaced, since a CUDA graph may still write to them.
@@ -51,6 +52,9 @@ class NativeBackend(Backend):
             self._rings = [DeviceTraceRing(self.window.module, len(self.node_of), self.device) for _ in range(2)]
         self.window.native.trace(*([ring.address for ring in self._rings] if on else (0, 0)))
         return self._rings
+
+    def native_key_of(self) -> Callable[..., object] | None:
+        return self.window.module.key_of if self.window.has_dlpack else None
 
     def poll_failure(self) -> DeepEPError | None:
         return self.window.failure()

@@ -1,7 +1,7 @@
 """Low-latency mode on the native kernels.
 
 A decoding step makes hundreds of these calls, so each does as little as possible on the host. A started call is just a
-tuple of addresses, in the order in which csrc/bindings/low_latency.cpp reads them.
+tuple of tensors, in the order in which csrc/bindings/low_latency.cpp reads them.
 """
 
 from __future__ import annotations
@@ -17,8 +17,6 @@ from deep_ep._backends.native.window import Window
 from deep_ep._common.signature import Operation, Signature
 from deep_ep._common.tensors import TensorSpec, allocate
 from deep_ep.errors import DeepEPError
-
-_address = torch.Tensor.data_ptr
 
 
 class NativeLowLatencyMode(LowLatencyMode):
@@ -42,12 +40,7 @@ class NativeLowLatencyMode(LowLatencyMode):
             if has_errors() or self._failure:
                 self._raise_errors()
             out = allocate(specs, device)
-            addresses = (
-                0 if total_counts is None else _address(total_counts),
-                0 if wait_cost is None else _address(wait_cost),
-                *map(_address, (x, indices, *out)),
-            )
-            return addresses, out[1:], out[0]
+            return (x, indices, total_counts, wait_cost, *out), out[1:], out[0]
 
         return start, plan.launch
 
@@ -64,10 +57,7 @@ class NativeLowLatencyMode(LowLatencyMode):
         ) -> Any:
             if has_errors() or self._failure:
                 self._raise_errors()
-            return (
-                0 if wait_cost is None else _address(wait_cost),
-                *map(_address, (x, indices, returns, out, weights)),
-            )
+            return x, indices, weights, returns, out, wait_cost
 
         return start, plan.launch
 

@@ -10,27 +10,26 @@ from typing import Any
 
 import torch
 
-from deep_ep._backends.base import (
+from deep_ep._backends.native.route import NativeRoute
+from deep_ep._backends.native.window import Window
+from deep_ep._backends.normal import (
     COMPACT,
     Call,
     ExpandedRows,
-    Grouping,
     Layout,
     NormalMode,
     OutputOptions,
     Payload,
     Route,
+    RouteInputs,
+    RouteShape,
 )
-from deep_ep._backends.native.route import NativeExpertGroups, NativeRoute
-from deep_ep._backends.native.window import Window
 from deep_ep._common import limits
-from deep_ep._common.signature import Signature
-from deep_ep._common.streams import current_stream
+from deep_ep._common.streams import Streams, current_stream
 from deep_ep._common.tensors import allocator_for, empty
 from deep_ep.errors import DeepEPError
 
-_Request = tuple[int, Signature, int]  # The stream, the call's signature, and the number of SMs.
-_Tensors = tuple[torch.Tensor | None, ...]
+_Fields = tuple[Any, ...]  # Arguments of a launch, in the order in which csrc/bindings/normal.cpp reads them.
 
 _SLICE_SECONDS = 0.05  # The host waits in slices of this length, so that Python can handle Ctrl-C between them.
 _MAX_SHAPES = 4096
@@ -39,7 +38,7 @@ _MAX_SHAPES = 4096
 class NativeNormalMode(NormalMode):
     def __init__(self, window: Window) -> None:
         self._window, self._module = window, window.module
-        self._device, self._gpu, self._ranks = window.device, window.device.index, len(window.node_of)
+        self._device, self._ranks = window.device, len(window.node_of)
         self._kernels = self._module.NormalMode(window.native, window.limits)
         self._request_ids = itertools.count(1)
         # The rows and entries to allocate for the next route before its counts are known: twice those of the last route
@@ -48,68 +47,51 @@ class NativeNormalMode(NormalMode):
         self._node_size = window.node_of.count(window.node_of[window.rank])
         forms = self._module.RowForm
         self._forms = {None: forms.COMPACT, False: forms.EXPANDED, True: forms.SUMMED}  # By `ExpandedRows.summed`.
-        self._shape_of = functools.lru_cache(_MAX_SHAPES)(functools.partial(_route_shape, self._module, self._ranks))
+        self._shape_of = functools.lru_cache(_MAX_SHAPES)(functools.partial(_native_shape, self._module, self._ranks))
 
-    def layout(self, indices: torch.Tensor, experts: int) -> Layout:
+    def layout(self, streams: Streams, indices: torch.Tensor, experts: int) -> Layout:
         (tokens, topk), ranks, nodes = indices.shape, self._ranks, max(self._window.node_of) + 1
         per_rank, per_expert = self._words(ranks), self._words(experts)
         membership = empty((tokens, ranks), torch.bool, self._device)
         per_node = self._words(nodes) if self._module.across_nodes else None
         sizes = tokens, self._module.Experts(experts // ranks, topk, indices.dtype == torch.int64)
-        self._kernels.layout(current_stream(self._gpu), *sizes, indices, per_rank, per_expert, membership, per_node)
+        self._kernels.layout(streams, *sizes, indices, per_rank, per_expert, membership, per_node)
+        # A tensor that is not returned must still outlive the kernel, which may be on another stream.
+        if per_node is not None and nodes == 1 and streams.launch is not None:
+            per_node.record_stream(streams.launch.stream)
         return Layout(per_rank, per_expert, membership, per_node if nodes > 1 else None)
 
-    def route(self, call: Call, layout: Layout, indices: torch.Tensor | None, fixed_rows: int | None) -> Route:
-        _, per_expert, membership, _ = layout
-        columns = (0, torch.int64) if indices is None else (indices.shape[1], indices.dtype)
-        shape = membership.shape[0], per_expert.shape[0] // self._ranks, *columns
-        return self._route(call, shape, (indices, membership, per_expert, None), (), fixed_rows)
-
-    def route_with_groups(self, call: Call, grouping: Grouping, copies_indices: bool, fixed_rows: int | None) -> Route:
-        indices, capacity, alignment, expanded, totals = grouping
-        (tokens, topk), dtype, new = indices.shape, indices.dtype, allocator_for(self._device)
-        local_experts = call.signature.num_experts // self._ranks
-        copy = new((tokens, topk), (topk, 1), dtype) if copies_indices else None  # The route kernel fills it.
-        tensors = [new((length,), (1,), torch.int32) for length in (local_experts, local_experts, self._ranks)]
-        shape = tokens, local_experts, topk, dtype, True, expanded, alignment, capacity
-        route = self._route(call, shape, (indices, None, None, copy), (*tensors, totals), fixed_rows)
-        kept = grouping if copy is None else Grouping(copy, capacity, alignment, expanded, totals)
-        route.groups = groups = NativeExpertGroups(kept, *tensors)
-        if fixed_rows is not None:
-            groups.add_metadata(route)
+    def route(self, call: Call, shape: RouteShape, inputs: RouteInputs) -> Route:
+        route, fields = self._new_route(shape, inputs)
+        if shape.fixed_rows is None:
+            route.request_id = next(self._request_ids)
+        route.arrays = self._kernels.route(call, fields, route.request_id)
         return route
 
-    def await_counts(self, call: Call, route: Route) -> None:
-        """Waits for the route's counts if they are outstanding, and gives it more room if the guess was too small."""
+    def dispatch(
+        self, call: Call, route: Route, payload: Payload, options: OutputOptions, rows: int | None = None
+    ) -> Payload:
         assert isinstance(route, NativeRoute)
-        if not (request_id := route.request_id):
-            return
-        route.rows, entries, route.per_expert, route.bad_input_rank, has_room = self._await_counts(route)
-        route.request_id, self._guess = 0, (min(2 * route.rows, limits.MAX_ROWS), min(2 * entries, limits.MAX_ROWS))
-        if not has_room:
-            route.inbound = self._words(route.arrays.inbound_bytes(route.rows, entries) // 4)
-            self._kernels.resume_route(
-                self._request(call), route.arrays, route.inbound, route.rows, entries, request_id
-            )
-        if isinstance(route.groups, NativeExpertGroups):
-            route.groups.add_metadata(route)
-
-    def dispatch(self, call: Call, route: Route, payload: Payload, options: OutputOptions = COMPACT) -> Payload:
-        assert isinstance(route, NativeRoute)
-        (expanded_rows, zero_padding, _, first), request, groups = options, self._request(call), route.groups
-        if expanded_rows is not None and not first:
-            assert isinstance(groups, NativeExpertGroups)
-            if not groups.grouping.expanded and groups.choices is None:
-                choices = empty(tuple(groups.grouping.indices.shape), torch.int64, self._device)
-                self._kernels.assign_ordinals(request[0], route.arrays, groups.grouping.indices, choices)
-                groups.choices = choices
-        # Wait as late as possible, because the GPU is idle from the end of this wait until the launch.
+        grouping = route.shape.grouping
         if route.request_id:
-            self.await_counts(call, route)
-        out = call.allocate(options.new_outputs, payload, route.rows)
-        metadata = groups.metadata if first and groups else None
-        self._kernels.dispatch(request, route.arrays, payload, out, expanded_rows, zero_padding, metadata)
+            self._await_counts(call, route)
+        elif options.expand and grouping and not grouping.expanded and route.choices is None:
+            choices = empty(tuple(route.indices.shape), torch.int64, self._device)
+            self._kernels.assign_ordinals(call.streams, route.arrays, route.indices, choices)
+            route.choices = choices
+        out, fields = self._new_outputs(route, payload, options, rows)
+        self._kernels.dispatch(call, route.arrays, fields)
         return out
+
+    def route_and_dispatch(
+        self, call: Call, shape: RouteShape, inputs: RouteInputs, payload: Payload, options: OutputOptions
+    ) -> tuple[Payload, Route]:
+        if shape.fixed_rows is None:
+            return super().route_and_dispatch(call, shape, inputs, payload, options)
+        route, route_fields = self._new_route(shape, inputs)
+        out, fields = self._new_outputs(route, payload, options, None)
+        route.arrays = self._kernels.route_and_dispatch(call, route_fields, fields)
+        return out, route
 
     def combine(
         self,
@@ -120,46 +102,67 @@ class NativeNormalMode(NormalMode):
         expanded: ExpandedRows | None = None,
     ) -> Payload:
         assert isinstance(route, NativeRoute)
-        out, summed, factors, metadata = call.allocate(COMPACT.new_outputs, payload, route.tokens), None, None, None
+        out, summed, factors, metadata = COMPACT.new_outputs(payload, route.shape.tokens), None, None, None
         if expanded is not None:
-            assert route.groups is not None
-            (summed, factors), metadata = expanded, route.groups.padded_metadata()
-        element, rows = self._window.element[payload.rows.dtype], payload.rows.shape[0]
+            (summed, factors), metadata = expanded, route.metadata
+            if metadata.shape[0] != route.rows:
+                with call.streams.current():
+                    metadata = route.padded_metadata()
+        element, form = self._window.element[payload.rows.dtype], self._forms[summed]
         self._kernels.combine(
-            self._request(call), route.arrays, payload, out, bias, element, rows, self._forms[summed], metadata, factors
+            call, route.arrays, payload, out, bias, element, form, metadata, factors, payload.rows.shape[0]
         )
         return out
 
     def weigh(self, gradients: torch.Tensor, rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
         out, element = torch.empty_like(factors), self._window.element[rows.dtype]
-        self._kernels.weigh(current_stream(self._gpu), element, len(rows), rows, factors, gradients, out)
+        self._kernels.weigh(current_stream(self._device.index).alone, element, len(rows), rows, factors, gradients, out)
         return out
 
-    def _route(
-        self, call: Call, sizes: tuple[Any, ...], inputs: _Tensors, groups: _Tensors, fixed_rows: int | None
-    ) -> NativeRoute:
-        """Launches the route kernel. `sizes` are for `_route_shape`, and csrc/bindings/normal.cpp lists the tensors.
+    def _new_route(self, shape: RouteShape, inputs: RouteInputs) -> tuple[NativeRoute, _Fields]:
+        """Allocates a route.
 
-        Without `fixed_rows` the route's room is a guess, so that the kernel can go on while the host waits for the
-        counts. Guessing too much costs only a few words for each row.
+        Without `fixed_rows` its room is a guess, so that the kernel can go on while the host waits for the counts.
+        Guessing too much costs only a few words for each row.
         """
-        shape, tokens = self._shape_of(*sizes), sizes[0]
-        if fixed_rows is None:
-            (rows, entries), request_id = self._guess, next(self._request_ids)
-        else:
-            # The entries are this rank's tokens and those for which it is the gateway. Each of the latter takes a row
-            # on some rank of this node, which bounds their number.
-            rows, entries, request_id = fixed_rows, min(tokens + fixed_rows * self._node_size, limits.MAX_ROWS), 0
-        memory = self._words(shape.bytes(rows, entries) // 4)
-        arrays = self._kernels.route(self._request(call), shape, inputs, groups, memory, rows, entries, request_id)
-        return NativeRoute(self._device, self._ranks, tokens, sizes[1], fixed_rows or 0, arrays, memory, request_id)
+        _, device, tokens, local_experts, topk, index_dtype, rows, grouping, _ = shape
+        # The entries are this rank's tokens and those for which it is the gateway. Each of the latter takes a row on
+        # some rank of this node, which bounds their number.
+        room = self._guess if rows is None else (rows, min(tokens + rows * self._node_size, limits.MAX_ROWS))
+        native_shape, new = self._shape_of(shape), allocator_for(device)
+        route = NativeRoute(shape, new((native_shape.bytes(*room) // 4,), (1,), torch.int32))
+        if grouping is None:
+            return route, (native_shape, inputs, (), route.outbound, *room)
 
-    def _await_counts(self, route: NativeRoute) -> tuple[int, int, list[int], int | None, bool]:
-        """Returns the rows, the entries, `per_expert`, `bad_input_rank`, and whether the route has room."""
+        assert inputs.indices is not None
+        copy = new((tokens, topk), (topk, 1), index_dtype) if grouping.copies_indices else None
+        route.indices = inputs.indices if copy is None else copy
+        route.counts, route.prefix = new((local_experts,), (1,), torch.int32), new((local_experts,), (1,), torch.int32)
+        route.source_prefix = new((self._ranks,), (1,), torch.int32)
+        outputs = copy, route.counts, route.prefix, route.source_prefix
+        return route, (native_shape, inputs, outputs, route.outbound, *room)
+
+    def _new_outputs(
+        self, route: NativeRoute, payload: Payload, options: OutputOptions, rows: int | None
+    ) -> tuple[Payload, _Fields]:
+        """Allocates a dispatch's results, and the source metadata if it is the route's first."""
+        metadata = None
+        if route.shape.grouping is not None:
+            if rows is None:
+                metadata = route.metadata = empty((route.rows, 2 + route.shape.topk), torch.int32, self._device)
+            if not options.expand:
+                payload = Payload(payload.rows, route.indices, payload.weights, payload.scales)
+        if rows is None:
+            rows = route.expanded_rows() if options.expand else route.rows
+        out = options.new_outputs(payload, rows)
+        return out, (payload, out, rows, options.expand, options.zero_padding, metadata)
+
+    def _await_counts(self, call: Call, route: NativeRoute) -> None:
+        """Waits for the route's counts, and gives it more room if the guess was too small."""
         # The kernel enforces the real time-out. This longer one catches a kernel that is stuck behind other work.
-        limit = (limits.MAX_TIMEOUTS + 1) * self._window.timeout + 10
+        limit, request_id = (limits.MAX_TIMEOUTS + 1) * self._window.timeout + 10, route.request_id
         deadline = time.monotonic() + limit
-        while (counts := self._kernels.await_counts(route.arrays, route.request_id, _SLICE_SECONDS)) is None:
+        while (counts := self._kernels.await_counts(route.arrays, request_id, _SLICE_SECONDS)) is None:
             if (record := self._window.native.failure()) is not None:
                 raise self._window.explain(record)
             torch.cuda.current_stream(self._device).query()  # Raises if earlier work has crashed.
@@ -167,17 +170,21 @@ class NativeNormalMode(NormalMode):
                 raise DeepEPError(
                     f"dispatch did not start within {limit:g} s: earlier work on its stream has not ended"
                 )
-        return counts
+
+        route.rows, entries, route.per_expert, route.bad_input_rank, has_room = counts
+        route.request_id, self._guess = 0, (min(2 * route.rows, limits.MAX_ROWS), min(2 * entries, limits.MAX_ROWS))
+        if not has_room:
+            route.inbound = self._words(route.arrays.inbound_bytes(route.rows, entries) // 4)
+            self._kernels.resume_route(call, route.arrays, route.inbound, route.rows, entries, request_id)
 
     def _words(self, count: int) -> torch.Tensor:
         return empty((count,), torch.int32, self._device)
 
-    def _request(self, call: Call) -> _Request:
-        return current_stream(self._gpu), call.signature, call.num_sms
 
-
-def _route_shape(
-    module: Any, ranks: int, tokens: int, local_experts: int, topk: int, index_dtype: torch.dtype, *groups: int
-) -> Any:
-    """Returns the module's `RouteShape`, whose last four fields are `groups`."""
-    return module.RouteShape(ranks, tokens, module.Experts(local_experts, topk, index_dtype == torch.int64), *groups)
+def _native_shape(module: Any, ranks: int, shape: RouteShape) -> Any:
+    experts = module.Experts(shape.local_experts, shape.topk, shape.index_dtype == torch.int64)
+    if (grouping := shape.grouping) is None:
+        return module.RouteShape(ranks, shape.tokens, experts)
+    return module.RouteShape(
+        ranks, shape.tokens, experts, True, grouping.expanded, grouping.alignment, grouping.tokens_per_rank
+    )

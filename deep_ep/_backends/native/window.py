@@ -63,6 +63,7 @@ class Window:
         self.peer_atomics = False  # Whether this GPU can make atomic updates in the windows of all peers.
         self.puts_are_copies = False  # See `Topology` in csrc/transport/group.hpp. It must be the same on all ranks.
         self.element = {dtype: getattr(module.Element, name) for dtype, name in _ELEMENTS.items()}
+        self.has_dlpack: bool = module.use_dlpack(torch.Tensor)
         loader.load_kernels(module, self.device)
 
     def describe(self, sharers: int) -> dict[str, int]:
