@@ -101,12 +101,12 @@ def _as_through_a_nic():
     return mock.patch("deep_ep._bootstrap.nvshmem.puts_are_copies", lambda *_: False)
 
 
-def _serve(rank, size, store, connection, environment):
+def _serve(rank, size, store, connection, environment, backend):
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
     torch.set_num_threads(1)
     faulthandler.enable()
     timeout = datetime.timedelta(seconds=TEST_TIMEOUT)
-    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)
     groups = {}
     while True:
         try:
@@ -137,8 +137,9 @@ def _serve(rank, size, store, connection, environment):
 
 
 class Pool:
-    def __init__(self, size, environment_of=lambda rank: {}):
-        self.size, self._environment_of = size, environment_of
+    def __init__(self, size, environment_of=lambda rank: {}, backend="gloo"):
+        """`backend` is that of the ranks' default group."""
+        self.size, self._environment_of, self._backend = size, environment_of, backend
         self._workers = {}
 
     def __enter__(self):
@@ -152,7 +153,7 @@ class Pool:
         for rank in range(self.size):
             ours, theirs = _processes.Pipe()
             environment = self._environment_of(rank)
-            arguments = (rank, self.size, f"{self._folder.name}/store", theirs, environment)
+            arguments = (rank, self.size, f"{self._folder.name}/store", theirs, environment, self._backend)
             preload = {name: environment[name] for name in environment.keys() & {"LD_PRELOAD"}}
             processes = multiprocessing.get_context("spawn") if preload else _processes  # A fork preloads nothing.
             self._workers[ours] = processes.Process(target=_serve, args=arguments, daemon=True)

@@ -14,9 +14,11 @@ from tests.tracing.reports import findings
 
 transformers = pytest.importorskip("transformers", minversion="5.23")
 pytest.importorskip("accelerate")
-pytestmark = pytest.mark.skipif(
-    torch.version.cuda is not None, reason="transformers would put these ranks on GPUs, where their gloo cannot gather"
+# transformers puts a model on the GPU whenever torch was built for one.
+DEVICE, PLATFORM, BACKEND = (
+    ("cuda", "native", "cpu:gloo,cuda:nccl") if torch.version.cuda else ("cpu", "collective_cpu", "gloo")
 )
+pytestmark = [pytest.mark.gpu] * (DEVICE == "cuda")
 
 RANKS, VOCABULARY = 4, 64
 SIZES = {
@@ -50,8 +52,11 @@ FAMILIES = {
 
 @pytest.fixture(scope="module")
 def on_all_ranks():
-    with Pool(RANKS) as pool:  # transformers makes its meshes of the whole job.
-        yield lambda body, **arguments: pool.run(body, RANKS, PLATFORMS["collective_cpu"], **arguments)
+    def environment_of(rank):
+        return {"LOCAL_RANK": str(rank % max(torch.cuda.device_count(), 1))}
+
+    with Pool(RANKS, environment_of, BACKEND) as pool:  # transformers makes its meshes of the whole job.
+        yield lambda body, **arguments: pool.run(body, RANKS, PLATFORMS[PLATFORM], **arguments)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +70,8 @@ def saved(tmp_path_factory):
 
 
 def load_whole(path, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(path, **options).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, **options).train()
+    return model if "distributed_config" in options else model.to(DEVICE)
 
 
 def load(path, tp_size=1, ep_size=RANKS, use_fp8_dispatch=False, spare_slots=0, **options):
@@ -78,7 +84,7 @@ def load(path, tp_size=1, ep_size=RANKS, use_fp8_dispatch=False, spare_slots=0, 
 
 def batches(count, tokens=7, seed=0):
     """An odd number of tokens gives the two ranks that share a batch unequal shares."""
-    return torch.randint(VOCABULARY, (count, 1, tokens), generator=torch.Generator().manual_seed(seed))
+    return torch.randint(VOCABULARY, (count, 1, tokens), generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 def backward(model, tokens):
@@ -129,7 +135,7 @@ def test_training_and_saving(on_all_ranks, saved, tmp_path, family, tp_size, ep_
 
 def train_on_few_tokens(rank, path, tp_size, experts):
     model, whole = load(path, tp_size, experts_implementation=experts), load_whole(path)
-    assert_same_step(rank, model, whole, torch.ones(RANKS // tp_size, 1, 1, dtype=torch.long))
+    assert_same_step(rank, model, whole, torch.ones(RANKS // tp_size, 1, 1, dtype=torch.long, device=DEVICE))
 
 
 @pytest.mark.parametrize(("tp_size", "experts"), [(1, "grouped_mm"), (1, "eager"), (2, "grouped_mm")])
@@ -173,7 +179,7 @@ def run_compiled(rank, path):
     model, whole = load(path, dtype=torch.bfloat16), load(path, dtype=torch.bfloat16)
     for layer in model.model.layers:
         layer.compile(backend="aot_eager")
-    tokens = torch.ones(1, 2, dtype=torch.long)
+    tokens = torch.ones(1, 2, dtype=torch.long, device=DEVICE)
     torch.testing.assert_close(backward(model, tokens), backward(whole, tokens))
     torch.testing.assert_close(*(named(each, lambda parameter: parameter.grad) for each in (model, whole)))
 
