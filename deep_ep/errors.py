@@ -38,12 +38,16 @@ class ExpertIdError(DeepEPError, ValueError):
 class MaxRowsError(DeepEPError):
     """A batch had more rows for some rank than its layer's `max_rows`. `rows` is the most that any rank was to get.
 
-    That call's results were NaN on all ranks. The layer still works.
+    That call's results were NaN on all ranks. The layer still works. `dispatcher` is its `Dispatcher`, whose `max_rows`
+    is the layer's.
     """
 
-    def __init__(self, message: str, rows: int = 0) -> None:
+    def __init__(self, message: str, rows: int = 0, dispatcher: Any = None) -> None:
         super().__init__(message)
-        self.rows = rows
+        self.rows, self.dispatcher = rows, dispatcher
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (*self.args, self.rows)  # A dispatcher means nothing in another process.
 
 
 class NvshmemUnavailableError(DeepEPError):

@@ -130,7 +130,7 @@ def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -
     a, b = Signature(*ours), Signature(*theirs)
     if a.operation != b.operation:
         shares_counts = Operation.EXPERT_COUNTS in (a.operation, b.operation)
-        hint = "; spare_slots and non_blocking, which add the call for the counts, must be set on all ranks or none"
+        hint = "; max_rows, spare_slots and non_blocking, which exchange the counts, must be set on all ranks or none"
         return MismatchError(f"rank {rank} called {a.name} while rank {peer} called {b.name}" + hint * shares_counts)
     differences = [
         f"{name} is {x} on rank {rank} and {y} on rank {peer}"

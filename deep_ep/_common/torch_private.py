@@ -38,6 +38,7 @@ norm_of_each: Callable[..., list[torch.Tensor]]  # Tensors, the order of the nor
 multiply_each: Callable[[list[torch.Tensor], torch.Tensor], object]  # In place.
 view_as_new_tensor: Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]  # Autograd does not take it for a view.
 backward_keeps_graph: Callable[[], bool]  # Whether the backward pass that is running has `retain_graph`.
+backward_pass_id: Callable[[], int]  # That of the backward pass that is running, or -1.
 ddp_in_forward: Callable[[], torch.nn.parallel.DistributedDataParallel | None]
 
 # The inductor of torch 2.5 converts all tensors of an operator with side effects to one dtype.
@@ -71,6 +72,8 @@ _NAMES: dict[str, tuple[str, Callable[..., Any]]] = {
     "view_as_new_tensor": ("ops.aten._unsafe_view", lambda tensor, shape: tensor.view(shape).clone()),
     # Without this, a handle that was saved under `save_on_cpu` is freed with the loss, and not by the backward pass.
     "backward_keeps_graph": ("_C._autograd._get_current_graph_task_keep_graph", lambda: True),
+    # Without this, a recomputation may raise `MaxRowsError`.
+    "backward_pass_id": ("_C._current_graph_task_id", lambda: -1),
     # Without this, DDP is refused only while it is being constructed.
     "ddp_in_forward": ("nn.parallel.DistributedDataParallel._get_active_ddp_module", lambda: None),
 }

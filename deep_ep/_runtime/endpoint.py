@@ -92,6 +92,7 @@ class Endpoint:
         bootstrap = topology.connect_ranks(PointToPoint(group, self.timeout), requested, options)
         chosen = topology.open_backend(bootstrap, requested, options)
         self.id = BufferId(bootstrap.number, bootstrap.group_id, chosen.name, tuple(chosen.node_of))
+        self.uses_host_memory = isinstance(chosen, NativeBackend) and chosen.window.is_in_host_memory
         nodes = zip(bootstrap.members, chosen.node_of, strict=True)
         self._node_members = [member for member, node in nodes if node == chosen.node_of[self.rank]]
         self.scheduler = Scheduler(chosen.new_event)
@@ -115,7 +116,7 @@ class Endpoint:
     def has_nvlink(self) -> bool:
         """Whether our kernels reach the node's other ranks over NVLink. Over PCIe, GPUs lack atomics on each other."""
         backend = self.backend
-        if not isinstance(backend, NativeBackend) or backend.window.is_in_host_memory:
+        if not isinstance(backend, NativeBackend) or self.uses_host_memory:
             return False
         return ipc.has_peer_atomics(backend.device.index, self._node_members)
 

@@ -97,11 +97,8 @@ class Buffer:
         options = Options(self.num_nvl_bytes, self.num_rdma_bytes, *switches)
         self._endpoint = endpoint = Endpoint(group, options, explicitly_destroy, backend, timeout)
         self.group, self.rank, self.group_size = group, endpoint.rank, endpoint.ranks
-        self.explicitly_destroy, self.timeout, self.backend = (
-            explicitly_destroy,
-            endpoint.timeout,
-            endpoint.backend.name,
-        )
+        self.explicitly_destroy, self.timeout = explicitly_destroy, endpoint.timeout
+        self.backend, self.uses_host_memory = endpoint.backend.name, endpoint.uses_host_memory
         self._normal = BufferCalls(endpoint)
         self._low_latency = LowLatencyCalls(endpoint)
 

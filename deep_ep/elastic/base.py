@@ -17,6 +17,7 @@ class BufferBase:
         self._endpoint = endpoint
         self.rank, self.group_size = endpoint.rank, endpoint.ranks
         self.timeout, self.backend = endpoint.timeout, endpoint.backend.name
+        self.uses_host_memory = endpoint.uses_host_memory
 
     @never_compiled
     def destroy(self) -> None:

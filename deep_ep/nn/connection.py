@@ -14,6 +14,7 @@ from deep_ep._common import checks, settings
 from deep_ep._runtime.endpoint import gather
 from deep_ep.elastic import ElasticBuffer
 from deep_ep.nn import sharding
+from deep_ep.nn.faults import Faults
 
 Group = dist.ProcessGroup | DeviceMesh | ElasticBuffer  # What a layer takes as its `group`.
 
@@ -31,6 +32,7 @@ class Connection:
         self.buffer = buffer
         self.calls = 0  # Those that have succeeded on this buffer.
         self.layers = 0  # Those that have been constructed, and so the number of the latest.
+        self.faults: Faults | None = None  # Made by the first call with `max_rows`.
         # Names the connection in a pickle. It is random, so that another process finds nothing under it.
         self.token = uuid.uuid4().int
         self._copies: collections.Counter[int] = collections.Counter()

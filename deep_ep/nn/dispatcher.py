@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +74,7 @@ class Dispatcher:
         self.num_sms = checks.integer("num_sms", num_sms)
         self._divisor = ranks if average_gradients else 1
         self._use_fp8_dispatch = bool(use_fp8_dispatch)
-        self._register(registry.Layer(shared, number, self.num_experts, self._use_fp8_dispatch))
+        self._register(registry.Layer(shared, number, self.num_experts, self._use_fp8_dispatch, weakref.ref(self)))
 
     @property
     def average_gradients(self) -> bool:
@@ -94,11 +95,11 @@ class Dispatcher:
 
     @torch_private.never_compiled
     def check(self) -> None:
-        """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
-        layer = registry.layers[self._key]
-        layer.connection.buffer.check()
-        if layer.faults is not None:
-            layer.faults.raise_any()
+        """Waits for the calls of all layers of the group, and raises the error of any that failed after it returned."""
+        shared = registry.layers[self._key].connection
+        shared.buffer.check()
+        if shared.faults is not None:
+            shared.faults.raise_any()
 
     def dispatch(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> Dispatched:
         """Sends each token to its experts. Ranks may have different numbers of tokens, including zero.
@@ -183,7 +184,7 @@ class Dispatcher:
         return {name: value for name, value in vars(self).items() if name not in ("_layer", "_key", "_anchor")}
 
     def _register_copy(self, shared: connection.Connection | None, original: int) -> None:
-        settings = self.num_experts, self._use_fp8_dispatch
+        settings = self.num_experts, self._use_fp8_dispatch, weakref.ref(self)
         self._register(None if shared is None else registry.Layer(shared, shared.number_for_copy(original), *settings))
 
     @torch_private.outside_torch_modes()

@@ -121,8 +121,11 @@ class ExpertParallel(torch.nn.Module):
         self.dispatcher.max_rows = value
 
     def check(self) -> None:
-        """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
+        """Waits for the calls of all layers of the group, and raises the error of any that failed after it returned."""
         self.dispatcher.check()
+
+    def extra_repr(self) -> str:
+        return "" if self.max_rows is None else f"max_rows={self.max_rows}"
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Raises if a wrapper has mixed the experts, so that they are never saved in that state."""

@@ -33,16 +33,16 @@ def send_tokens(
     layer = registry.layers[layer_key]
     if layer.before_dispatch is not None:
         layer.before_dispatch()
-    if layer.faults is not None:
-        layer.faults.raise_any()
     connection, buffer, is_spoiled = layer.connection, layer.connection.buffer, None
+    if connection.faults is not None:
+        connection.faults.raise_before_call(layer.number)
     calls = buffer._layer_calls(layer.number, sms)
     batch = Batch(quantize_fp8(x) if layer.use_fp8_dispatch else x, indices, weights, experts)
     if max_rows:
-        if layer.faults is None or layer.faults.device != x.device:
-            layer.faults = Faults(buffer.group_size, x.device)
+        if connection.faults is None or connection.faults.device != x.device:
+            connection.faults = Faults(buffer.group_size, x.device)
         out, route, faults = calls.bounded_dispatch(batch, max_rows)
-        layer.faults.add(faults)
+        connection.faults.add(faults, layer.number, layer.dispatcher)
         counts, is_spoiled = route.counts.long(), faults.any()
     else:
         name = Operation.EXPANDED_DISPATCH if experts == layer.num_experts else Operation.BALANCED_DISPATCH

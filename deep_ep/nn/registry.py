@@ -13,7 +13,7 @@ import math
 import secrets
 import weakref
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -22,7 +22,6 @@ from deep_ep._plan.layer import LayerCalls
 from deep_ep.elastic import ElasticBuffer, EPHandle
 from deep_ep.errors import DeepEPError
 from deep_ep.nn.connection import Connection
-from deep_ep.nn.faults import Faults
 
 Value = TypeVar("Value")
 
@@ -55,8 +54,8 @@ class Layer:
     number: int  # The same on all ranks.
     num_experts: int
     use_fp8_dispatch: bool
+    dispatcher: weakref.ref[Any]
     before_dispatch: Callable[[], None] | None = None  # May raise. It runs inside the operator, so also when compiled.
-    faults: Faults | None = None  # Made by the first call with `max_rows`.
 
 
 @dataclasses.dataclass

@@ -70,7 +70,7 @@ def test_without_peer_access_the_windows_go_to_host_memory(rank, step, cause):
         pytest.warns(UserWarning, match=f"through host memory.*rank 1.*{cause}"),
     ):
         buffer = make_buffer(rank, num_nvl_bytes=MIB)
-    assert buffer.backend == "cuda" and buffer._endpoint.backend.window.is_in_host_memory
+    assert buffer.backend == "cuda" and buffer.uses_host_memory
     round_trip(rank, buffer)
     Step(rank).run(buffer)
 

@@ -34,10 +34,6 @@ def open_windows():
     return [file for file in Path("/proc/self/fd").iterdir() if "memfd:deep_ep" in str(file.resolve())]
 
 
-def is_in_host_memory(buffer):
-    return buffer._endpoint.backend.window.is_in_host_memory
-
-
 @pytest.mark.parametrize("value", ["0", " Off ", "FALSE"])
 @on_mock_gpus
 def test_ranks_that_are_asked_to_share_host_memory_map_the_same_files_and_leave_none(gpu, value):
@@ -52,17 +48,17 @@ def test_ranks_that_are_asked_to_share_host_memory_map_the_same_files_and_leave_
         buffer = gpu.buffer(explicitly_destroy=True)
     dist.all_gather_object(names := [None] * RANKS, mapped_windows())
     assert len(names[0]) == RANKS and names[0] == names[1] and modes == [0o600] * RANKS and not open_windows()
-    assert buffer.backend == "cuda" and is_in_host_memory(buffer) and not buffer._endpoint.has_nvlink
+    assert buffer.backend == "cuda" and buffer.uses_host_memory and not buffer._endpoint.has_nvlink
     buffer.destroy()
     assert not mapped_windows()
 
 
 @on_mock_gpus
 def test_lost_bytes_on_one_rank_move_all_to_host_memory(gpu):
-    assert not is_in_host_memory(gpu.buffer())
+    assert not gpu.buffer().uses_host_memory
     gpu.unreachable = [0] * gpu.rank.index
     with pytest.warns(UserWarning, match="through host memory.*on rank 1, bytes to or from rank 0 were lost.*IOMMU"):
-        assert is_in_host_memory(gpu.buffer())
+        assert gpu.buffer().uses_host_memory
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from deep_ep import ExpertIdError, MaxRowsError, MismatchError
 from deep_ep.nn import Dispatcher, ExpertParallel, GatedExperts
@@ -111,6 +112,34 @@ def test_one_row_too_many_spoils_the_step_on_all_ranks(rank, raised_by):
     layer.check()
 
 
+@pytest.mark.parametrize("recomputes", [False, True])
+@on_ranks(2)
+def test_one_check_names_the_first_layer_that_overflowed(rank, recomputes):
+    """The second layer overflows too, and the backward pass must still run to its end."""
+    needed, (x, indices, weights) = rank.size * TOKENS, to_rank_0(rank, rank.index)
+    layers = [gated_layer(rank, max_rows=each) for each in (needed, needed - 1, 1)]
+
+    def run():
+        y = x
+        for layer in layers:
+            y = (
+                checkpoint(layer, y, indices, weights, use_reentrant=False)
+                if recomputes
+                else layer(y, indices, weights)
+            )
+        y.sum().backward()
+        return y
+
+    for too_small in layers[1:]:
+        assert run().isnan().all()
+        with pytest.raises(MaxRowsError) as raised:
+            layers[0].check()
+        assert (raised.value.dispatcher, raised.value.rows) == (too_small.dispatcher, needed)
+        raised.value.dispatcher.max_rows = needed
+    assert run().isfinite().all()
+    layers[2].check()
+
+
 @pytest.mark.parametrize("ids", [[0, EXPERTS], [1, 1], [-2, 0]])
 @on_ranks(2)
 def test_a_bad_expert_id_raises_on_all_ranks(rank, ids):
@@ -132,7 +161,7 @@ def test_bad_options(rank):
     with pytest.raises(ValueError, match="max_rows and spare_slots"):
         gated_layer(rank, max_rows=9, spare_slots=1)
     layer = gated_layer(rank, max_rows=99 if rank.index else None)
-    with pytest.raises(MismatchError):
+    with pytest.raises(MismatchError, match="max_rows"):
         layer(*batch(rank, rank.index))
         layer.check()
 
