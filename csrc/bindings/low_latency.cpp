@@ -45,20 +45,25 @@ void fill(LowLatencyCombineParams& p, Addresses addresses) {
 template <class Params>
 void launch(const Plan<Params>& plan, const py::tuple& tensors, uint64_t call, const py::tuple& where, bool send,
             bool receive) {
-  auto chosen = !receive ? plan.send : send ? plan.both : plan.receive;
-  chosen.params.request_id = call % LowLatencyState::kRequests;
-  fill(chosen.params, Addresses(tensors));
+  const bool is_one_kernel = send && receive && !plan.params.context.trace;
+  Params params = is_one_kernel ? plan.params_of_both : plan.params;
+  params.request_id = call % LowLatencyState::kRequests;
+  fill(params, Addresses(tensors));
 
   const Streams streams = as_streams(where);
   const py::gil_scoped_release unlocked;
-  streams.run(plan.device, [&](cudaStream_t stream) { chosen.kernel.launch(chosen.grid, stream, chosen.params); });
+  streams.run(plan.device, [&](cudaStream_t stream) {
+    if (is_one_kernel) return plan.both.kernel.launch(plan.both.grid, stream, params);
+    if (send) plan.send.kernel.launch(plan.send.grid, stream, params);
+    if (receive) plan.receive.kernel.launch(plan.receive.grid, stream, params);
+  });
 }
 
 template <class Params>
 void bind_plan(py::module_& module, const char* name) {
   local_class<Plan<Params>>(module, name)
       .def_property_readonly("return_list_bytes",
-                             [](const Plan<Params>& plan) { return ReturnList::bytes(plan.send.params.shape); })
+                             [](const Plan<Params>& plan) { return ReturnList::bytes(plan.params.shape); })
       .def("launch", &launch<Params>);
 }
 

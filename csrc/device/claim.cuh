@@ -16,9 +16,13 @@ template <class Work>
 __device__ void for_each_claim(uint32_t* counter, unsigned count, int position, Work work) {
   if (position * gridDim.x >= count) return;
   const auto claim = [counter] { return lane() == 0 ? fetch_increment(counter) : 0; };
+  // Claiming one item ahead hides the atomic's latency behind the work. But of a few items, it would give one warp two
+  // while another has none.
+  const bool claims_ahead = count > kWarpSize * gridDim.x;
   for (unsigned index = from_lane(0, claim()); index < count;) {
-    const unsigned next = claim();  // Claiming one item ahead hides the atomic's latency behind the work.
+    unsigned next = claims_ahead ? claim() : 0;
     if (!work(index)) return;
+    if (!claims_ahead) next = claim();
     index = from_lane(0, next);
   }
 }

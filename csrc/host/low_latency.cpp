@@ -91,7 +91,7 @@ Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape,
 
   const auto& [sender, receiver, caller] =
       shape.cast == Cast::kNone ? kLowLatencyKernels.dispatch : kLowLatencyKernels.dispatch_fp8[int(shape.element)];
-  return {window_->device(), {sender, send, params}, {receiver, receive, params}, {caller, both, of_both}};
+  return {window_->device(), {sender, send}, {receiver, receive}, {caller, both}, params, of_both};
 }
 
 Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, const Signature& signature,
@@ -110,7 +110,7 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
              both = covering(divide_send(of_both, sms, workers_of(receive)), receive);
 
   const auto& [sender, receiver, caller] = kLowLatencyKernels.combine[int(shape.element)];
-  return {window_->device(), {sender, send, params}, {receiver, receive, params}, {caller, both, of_both}};
+  return {window_->device(), {sender, send}, {receiver, receive}, {caller, both}, params, of_both};
 }
 
 void LowLatencyMode::clean(cudaStream_t stream, const Signature& signature) const {

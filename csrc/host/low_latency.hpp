@@ -15,11 +15,11 @@ struct Plan {
   struct Launch {
     Kernel<Params> kernel;
     Grid grid;
-    Params params;
   };
 
   int device;
   Launch send, receive, both;
+  Params params, params_of_both;  // They differ in how the send is divided.
 };
 
 class LowLatencyMode {

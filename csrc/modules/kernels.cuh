@@ -45,7 +45,7 @@ const NormalKernels kNormalKernels = {
 template <class Send, class Receive>
 static CallKernels<typename Send::Params> call_kernels() {
   return {DEEP_EP_TRACEABLE(send_kernel, Send), DEEP_EP_TRACEABLE(receive_kernel, Receive),
-          DEEP_EP_TRACEABLE(call_kernel, Send, Receive)};
+          kernel(call_kernel<Send, Receive>)};
 }
 
 template <class T>

@@ -1,5 +1,6 @@
 // The kernels that run the two halves of a low-latency dispatch or combine. A call with a hook launches send_kernel and
-// later receive_kernel. Any other call launches only call_kernel, which saves the host a launch.
+// later receive_kernel. Any other call launches only call_kernel, which saves the host a launch. That kernel has no
+// traced variant, to keep the wheels small, so a traced call is two kernels as well.
 //
 // `Send` and `Receive` are the structs of dispatch_send.cuh, dispatch_receive.cuh and combine.cuh.
 #pragma once
@@ -55,18 +56,18 @@ __device__ inline void await_shares(const Exchange& p) {
 
 // Blocks claim the shares of the send, and wait for peers only when none is left. So one resident block is enough to
 // finish the send, as it must be when another buffer's call is waiting on the other SMs.
-template <bool kTraced, class Send, class Receive>
+template <class Send, class Receive>
 __global__ void __launch_bounds__((Receive::kMaxWorkers + 1) * kWarpSize, 1)
     call_kernel(const __grid_constant__ typename Send::Params p) {
   static_assert(Send::kMaxWorkers <= Receive::kMaxWorkers);
   __shared__ ControlChannel channel;
 #pragma unroll 1
   for (Share share; (share = detail::claim_share(p)).index < p.shares;) {
-    Send::template run<kTraced>(p, channel, share);
+    Send::template run<false>(p, channel, share);
     if (!is_worker() && lane() == 0) detail::count_share_or_block(p, &p.context.group.own->sent_shares);
   }
   if (!is_worker()) detail::await_shares(p);
-  Receive::template run<kTraced>(p, channel);
+  Receive::template run<false>(p, channel);
 }
 
 }  // namespace deep_ep

@@ -77,20 +77,6 @@ class FromLinks {
 
 namespace detail {
 
-// Starts to fetch all that write_packets will read, which would otherwise wait for DRAM several times in a row. Called
-// by a whole warp.
-__device__ inline void prefetch_packet(const Transfer& p, unsigned chunk_index) {
-  const unsigned token = chunk_index / p.packet.chunks_per_row, chunk_in_row = chunk_index % p.packet.chunks_per_row;
-  const byte* row = p.in.rows.row(token) + p.packet.offset_in_row(chunk_in_row);
-#pragma unroll 1
-  for (int at = lane() * kLineBytes; at < p.packet.bytes_of_row(chunk_in_row); at += kWarpSize * kLineBytes)
-    prefetch_line(row + at);
-  // The first two lanes take the indices and the weights, and the others take the scales.
-  const Matrix& narrow = lane() == 0 ? p.in.indices : lane() == 1 ? p.in.weights : p.in.scales;
-  const int word = max(lane() - 2, 0) * (kLineBytes / 2 / kWordBytes);
-  if (word < narrow.words()) prefetch_line(&narrow.word(token, word));
-}
-
 // Assembles the packet for one chunk of this rank's tokens, once for each of `nodes`. Lane n passes the address for
 // node n. Called by a whole warp.
 __device__ inline void write_packets(const Transfer& p, RankSet nodes, byte* to, unsigned chunk_index) {
@@ -153,7 +139,6 @@ __device__ inline void FromLinks::run_network_warp(const DispatchParams& p, cons
     if (chunk_index >= total_chunks)
       return detail::await_answers(p, call, total_chunks - 1 - (chunk_index - total_chunks) * links.span());
 
-    detail::prefetch_packet(p, chunk_index);
     const Run run = Run::of_lane(p, chunk_index);
     if (chunk_index >= links.packets && !detail::await_answers(p, call, chunk_index - links.packets)) return false;
     detail::write_packets(p, RankSet{lanes_where(run.has_chunk)}.without(own_node), links.out(lane(), run.place),
