@@ -56,6 +56,7 @@ void bind_window(py::module_& module);
 void bind_normal(py::module_& module);
 void bind_geometry(py::module_& module);
 void bind_low_latency(py::module_& module);
+void bind_transfers(py::module_& module);
 void bind_keys(py::module_& module);
 void bind_trace(py::module_& module);
 

@@ -15,9 +15,10 @@ static py::dict launch_bounds() {
     bounds[kernel] = py::make_tuple(threads, shared_bytes, blocks);
   };
   add("layout", LayoutParams::kThreads);
+  for (const char* kernel : {"push", "stage", "unstage", "add"}) add(kernel, SlotParams::kThreads);
   add("probe", kBitmapWords);
   add("weigh", WeighParams::kThreads);
-  for (const char* kernel : {"ordinal", "route"}) add(kernel, kRoutingThreads);
+  for (const char* kernel : {"ordinal", "map", "route"}) add(kernel, kRoutingThreads);
   add("dispatch_send", with_control_warp(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts),
       2);
   add("dispatch_receive", with_control_warp(Dispatch::kMaxReceiveWorkers));
@@ -26,7 +27,7 @@ static py::dict launch_bounds() {
   add("combine_call", with_control_warp(Combine::kMaxReceiveWorkers));
   add("combine_send", with_control_warp(Combine::kMaxSendWorkers));
   add("combine_receive", with_control_warp(Combine::kMaxReceiveWorkers));
-  for (const char* kernel : {"clean", "mask", "drain", "break_off"}) add(kernel, kWarpSize);
+  for (const char* kernel : {"meet", "clean", "mask", "drain", "break_off"}) add(kernel, kWarpSize);
   return bounds;
 }
 
@@ -42,6 +43,7 @@ void bind_common(py::module_& module) {
   bind_normal(module);
   bind_geometry(module);
   bind_low_latency(module);
+  bind_transfers(module);
   bind_keys(module);
   bind_trace(module);
 }

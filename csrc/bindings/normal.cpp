@@ -28,8 +28,8 @@ static void run(const NormalMode& mode, const py::tuple& where, Launches launche
 
 static void bind_route_arrays(py::module_& module) {
   local_class<RouteShape>(module, "RouteShape")
-      .def(py::init<int, int, Experts, bool, bool, int, int>(), "ranks"_a, "tokens"_a, "experts"_a,
-           "has_groups"_a = false, "expanded"_a = false, "alignment"_a = 1, "capacity"_a = 0)
+      .def(py::init<int, int, Experts, bool, bool, int, int, bool>(), "ranks"_a, "tokens"_a, "experts"_a,
+           "has_groups"_a = false, "expanded"_a = false, "alignment"_a = 1, "capacity"_a = 0, "is_mapped"_a = false)
       .def("bytes", &RouteArrays::bytes);
 
   // Python makes tensors from these addresses.

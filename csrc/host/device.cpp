@@ -54,6 +54,8 @@ void load_kernels(int device) {
   normal.layout.load();
   normal.route.load();
   normal.ordinal.load();
+  normal.map.load();
+  normal.mapped_dispatch.load(shared_bytes);
   for (const auto& kernel : normal.weigh) kernel.load();
   for (const auto& kernel : normal.dispatch) kernel.load(shared_bytes);
   for (const CombineKernels& combine : normal.combine) {
@@ -66,6 +68,10 @@ void load_kernels(int device) {
   for (const auto& kernels : low_latency.combine) kernels.load();
   low_latency.clean.load();
   low_latency.mask.load();
+
+  const TransferKernels& transfers = kTransferKernels;
+  transfers.meet.load();
+  for (const auto& kernel : {transfers.push, transfers.stage, transfers.unstage, transfers.add}) kernel.load();
   kBreakOffKernel.load();
   kDrainKernel.load();
   kProbeKernel.load();

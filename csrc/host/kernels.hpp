@@ -4,6 +4,7 @@
 #include "host/cuda.hpp"
 #include "kernels/low_latency/params.hpp"
 #include "kernels/normal/params.hpp"
+#include "kernels/transfers/params.hpp"
 
 namespace deep_ep {
 
@@ -46,8 +47,10 @@ struct CombineKernels {
 struct NormalKernels {
   Kernel<LayoutParams> layout;
   Kernel<OrdinalParams> ordinal;
+  Kernel<MapParams> map;
   Kernel<RouteParams> route;
   Kernel<DispatchParams> dispatch[2];  // Indexed by RowForm, as is `combine`.
+  Kernel<DispatchParams> mapped_dispatch;
   CombineKernels combine[3];
   Kernel<WeighParams> weigh[3];  // Indexed by Element.
 };
@@ -66,6 +69,11 @@ struct LowLatencyKernels {
   CallKernels<LowLatencyCombineParams> combine[2];
   Kernel<CleanParams> clean;
   Kernel<MaskParams> mask;
+};
+
+struct TransferKernels {
+  Kernel<MeetParams> meet;
+  Kernel<SlotParams> push, stage, unstage, add;
 };
 
 struct DrainParams {
@@ -87,5 +95,6 @@ extern const Kernel<DrainParams> kDrainKernel;
 extern const Kernel<BreakOffParams> kBreakOffKernel;
 extern const NormalKernels kNormalKernels;
 extern const LowLatencyKernels kLowLatencyKernels;
+extern const TransferKernels kTransferKernels;
 
 }  // namespace deep_ep

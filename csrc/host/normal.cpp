@@ -45,7 +45,15 @@ void NormalMode::route(const Request& request, const RouteArrays& arrays, const 
                      inputs.membership,
                      inputs.copy_of_ids};
   params.request_id = request_id;
-  if (shape.has_groups) {
+  if (shape.is_mapped) {
+    params.membership = arrays.membership;
+    check(cudaMemsetAsync(arrays.membership, 0, size_t(shape.tokens) * shape.ranks, request.stream),
+          "clear the layout");
+    const dim3 blocks(ceil_div(shape.ranks * shape.experts.per_rank, kWarpSize));
+    kNormalKernels.map.launch({blocks, kRoutingThreads}, request.stream,
+                              {params.context, shape.tokens, Divisor(shape.experts.per_rank), inputs.membership,
+                               arrays.ordinals, arrays.per_expert, arrays.membership});
+  } else if (shape.has_groups) {
     params.numbers_choices = shape.ranks * shape.experts.per_rank <= RouteParams::kMostExpertsToNumber;
     if (!params.numbers_choices) assign_ordinals(request.stream, arrays, inputs.ids, arrays.per_expert);
   }
@@ -76,12 +84,15 @@ const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::
 
 void NormalMode::dispatch(const Request& request, RouteArrays& arrays, Payload in, const Payload& out,
                           const RowLayout& row_layout, bool zeroes_padding) const {
-  const bool is_expanded = row_layout.form != RowForm::kCompact;
-  // Indices travel only if they are those that the route was made from. With expanded rows, its choices do instead.
+  const bool is_expanded = row_layout.form != RowForm::kCompact, is_mapped = arrays.shape.is_mapped;
+  // Indices travel only if they are those that the route was made from. With expanded rows, its choices or
+  // ordinals do instead.
   Experts experts = arrays.shape.experts;
   if (is_expanded) {
-    const int row_bytes = experts.topk * sizeof(Choice);
-    in.indices = {reinterpret_cast<byte*>(arrays.choices), row_bytes, kWordBytes, row_bytes};
+    const int row_bytes =
+        is_mapped ? arrays.shape.ranks * experts.per_rank * kWordBytes : experts.topk * sizeof(Choice);
+    void* data = is_mapped ? static_cast<void*>(arrays.ordinals) : arrays.choices;
+    in.indices = {static_cast<byte*>(data), row_bytes, kWordBytes, row_bytes};
   }
   if (!in.indices.present()) experts.topk = 0;
 
@@ -89,7 +100,8 @@ void NormalMode::dispatch(const Request& request, RouteArrays& arrays, Payload i
       dispatch_geometry(in, row_layout.form, link_shape_, blocks(request), window_->layout().ring_bytes, limits_);
   const DispatchParams params{transfer(request, arrays, in, out, geometry, row_layout), experts, row_layout.rows,
                               zeroes_padding, !std::exchange(arrays.is_dispatched, true)};
-  kNormalKernels.dispatch[is_expanded].launch(grid(request, geometry), request.stream, params);
+  const auto& kernel = is_mapped ? kNormalKernels.mapped_dispatch : kNormalKernels.dispatch[is_expanded];
+  kernel.launch(grid(request, geometry), request.stream, params);
 }
 
 void NormalMode::combine(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,

@@ -21,6 +21,7 @@ struct RouteShape {
   bool expanded;
   int alignment;
   int capacity;
+  bool is_mapped;  // Whether the route is from a routing map. The ids of `experts` are then only checked.
 };
 
 class RouteArrays {
@@ -39,7 +40,12 @@ class RouteArrays {
       groups = {local_experts, shape.alignment, shape.expanded};
       groups.first_rows = allocation.take<int32_t>(shape.ranks * local_experts);
       per_expert = allocation.take<int32_t>(shape.ranks * local_experts);
-      if (shape.expanded) choices = allocation.take<Choice>(size_t(shape.tokens) * shape.experts.topk);
+      if (shape.is_mapped) {
+        ordinals = allocation.take<int32_t>(size_t(shape.tokens) * shape.ranks * local_experts);
+        membership = allocation.take<bool>(size_t(shape.tokens) * shape.ranks);
+      } else if (shape.expanded) {
+        choices = allocation.take<Choice>(size_t(shape.tokens) * shape.experts.topk);
+      }
     }
     bytes_ = allocation.used + set_inbound(allocation.at<byte>(allocation.used), rows, entries);
   }
@@ -52,7 +58,9 @@ class RouteArrays {
     route.receive_entries =
         allocation.take<ReceiveEntry>(ceil_div(Route::inbound_bytes(rows, entries), sizeof(ReceiveEntry)));
     route.source_tokens = allocation.take<int32_t>(rows);
-    if (shape.has_groups) {
+    if (shape.is_mapped) {
+      source_metadata = {nullptr, nullptr, shape.experts.per_rank};
+    } else if (shape.has_groups) {
       const int topk = shape.experts.topk;
       source_metadata = {nullptr, allocation.take<bool>(size_t(rows) * topk), topk, shape.capacity};
     }
@@ -65,6 +73,8 @@ class RouteArrays {
   SourceMetadata source_metadata;
   int32_t* per_expert = nullptr;  // See OrdinalParams.
   Choice* choices = nullptr;
+  int32_t* ordinals = nullptr;  // This and `membership` are as in MapParams.
+  bool* membership = nullptr;
   bool is_dispatched = false;  // Whether a dispatch has been launched along the route.
 
  private:

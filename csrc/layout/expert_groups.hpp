@@ -45,6 +45,8 @@ struct SourceMetadata {
   // The caller can see and change this array, so a combine checks what it reads. Each row is
   //
   //   | source x capacity + token | source x topk + first local column | expanded row of each column, or -1 |
+  //
+  // The route of a routing map has a column for each local expert, no `local`, and nothing in the leading columns.
   int32_t* metadata = nullptr;
   bool* local = nullptr;  // [rows][topk]: whether the column's expert is on this rank.
   int topk = 0;

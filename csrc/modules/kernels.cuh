@@ -10,9 +10,11 @@
 #include "kernels/normal/combine.cuh"
 #include "kernels/normal/dispatch.cuh"
 #include "kernels/normal/layout.cuh"
+#include "kernels/normal/map.cuh"
 #include "kernels/normal/route.cuh"
 #include "kernels/normal/weigh.cuh"
 #include "kernels/probe.cuh"
+#include "kernels/transfers/transfers.cuh"
 #include "modules/data_path.cuh"
 
 namespace deep_ep {
@@ -35,9 +37,11 @@ static CombineKernels combine_kernels() {
 const NormalKernels kNormalKernels = {
     kernel(layout_kernel<DataPath::Routing>),
     kernel(ordinal_kernel),
+    kernel(map_kernel),
     kernel(route_kernel<DataPath::Routing>),
     {DEEP_EP_TRACEABLE(dispatch_kernel, Compact, DataPath::RowSource),
      DEEP_EP_TRACEABLE(dispatch_kernel, Expanded, DataPath::RowSource)},
+    DEEP_EP_TRACEABLE(dispatch_kernel, Mapped, DataPath::RowSource),
     {combine_kernels<Compact>(), combine_kernels<Expanded>(), combine_kernels<Summed>()},
     {kernel(weigh_kernel<__nv_bfloat16>), kernel(weigh_kernel<__half>), kernel(weigh_kernel<float>)},
 };
@@ -67,6 +71,10 @@ const LowLatencyKernels kLowLatencyKernels = {
 };
 
 #undef DEEP_EP_TRACEABLE
+
+const TransferKernels kTransferKernels = {
+    kernel(meet_kernel), kernel(push_kernel), kernel(stage_kernel), kernel(unstage_kernel), kernel(add_kernel),
+};
 
 // Waits until this rank's puts have landed. Launched as one warp.
 __global__ void drain_kernel(DrainParams) { network::quiet(); }

@@ -1,4 +1,4 @@
-"""The interface that every backend implements. normal.py and low_latency.py have those of its two modes.
+"""The interface that every backend implements. normal.py, low_latency.py and redundancy.py have those of its parts.
 
 Backends do not check their arguments, because `_plan` has already done so.
 """
@@ -18,6 +18,7 @@ import torch
 
 from deep_ep._backends.low_latency import LowLatencyMode
 from deep_ep._backends.normal import NormalMode
+from deep_ep._backends.redundancy import Redundancy
 from deep_ep._common.streams import Event, Streams, TorchEvent
 from deep_ep._common.tensors import is_out_of_memory
 from deep_ep.errors import DeepEPError
@@ -47,6 +48,7 @@ class Backend(abc.ABC):
     node_of: Sequence[int]  # The node of each rank.
     normal: NormalMode
     low_latency: LowLatencyMode
+    redundancy: Redundancy
     defers_counts = False  # Whether `NormalMode.route` leaves the host's wait for the counts to `dispatch`.
 
     def __init__(self) -> None:

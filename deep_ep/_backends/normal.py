@@ -89,6 +89,8 @@ class Grouping(NamedTuple):
     expanded: bool  # Whether the route's first dispatch, and so its combines, use expanded rows.
     fixed_expanded_rows: int  # The rows of expanded results if the host does not wait.
     copies_indices: bool  # Otherwise the route keeps the caller's `topk_idx`, which must then not change.
+    # Whether a routing map says where tokens go. Their weights then have its shape, and all dispatches are expanded.
+    is_mapped: bool = False
 
     def aligned(self, counts: list[int]) -> list[int]:
         return counts.copy() if self.alignment == 1 else [round_up(count, self.alignment) for count in counts]
@@ -108,14 +110,18 @@ class RouteShape(NamedTuple):
     grouping: Grouping | None = None
     traced_layer: int = 0  # As in `Signature.in_layer`.
 
+    def row_columns(self) -> int:
+        """The columns of the source metadata that name expanded rows."""
+        return self.local_experts if self.grouping and self.grouping.is_mapped else self.topk
+
 
 class RouteInputs(NamedTuple):
-    """The contiguous tensors from which a route is made: indices for one with a grouping, and else a layout."""
+    """The contiguous tensors from which a route is made: a layout, or for one with a grouping indices or a map."""
 
     # They are checked for bad ids, which `Backend.raise_bad_input` then raises. If the first dispatch has indices, they
     # must be these.
     indices: torch.Tensor | None
-    membership: torch.Tensor | None = None
+    membership: torch.Tensor | None = None  # The layout's, or the routing map: bool [tokens, experts].
     per_expert: torch.Tensor | None = None
     total_counts: torch.Tensor | None = None  # With a grouping: totals to which each local expert's count is added.
 
@@ -141,8 +147,8 @@ class Route:
     prefix: torch.Tensor  # int32 [local experts]: where each expert's rows end.
     source_prefix: torch.Tensor  # int32 [ranks]: the compact rows from all sources up to and including this one.
     # The source metadata, which the first dispatch writes.
-    metadata: torch.Tensor  # int32 [rows, 2 + top-k]: DeepEP's `recv_src_metadata`.
-    local: torch.Tensor  # bool [rows, top-k]: whether the column's expert is on this rank.
+    metadata: torch.Tensor  # int32 [rows, 2 + `row_columns`]: DeepEP's `recv_src_metadata`.
+    local: torch.Tensor  # bool [rows, top-k]: whether the column's expert is on this rank. Not for a routing map.
 
     def expanded_rows(self) -> int:
         """The rows of expanded results: exact if the host has waited for the counts."""

@@ -37,11 +37,10 @@ class Operation(enum.IntEnum):
     WEIGHT_DISPATCH = 14
     CACHED_WEIGHT_DISPATCH = 15
     WEIGHT_GRADIENT_COMBINE = 16
-    ROUTING_MAP_DISPATCH = 17
-    PROBS_COMBINE = 18
-    LB_PREFETCH_DISPATCH = 19
-    LB_REDUCE_DISPATCH = 20  # It only makes the route for the next.
-    LB_REDUCE_COMBINE = 21
+    PROBS_COMBINE = 17
+    # `EPBuffer`'s transfers, in which a row is one expert's tensor.
+    LB_PREFETCH_DISPATCH = 18
+    LB_REDUCE_COMBINE = 19
 
     def __str__(self) -> str:
         return self.name.lower() if "LOW_LATENCY" in self.name else self.name.lower().replace("_", " ")
@@ -97,6 +96,14 @@ class Signature(NamedTuple):
 
     def describe(self) -> dict[str, object]:
         """The values that ranks must agree on, under the names by which the caller knows them."""
+        if self.operation >= Operation.LB_PREFETCH_DISPATCH:
+            return {
+                "the checksum of the slots' sizes and places": self.hidden,
+                "the slots' dtype": _dtype_name(self.dtype),
+                "the number of local experts": self.num_experts,
+                "the number of slots": self.topk,
+                "the checksum of redundancy_mapping": self.origin,
+            }
         index_dtype, scale_dtype = _COLUMN_DTYPES[self.column_dtypes]
         values = {
             "hidden": self.hidden,
@@ -120,8 +127,6 @@ class Signature(NamedTuple):
         if self.operation in (Operation.EXPANDED_DISPATCH, Operation.EXPERT_COUNTS):
             layer = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"
             values[layer] = f"number {self.origin}"
-        if self.operation >= Operation.LB_PREFETCH_DISPATCH:
-            values["the checksum of redundancy_mapping"] = self.origin
         return values
 
 

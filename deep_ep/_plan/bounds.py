@@ -12,10 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_ep._backends.normal import Payload
+from deep_ep._backends.normal import Payload, RouteInputs, RouteShape
 from deep_ep._common.signature import Operation
-from deep_ep._plan.compact import CompactCalls, as_rows, routed_by
+from deep_ep._plan import arguments
+from deep_ep._plan.normal import NormalCalls, Plan, Scheduling
 from deep_ep._plan.routing_maps import pad_counts
+from deep_ep._runtime.endpoint import Endpoint
 
 
 class Loads(NamedTuple):
@@ -40,16 +42,28 @@ class Loads(NamedTuple):
 
 
 def exchange(
-    calls: CompactCalls, counts: Tensor, bound: int, multiple: int = 1, has_bad_input: Tensor | None = None
+    endpoint: Endpoint,
+    when: Scheduling,
+    counts: Tensor,
+    bound: int,
+    multiple: int = 1,
+    has_bad_input: Tensor | None = None,
+    layer: int = 0,
 ) -> Loads:
-    """Shares this rank's int64 `counts` for each expert. Its own experts' rows are padded to `multiple`."""
-    ranks, experts = calls.ranks, len(counts)
-    flag = counts.new_zeros(()) if has_bad_input is None else has_bad_input.long()
-    ours = as_rows(
-        [torch.cat([counts, counts.new_full((1,), bound), counts.new_full((1,), multiple), flag[None]])[None]]
+    """Shares this rank's int64 `counts` for each expert. Its own experts' rows are padded to `multiple`.
+
+    It is a compact dispatch of one row to all ranks. `layer` is as in `Routing`.
+    """
+    ranks, experts, device = endpoint.ranks, len(counts), counts.device
+    flag = counts.new_zeros(1) if has_bad_input is None else has_bad_input[None]
+    sizes, padding = (counts.new_full((1,), each) for each in (bound, multiple)), counts.new_zeros((experts + 3) % 2)
+    ours = Payload(torch.cat([counts, *sizes, flag, padding])[None])
+    signature = arguments.signature(Operation.EXPERT_COUNTS, ours, experts, layer).in_layer(
+        endpoint.traced_layer(layer)
     )
-    to_all = routed_by(counts.new_ones(1, ranks, dtype=torch.bool))
-    theirs = calls.route_and_dispatch(Operation.EXPERT_COUNTS, Payload(ours), to_all, ranks)[0].rows.view(torch.int64)
+    plan = Plan(signature, device, False, route=RouteShape(endpoint.id, device, 1, 1, 0, torch.int64, ranks))
+    to_all = RouteInputs(None, counts.new_ones(1, ranks, dtype=torch.bool), counts.new_zeros(ranks, dtype=torch.int32))
+    theirs = NormalCalls(endpoint).dispatch(plan, ours, to_all, when)[0].rows
     all_counts, (bounds, multiples, flags) = theirs[:, :experts], theirs[:, experts : experts + 3].unbind(1)
     # A failed call returns -1 throughout, which must not be divided by or taken for an overflow.
     padded = pad_counts(all_counts.sum(0).view(ranks, -1), multiples.clamp(min=1)[:, None])

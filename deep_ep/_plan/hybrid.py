@@ -1,28 +1,22 @@
-"""`HybridEPBuffer`'s calls.
-
-A token may name any number of experts here, which is more than an expanded dispatch takes. So the tokens travel in a
-compact dispatch, their part of the routing map follows in a second one, and the receiver groups them by expert.
-"""
+"""`HybridEPBuffer`'s calls: an expanded dispatch and combine along a route that is made from a routing map."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from deep_ep._backends.normal import Payload, Route
+from deep_ep._backends.normal import ExpandedRows, Grouping, OutputOptions, Payload, Route, RouteInputs, RouteShape
 from deep_ep._common import checks, limits
 from deep_ep._common.signature import Operation
-from deep_ep._common.streams import is_capturing
 from deep_ep._plan import arguments, bounds, routing_maps
-from deep_ep._plan.compact import CompactCalls, as_rows, routed_by
-from deep_ep._plan.routing_maps import Permutation
+from deep_ep._plan.normal import NormalCalls, Plan, Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 
-MAX_EXPERTS = 32768  # A token's probabilities and its part of the map must fit in one row.
+MAX_EXPERTS = 4096  # A token travels with an ordinal and a probability for each, and two such packets must fit an SM.
+_PADDED = OutputOptions(expand=True, zero_padding=True)
+_WAITS_IN_GRAPH = "non_blocking is False; in a CUDA graph it must be True, since the host cannot wait there"
 SIGNED_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -35,7 +29,7 @@ class HybridHandle(NamedTuple):
     """Callers read only the last item."""
 
     route: Route
-    permutation: Permutation
+    rows: int  # Those of the first dispatch.
     tokens_per_expert: Tensor
     overflow_flag: Tensor
 
@@ -45,7 +39,8 @@ Permuted = tuple[Tensor, Tensor | None, Tensor | None, Tensor, HybridHandle]
 
 class HybridCalls:
     def __init__(self, endpoint: Endpoint, dispatch_sms: int, combine_sms: int) -> None:
-        self._endpoint, self._sms = endpoint, {"dispatch": dispatch_sms, "combine": combine_sms}
+        self._endpoint, self._normal = endpoint, NormalCalls(endpoint)
+        self._for_dispatch, self._for_combine = Scheduling(dispatch_sms), Scheduling(combine_sms)
 
     def payload(self, hidden: object, scaling_factor: object) -> Payload:
         payload = arguments.named_payload("hidden", hidden)
@@ -73,76 +68,65 @@ class HybridCalls:
         """With a `capacity`, the results have that many rows, and the host does not wait."""
         endpoint, (routing_map, extreme_ids) = self._endpoint, routing
         (tokens, experts), device = routing_map.shape, routing_map.device
-        if capacity is None and is_capturing(device):
-            raise ValueError("non_blocking is False; in a CUDA graph it must be True, since the host cannot wait there")
-
-        with self._calls("dispatch", device, num_experts=experts, cast=int(probs is not None)) as calls:
+        if capacity is None:
             overflow = torch.zeros(1, dtype=torch.int32, device=device)
-            if capacity is not None:
-                loads = bounds.exchange(calls, routing_map.sum(0), capacity, multiple)
-                routing_map = routing_maps.cut_to(routing_map, loads.room(endpoint.rank))
-                overflow += loads.overflows()[endpoint.rank]
-            membership = routing_map.reshape(tokens, endpoint.ranks, experts // endpoint.ranks).any(2)
-            inputs = routed_by(membership, routing_map.sum(0), extreme_ids)
-            compact, route = calls.route_and_dispatch(Operation.DISPATCH, payload, inputs, capacity)
-            local_map, local_probs = self._send_routing(calls, route, routing_map, probs)
+        else:
+            loads = bounds.exchange(endpoint, self._for_dispatch, routing_map.sum(0), capacity, multiple)
+            routing_map = routing_maps.cut_to(routing_map, loads.room(endpoint.rank))
+            overflow = loads.overflows()[endpoint.rank, None].int()
 
-            on_host = routing_maps.pad_counts(torch.tensor(route.per_expert, dtype=torch.int64, device="cpu"), multiple)
-            permutation = Permutation.of(local_map, multiple, int(on_host.sum()) if capacity is None else capacity)
-            counts = on_host if capacity is None else permutation.padded_counts
-            handle = HybridHandle(route, permutation, counts, overflow)
-            return _permute(compact, local_probs, handle, permutation)
+        grouping = Grouping(0, multiple, True, capacity or 0, copies_indices=False, is_mapped=True)
+        id_columns, fixed_rows = 0 if extreme_ids is None else 2, None if capacity is None else max(capacity, 1)
+        shape = RouteShape(
+            endpoint.id, device, tokens, experts // endpoint.ranks, id_columns, torch.int64, fixed_rows, grouping
+        )
+        payload = payload._replace(weights=probs)
+        plan = _plan(Operation.EXPANDED_DISPATCH, payload, shape, probs is not None, origin=0)
+        plan = plan._replace(route=shape, error_in_graph=_WAITS_IN_GRAPH if capacity is None else None)
+        out, route, _ = self._normal.dispatch(plan, payload, RouteInputs(extreme_ids, routing_map), self._for_dispatch)
+
+        if capacity is None:
+            counts = torch.tensor(grouping.aligned(route.per_expert), dtype=torch.int64, device="cpu")
+        else:
+            counts = routing_maps.pad_counts(route.counts.long(), multiple)
+        return out.rows, out.weights, out.scales, counts.clone(), HybridHandle(route, len(out.rows), counts, overflow)
 
     def cached_dispatch(
         self, payload: Payload, probs: Tensor | None, handle: HybridHandle, rows: int | None
     ) -> Permuted:
-        device = payload.rows.device
-        arguments.check_handle(route := handle.route, self._endpoint.id, device)
+        arguments.check_handle(route := handle.route, self._endpoint.id, payload.rows.device)
         arguments.check_same_tokens(payload.rows, route, "hidden")
-        agreed = {"origin": route.shape.buffer_id.number, "cast": int(probs is not None)}
-
-        with self._calls("dispatch", device, **agreed) as calls:
-            compact, local_probs = calls.dispatch(Operation.CACHED_DISPATCH, payload, route), None
-            if probs is not None:
-                _, local_probs = self._send_routing(calls, route, torch.zeros_like(probs, dtype=torch.bool), probs)
-            return _permute(compact, local_probs, handle, handle.permutation.with_length(rows))
+        payload, length = payload._replace(weights=probs), handle.rows if rows is None else rows
+        plan = _plan(Operation.CACHED_EXPANDED_DISPATCH, payload, route.shape, probs is not None)
+        out, _ = self._normal.dispatch_along(plan, route, payload, length, self._for_dispatch)
+        return out.rows, out.weights, out.scales, handle.tokens_per_expert.clone(), handle
 
     def combine(self, hidden: object, probs: object, handle: HybridHandle) -> tuple[Tensor, Tensor | None]:
-        endpoint, permutation = self._endpoint, handle.permutation
-        rows = checks.tensor("hidden", hidden, (len(permutation.tokens), "hidden"), arguments.SUMMABLE_TYPES).detach()
+        endpoint, route, when = self._endpoint, handle.route, self._for_combine
+        rows = checks.tensor("hidden", hidden, (handle.rows, "hidden"), arguments.SUMMABLE_TYPES)
         checks.hidden_size("hidden", rows.size(1), rows.element_size())
         endpoint.backend.accept("hidden", rows.device)
-        arguments.check_handle(route := handle.route, endpoint.id, rows.device)
+        arguments.check_handle(route, endpoint.id, rows.device)
         given = None if probs is None else checks.tensor("probs", probs, (len(rows),), (torch.float32,), rows.device)
-        agreed = {"origin": route.shape.buffer_id.number, "cast": int(given is not None)}
 
-        with self._calls("combine", rows.device, **agreed) as calls:
-            sums = calls.combine(Operation.COMBINE, permutation.add_up(rows.contiguous()), route)
-            if given is None:
-                return sums, None
-            experts = route.shape.local_experts * endpoint.ranks
-            own = permutation.spread(
-                given.detach(), endpoint.rank * route.shape.local_experts, limits.round_up(experts, 4)
-            )
-            return sums, calls.combine(Operation.PROBS_COMBINE, own, route)[:, :experts].contiguous()
+        plan = _plan(Operation.EXPANDED_COMBINE, payload := Payload(rows), route.shape, given is not None)
+        sums = self._normal.combine(plan, route, payload, (), when, ExpandedRows(summed=True))[0].rows
+        if given is None:
+            return sums, None
+        local = route.shape.local_experts
+        experts = local * endpoint.ranks
+        own = Payload(routing_maps.spread(given.detach(), route, endpoint.rank * local, limits.round_up(experts, 4)))
+        back, _ = self._normal.combine(_plan(Operation.PROBS_COMBINE, own, route.shape, True), route, own, (), when)
+        return sums, back.rows[:, :experts].contiguous()
 
-    def _send_routing(
-        self, calls: CompactCalls, route: Route, routing_map: Tensor, probs: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns the received tokens' entries of the map and of `probs`, for this rank's experts."""
-        rank, local, experts = self._endpoint.rank, route.shape.local_experts, routing_map.size(1)
-        ours = as_rows([routing_map] if probs is None else [probs, routing_map])
-        theirs = calls.dispatch(Operation.ROUTING_MAP_DISPATCH, Payload(ours), route).rows
-        own, map_start = slice(rank * local, (rank + 1) * local), 0 if probs is None else 4 * experts
-        has_arrived = torch.arange(route.rows, device=theirs.device) < route.rank_prefix[-1, rank]
-        local_map = (theirs.view(torch.uint8)[:, map_start:][:, own] != 0) & has_arrived[:, None]
-        return local_map, None if probs is None else theirs.view(torch.float32)[:, own]
 
-    @contextlib.contextmanager
-    def _calls(self, name: str, device: torch.device, **agreed: int) -> Iterator[CompactCalls]:
-        backend = self._endpoint.backend
-        with self._endpoint.scheduler.scope(device, None, False) as scope, backend.communicating(name, scope.streams):
-            yield CompactCalls(self._endpoint, self._sms[name], **agreed)
+def _plan(
+    operation: Operation, payload: Payload, shape: RouteShape, has_probs: bool, origin: int | None = None
+) -> Plan:
+    """By default the signature names the buffer that made the route."""
+    experts, number = shape.local_experts * len(shape.buffer_id.node_of), shape.buffer_id.number
+    signature = arguments.signature(operation, payload, experts, number if origin is None else origin)
+    return Plan(signature._replace(topk=0, cast=int(has_probs)), shape.device, True, _PADDED)
 
 
 def checked_probs(rows: Tensor, experts: int, probs: object, topk_idx: object, topk_weights: object) -> Tensor | None:
@@ -161,9 +145,3 @@ def checked_probs(rows: Tensor, experts: int, probs: object, topk_idx: object, t
 def _checked_indices(topk_idx: object, rows: Tensor) -> Tensor:
     indices = checks.tensor("topk_idx", topk_idx, (len(rows), "top-k"), SIGNED_TYPES, rows.device)
     return checks.columns("topk_idx", indices, MAX_EXPERTS)
-
-
-def _permute(compact: Payload, local_probs: Tensor | None, handle: HybridHandle, permutation: Permutation) -> Permuted:
-    probs = None if local_probs is None else permutation.pick(local_probs)
-    scales = None if compact.scales is None else permutation.expand(compact.scales)
-    return permutation.expand(compact.rows), probs, scales, handle.tokens_per_expert.clone(), handle

@@ -12,9 +12,8 @@ from deep_ep._backends.normal import OutputOptions, Payload, Route
 from deep_ep._common import limits, torch_private
 from deep_ep._common.signature import Operation
 from deep_ep._plan import arguments, bounds
-from deep_ep._plan.compact import CompactCalls
 from deep_ep._plan.elastic import ElasticCalls, Routing
-from deep_ep._plan.normal import Plan, Scheduling
+from deep_ep._plan.normal import Scheduling
 from deep_ep._runtime.endpoint import Endpoint
 
 _EXPANDED = OutputOptions(expand=True)
@@ -58,7 +57,7 @@ class LayerCalls:
         routing = Routing(batch.experts, self._capacity, 1, False, False, None, self.layer, max_rows)
         plan, payload, inputs = self.calls.planned_dispatch(*batch[:3], None, routing, _EXPANDED)
         with torch_private.outside_torch_modes():
-            faults = self._find_faults(plan, batch, max_rows)
+            faults = self._find_faults(batch, max_rows)
             indices = batch.indices.masked_fill(faults.any(), -1).contiguous()
         out, route, _ = self.calls.normal.dispatch(plan, payload, inputs._replace(indices=indices), self.when)
         return out, route, faults
@@ -72,13 +71,10 @@ class LayerCalls:
         """The backward pass for those weights. See `NormalMode.weigh`. `gradients` come from a dispatch."""
         return self.endpoint.backend.normal.weigh(gradients, arguments.aligned_rows(rows), weights.contiguous())
 
-    def _find_faults(self, plan: Plan, batch: Batch, max_rows: int) -> Tensor:
+    def _find_faults(self, batch: Batch, max_rows: int) -> Tensor:
         endpoint = self.endpoint
         self.calls.normal.finish_deferred()
-        endpoint.backend.accept("x", plan.device)
-        calls = CompactCalls(
-            endpoint, self.when.num_sms, endpoint.traced_layer(self.layer), num_experts=batch.experts, origin=self.layer
-        )
         counts, bad_ids = bounds.count_ids(batch.indices, batch.experts)
-        loads = bounds.exchange(calls, counts.view(endpoint.ranks, -1).sum(1), max_rows, has_bad_input=bad_ids)
+        per_rank = counts.view(endpoint.ranks, -1).sum(1)
+        loads = bounds.exchange(endpoint, self.when, per_rank, max_rows, has_bad_input=bad_ids, layer=self.layer)
         return torch.stack([loads.rows() * loads.overflows(), loads.has_bad_input])

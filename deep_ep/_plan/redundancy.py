@@ -1,51 +1,75 @@
 """`EPBuffer`'s two transfers for redundant experts.
 
-An expert's tensor is cut into rows. A compact dispatch takes them to the ranks that hold the expert, and a combine
-brings their gradients back. The mapping stays on the device, so the host never waits. To size the results, it is enough
-that a rank gets at most one expert for each slot.
+They do not run on the buffer's own endpoint, but on further ones, and so have streams and flags of their own. On the
+kernels, the spare slots must lie in the memory of such an endpoint:
+
+- The tensors of a `BufferAllocator` are placed in that of the first, where peers reach them directly.
+- Any others are staged in that of the second, which the ranks replace together by a larger one whenever they need to.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from deep_ep._backends.normal import Payload, RouteInputs
+from deep_ep._backends.base import Options
+from deep_ep._backends.normal import Call
+from deep_ep._backends.redundancy import Redundancy, SlotTensors
 from deep_ep._common import checks, limits
-from deep_ep._common.signature import Operation
+from deep_ep._common.signature import Operation, Signature, dtype_code
+from deep_ep._common.streams import is_capturing
 from deep_ep._plan import arguments
-from deep_ep._plan.compact import CompactCalls, routed_by
 from deep_ep._plan.normal import Scheduling
 from deep_ep._runtime.endpoint import Endpoint
-from deep_ep._runtime.scheduler import CallScope
+from deep_ep._runtime.scheduler import CallScope, event_in
 from deep_ep.events import EventOverlap
 
 _LISTS = (list, tuple, torch.nn.ParameterList)
 
-
-class _Slots(NamedTuple):
-    """What a mapping means for this rank."""
-
-    holders: Tensor  # bool [local experts, ranks]: which ranks hold a copy of each.
-    is_used: Tensor  # bool [slots, 1]
-    arrivals: Tensor  # [slots]: the place of each slot's expert among those that arrive. Each arrives once.
-
-    def layout(self, rows_per_expert: int) -> RouteInputs:
-        return routed_by(self.holders.repeat_interleave(rows_per_expert, 0))
+_Pair = tuple[Tensor, Tensor]  # For the slots, and for the experts.
 
 
 class RedundancyCalls:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, node_of = endpoint, endpoint.id.node_of
-        members = [rank for rank, node in enumerate(node_of) if node == node_of[endpoint.rank]]
-        self._local_rank = members.index(endpoint.rank)
-        self._members = torch.tensor(members, device=endpoint.backend.device)  # A CUDA graph could not copy it there.
+    def __init__(self, endpoint: Endpoint, group: dist.ProcessGroup) -> None:
+        self._endpoint, self._group, node_of = endpoint, group, endpoint.id.node_of
+        self._node_size, self._uses_kernels = node_of.count(node_of[endpoint.rank]), endpoint.id.backend != "collective"
+        self._direct: Endpoint | None = None
+        self._direct_addresses = range(0)
+        self._staging: Endpoint | None = None
+
+    def endpoints(self) -> list[Endpoint]:
+        return [each for each in (self._direct, self._staging) if each is not None]
+
+    def memory_for_slots(self, size: int) -> Tensor:
+        """Returns zeroed bytes for a `BufferAllocator`. All ranks must call it, with one size."""
+        # Experts would be slow to run from host memory.
+        if not size or not self._uses_kernels or self._endpoint.uses_host_memory:
+            return torch.zeros(size, dtype=torch.uint8, device=self._endpoint.backend.device)
+        self._direct = self._open(size)
+        memory = self._direct.backend.memory(False)
+        self._direct_addresses = range(memory.data_ptr(), memory.data_ptr() + size)
+        return memory
+
+    def reserve(self, size: int) -> Endpoint:
+        """Returns an endpoint that can stage this many bytes. All ranks must call it, with one size."""
+        size *= self._uses_kernels
+        if self._staging is None or self._staging.options.num_nvl_bytes < size:
+            if is_capturing(self._endpoint.backend.device):
+                raise ValueError(
+                    f"the slots need {size} bytes to be staged in, which cannot be allocated in a CUDA graph; make the "
+                    "call once before, or take the slots from a BufferAllocator"
+                )
+            larger, smaller = self._open(size), self._staging
+            self._staging = larger
+            if smaller is not None:
+                smaller.destroy()
+        return self._staging
 
     def prefetch_weights(self, targets: object, sources: object, mapping: object, when: Scheduling) -> EventOverlap:
         names = "redundant_expert_weights", "expert_weights"
@@ -60,36 +84,20 @@ class RedundancyCalls:
             _check_sizes(names, target.shape[1:].numel() * target.itemsize, source[0].nbytes, "bytes", 1)
         table = self._checked_mapping(mapping, pairs)
 
-        with self._calls("lb_prefetch_weights", table, pairs, when) as (scope, calls, slots):
-            for target, source in pairs if table.numel() else ():
-                width = _row_bytes(size := source[0].nbytes)
-                rows, layout = Payload(_as_bytes(source).view(-1, width)), slots.layout(size // width)
-                arrived, _ = calls.route_and_dispatch(
-                    Operation.LB_PREFETCH_DISPATCH, rows, layout, target.nbytes // width
-                )
-                held = _as_bytes(target)
-                torch.where(slots.is_used, arrived.rows.view(-1, size)[slots.arrivals], held, out=held)
+        signature = Signature(Operation.LB_PREFETCH_DISPATCH)
+        with self._call(signature, table, pairs, when) as (scope, backend, call, dense, placed):
+            backend.copy_weights(call, dense, placed)
         return scope.event
 
     def reduce_grads(self, slot_grads: object, expert_grads: object, mapping: object, when: Scheduling) -> EventOverlap:
         names = "redundant_expert_grads", "expert_grads"
         copies, own = pair = self._checked_pair(names, slot_grads, expert_grads, arguments.SUMMABLE_TYPES)
-        _check_sizes(names, copies.shape[1:].numel(), size := own[0].numel(), "elements", 4)
+        _check_sizes(names, copies.shape[1:].numel(), own[0].numel(), "elements", 4)
         table = self._checked_mapping(mapping, [pair])
 
-        with self._calls("lb_reduce_grads", table, [pair], when) as (scope, calls, slots):
-            if table.numel():
-                width, rows = _row_bytes(4 * size) // 4, copies.new_zeros(len(copies), size, dtype=torch.float32)
-                for slot in (slice(each, each + 1) for each in range(len(copies))):
-                    rows.index_add_(
-                        0, slots.arrivals[slot], copies[slot].flatten(1).float().where(slots.is_used[slot], 0)
-                    )
-                # A combine needs the route of a dispatch, for which the shortest rows will do.
-                empty = Payload(rows.new_zeros(own.numel() // width, limits.ROW_ALIGNMENT // 4))
-                layout, rows = slots.layout(size // width), rows.view(-1, width)
-                _, route = calls.route_and_dispatch(Operation.LB_REDUCE_DISPATCH, empty, layout, len(rows))
-                sums = calls.combine(Operation.LB_REDUCE_COMBINE, rows, route, [own.view(-1, width).float()])
-                own.copy_(sums.view(own.shape))
+        signature = Signature(Operation.LB_REDUCE_COMBINE, dtype=dtype_code(copies.dtype))
+        with self._call(signature, table, [pair], when) as (scope, backend, call, dense, placed):
+            backend.add_gradients(call, dense, placed[0])
         return scope.event
 
     def _checked_pair(
@@ -105,14 +113,16 @@ class RedundancyCalls:
             self._endpoint.backend.accept(name, tensor.device)
             if not tensor.is_contiguous():
                 raise ValueError(f"{name} has strides {tensor.stride()}; it must be contiguous")
+            if tensor.data_ptr() % limits.ROW_ALIGNMENT:
+                raise ValueError(f"{name} does not start at a multiple of {limits.ROW_ALIGNMENT} bytes; it must")
             return tensor
 
         pair = checked(names[0], for_slots, "slots"), checked(names[1], for_experts, "local experts")
         checks.integer(f"{names[1]}.size(0)", len(pair[1]), 1, limits.MAX_LOCAL_EXPERTS)
         return pair
 
-    def _checked_mapping(self, mapping: object, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-        table = checks.tensor("redundancy_mapping", mapping, (len(self._members), "slots"), checks.INDEX_TYPES)
+    def _checked_mapping(self, mapping: object, pairs: Sequence[_Pair]) -> Tensor:
+        table = checks.tensor("redundancy_mapping", mapping, (self._node_size, "slots"), checks.INDEX_TYPES)
         slots, local = table.size(1), len(pairs[0][1])
         for for_slots, for_experts in pairs:
             checks.tensor("a tensor for the slots", for_slots, (slots, *for_slots.shape[1:]), None, table.device)
@@ -123,30 +133,44 @@ class RedundancyCalls:
             checks.integer("an entry of redundancy_mapping", entry, -1, len(table) * local - 1)
         return table
 
-    @contextlib.contextmanager
-    def _calls(
-        self, name: str, table: Tensor, pairs: Sequence[tuple[Tensor, Tensor]], when: Scheduling
-    ) -> Iterator[tuple[CallScope, CompactCalls, _Slots]]:
-        backend, local = self._endpoint.backend, len(pairs[0][1])
-        with (
-            self._endpoint.scheduler.scope(table.device, when.previous_event, True) as scope,
-            backend.communicating(name, scope.streams),
-            scope.streams.current(),
-        ):
-            scope.tensors = [table], *pairs
-            agreed = {"num_experts": len(table) * local, "topk": table.size(1)}
-            if table.is_cpu and len(table) == self._endpoint.ranks:  # Each node has a mapping of its own.
-                agreed["origin"] = zlib.crc32(str(table.tolist()).encode()) >> 1
-            yield scope, CompactCalls(self._endpoint, when.num_sms, **agreed), self._slots(table, local)
+    def _open(self, size: int) -> Endpoint:
+        return Endpoint(self._group, Options(size), False, self._endpoint.id.backend, self._endpoint.timeout)
 
-    def _slots(self, table: Tensor, local: int) -> _Slots:
-        holds = table[:, :, None] == torch.arange(len(table) * local, device=table.device)  # [node, slots, experts]
-        ours, first = holds[self._local_rank], self._local_rank * local
-        holders = holds.new_zeros(local, self._endpoint.ranks)
-        holders.index_copy_(1, self._members.to(table.device), holds[:, :, first : first + local].any(1).T)
-        # Experts arrive by source rank and then index, which is the order of their numbers.
-        arrivals = (ours * (ours.any(0).cumsum(0) - 1)).sum(1)
-        return _Slots(holders, ours.any(1, keepdim=True), arrivals)
+    def _place(self, pairs: Sequence[_Pair]) -> tuple[Endpoint, list[SlotTensors]]:
+        addresses = self._direct_addresses
+        if self._direct is not None and all(slots.data_ptr() in addresses for slots, _ in pairs):
+            return self._direct, [SlotTensors(*pair, pair[0].data_ptr() - addresses.start) for pair in pairs]
+        *offsets, size = itertools.accumulate((slots.nbytes for slots, _ in pairs), initial=0)
+        return self.reserve(size), [SlotTensors(*pair, offset) for pair, offset in zip(pairs, offsets, strict=True)]
+
+    @contextlib.contextmanager
+    def _call(
+        self, signature: Signature, table: Tensor, pairs: Sequence[_Pair], when: Scheduling
+    ) -> Iterator[tuple[CallScope, Redundancy, Call, Tensor, list[SlotTensors]]]:
+        """Holds the call's scope for the body. Its last two items are the mapping and the tensors for the backend."""
+        event_in(when.previous_event)
+        with self._endpoint.scheduler.lock:
+            endpoint, placed = self._place(pairs)
+            signature = signature._replace(
+                hidden=_checksum([(each.slot_bytes, each.offset) for each in placed]),
+                num_experts=len(pairs[0][1]),  # Nodes may differ in their number of ranks.
+                topk=table.size(1),
+                # Each node has a mapping of its own, and the host would have to wait for one on a GPU.
+                origin=_checksum(table.tolist()) if table.is_cpu and len(table) == endpoint.ranks else 0,
+            )
+            with (
+                endpoint.scheduler.scope(table.device, when.previous_event, True) as scope,
+                endpoint.backend.communicating(signature.name, scope.streams),
+            ):
+                scope.tensors, dense = ([table], *pairs), table
+                if table.dtype != torch.int32 or not table.is_contiguous():
+                    with scope.streams.current():
+                        dense = table.clamp(-1, 2**31 - 1).int().contiguous()
+                yield scope, endpoint.backend.redundancy, Call(signature, when.num_sms, scope.streams), dense, placed
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(str(value).encode()) >> 1
 
 
 def _check_sizes(names: Sequence[str], for_slot: int, for_expert: int, unit: str, unit_bytes: int) -> None:
@@ -156,15 +180,3 @@ def _check_sizes(names: Sequence[str], for_slot: int, for_expert: int, unit: str
             f"{names[0]} has {for_slot} {unit} for a slot, and {names[1]} has {for_expert} for an expert; they must be "
             f"equal, and a positive multiple of {multiple}"
         )
-
-
-@functools.cache
-def _row_bytes(size: int) -> int:
-    """The longest row that divides an expert's bytes, and moves as one chunk."""
-    return max(
-        width for width in range(0, limits.MAX_CHUNK_BYTES + 1, limits.EXPERT_ALIGNMENT)[1:] if size % width == 0
-    )
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8).view(len(tensor), -1)

@@ -50,8 +50,8 @@ class BufferAllocator:
             raise ValueError("this BufferAllocator has already been given to a buffer; make a new one")
 
     @torch.inference_mode(False)
-    def _materialize(self, device: torch.device) -> None:
-        memory = torch.zeros(self.num_bytes, dtype=torch.uint8, device=device).untyped_storage()
+    def _materialize(self, zeros: torch.Tensor) -> None:
+        memory, device = zeros.untyped_storage(), zeros.device
         for offset, tensor in self._planned:
             # Views would share one version counter, so autograd would take a write to one for a change of all.
             real = torch.empty(0, dtype=tensor.dtype, device=device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -55,7 +56,7 @@ class EPBuffer(ElasticBuffer):
         """
         Args:
             lb_allocation_plan_or_num_bytes: The tensors of a `BufferAllocator` become real, and zero, on the buffer's
-                device. A number is only kept as `num_lb_bytes`, because spare slots may be in any memory of the device.
+                device. A number reserves that many bytes to stage other tensors in. It must be the same on all ranks.
 
         The other arguments are those of `ElasticBuffer`.
         """
@@ -84,9 +85,11 @@ class EPBuffer(ElasticBuffer):
             backend=backend,
             timeout=timeout,
         )
-        self._redundancy = RedundancyCalls(self._endpoint)
+        self._redundancy = RedundancyCalls(self._endpoint, group)
         if isinstance(plan, BufferAllocator):
-            plan._materialize(self._endpoint.backend.device)
+            plan._materialize(self._redundancy.memory_for_slots(self.num_lb_bytes))
+        elif self.num_lb_bytes:
+            self._redundancy.reserve(self.num_lb_bytes)
 
     @never_compiled
     def dispatch(  # type: ignore[override]
@@ -213,8 +216,8 @@ class EPBuffer(ElasticBuffer):
         """Adds the gradient in each used slot to that of its expert. The rest is as for `lb_prefetch_weights`.
 
         It takes two tensors, and no lists. Both are bf16, fp16 or fp32, with a multiple of 8 elements for an expert.
-        The slots are not zeroed. Sums are taken in fp32: first that of one rank's slots for an expert, and then the
-        expert's own gradient and those sums, by rank.
+        The slots are not zeroed. Sums are taken in fp32: first the expert's own gradient, and then the slots by rank
+        and slot.
         """
         self._calls.normal.finish_deferred()
         when = Scheduling(self._num_sms(num_sms), previous_event, True)
@@ -229,14 +232,16 @@ class EPBuffer(ElasticBuffer):
         """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
         self._calls.normal.finish_deferred()
         super().check()
+        for endpoint in self._redundancy.endpoints():
+            endpoint.check()
 
     @never_compiled
     def destroy(self) -> None:
         """As `ElasticBuffer.destroy`, except that a deferred dispatch first moves its rows, which needs the peers."""
-        try:
+        with contextlib.ExitStack() as stack:
+            for endpoint in (self._endpoint, *self._redundancy.endpoints()):
+                stack.callback(endpoint.destroy)
             self._calls.normal.finish_deferred()
-        finally:
-            super().destroy()
 
     def _num_sms(self, requested: object) -> int:
         return limits.round_up(super()._num_sms(requested), 2)

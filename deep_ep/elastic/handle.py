@@ -37,7 +37,7 @@ class EPHandle:
         grouping = route.shape.grouping
         assert grouping is not None
         self._route, self.topk_idx, self._topk_version = route, route.indices, torch_private.version_of(route.indices)
-        self.num_max_tokens_per_rank, self.expert_alignment, self.do_expand, _, _ = grouping
+        self.num_max_tokens_per_rank, self.expert_alignment, self.do_expand = grouping[:3]
         self.num_experts, self.num_sms = num_experts, num_sms
 
         self.psum_num_recv_tokens_per_scaleup_rank = route.source_prefix

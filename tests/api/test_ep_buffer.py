@@ -15,7 +15,7 @@ from tests.cases import Case
 from tests.elastic_cases import Batch
 from tests.nn.balanced import traced_calls
 from tests.oracle import assert_identical
-from tests.pool import PEER_TIMEOUT, on_ranks
+from tests.pool import PEER_TIMEOUT, on_kernels, on_ranks
 
 DEFERRED = {"async_with_compute_stream": True, "defer_epilogue": True}
 LOCAL, SLOTS = 3, 2
@@ -171,44 +171,117 @@ def test_prefetch_fills_the_used_slots_and_leaves_the_others(rank):
             assert_identical(actual, wanted)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("of_slots", "of_experts"),
+    [
+        (torch.float32, torch.float32),
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float16),
+        (torch.float16, torch.float32),
+    ],
+)
 @pytest.mark.parametrize("ranks", [1, 4])
 @on_ranks()
-def test_gradients_are_added_in_fp32_by_rank(rank, dtype):
-    buffer, size = new_buffer(rank), 8 * 1031
+def test_gradients_are_added_in_fp32_by_rank_and_slot(rank, of_slots, of_experts):
+    size = 8 * 1031
+    planned = (plan := BufferAllocator()).allocate((SLOTS, size), of_slots)
+    buffer = new_buffer(rank, lb_allocation_plan_or_num_bytes=plan)
     for seed in range(4):
         mapping, members = mapping_of(rank, seed)
-        slots = [values_of(rank, each, (SLOTS, size), torch.float32) for each in members]
-        own, me = values_of(rank, rank.index, (LOCAL, size), dtype), members.index(rank.index)
+        slots = [values_of(rank, each, (SLOTS, size), of_slots) for each in members]
+        own, me = values_of(rank, rank.index, (LOCAL, size), of_experts), members.index(rank.index)
         expected = own.float().clone()
         for held, gradients in zip(mapping, slots, strict=True):
             gradients[held < 0] = torch.nan
-            for expert in range(LOCAL):
-                expected[expert] += sum(gradients[held == me * LOCAL + expert], 0)
-        before = slots[me].clone()
-        buffer.lb_reduce_grads(slots[me], own, mapping).wait()
-        exact = {"rtol": 0, "atol": 0} if not rank.node_of else {}  # Across nodes, the slots' sum is rounded first.
-        torch.testing.assert_close(own, expected.to(dtype), **exact)
-        assert_identical(slots[me], before)
+            for expert, gradient in zip(held.tolist(), gradients, strict=True):
+                if expert // LOCAL == me:
+                    expected[expert % LOCAL] += gradient
+        given = planned.copy_(slots[me]) if seed % 2 else slots[me].clone()
+        buffer.lb_reduce_grads(given, own, mapping if seed < 2 else mapping.long()).wait()
+        assert_identical(own, expected.to(of_experts))
+        assert_identical(given, slots[me])
+
+
+def expected_slots(rank, mapping, members, before, shape):
+    held = mapping[members.index(rank.index)].tolist()
+    sources = [values_of(rank, each, (LOCAL, *shape), before.dtype) for each in members]
+    return torch.stack([before[slot] if e < 0 else sources[e // LOCAL][e % LOCAL] for slot, e in enumerate(held)])
+
+
+@on_ranks(3)
+def test_planned_slots_are_filled_beside_a_dispatch(rank):
+    """Ranks make the two calls in opposite orders, which works only because they share no stream and no flags."""
+    plan, shape = BufferAllocator(), (70_000,)
+    neighbour, slots = (plan.allocate((SLOTS, *shape), torch.float32) for _ in range(2))
+    buffer, batch = new_buffer(rank, lb_allocation_plan_or_num_bytes=plan), Batch(rank, do_cpu_sync=False)
+    own, arguments = values_of(rank, rank.index, (LOCAL, *shape), torch.float32), batch.dispatch_arguments()
+    for seed in range(3):
+        mapping, members = mapping_of(rank, seed)
+        expected = expected_slots(rank, mapping, members, slots, shape)
+        calls = [
+            functools.partial(buffer.lb_prefetch_weights, slots, own, mapping),
+            functools.partial(buffer.dispatch, **arguments, async_with_compute_stream=True),
+        ]
+        order = -1 if rank.on_kernels and rank.index % 2 else 1
+        event, dispatched = [call() for call in calls[::order]][::order]
+        event.wait(), dispatched[4].wait()
+        buffer.check()
+        assert_identical(slots, expected)
+        batch.check_dispatched(dispatched)
+    assert not neighbour.any()
+
+
+@on_kernels
+@on_ranks(2)
+def test_a_graph_follows_the_mapping_of_each_replay(rank):
+    buffer, shape = new_buffer(rank), (64,)
+    slots, own = torch.zeros(SLOTS, *shape, device="cuda"), values_of(rank, rank.index, (LOCAL, *shape), torch.float32)
+    static = mapping_of(rank)[0]
+    with pytest.raises(ValueError, match="make the call once before"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        slots.zero_()
+        buffer.lb_prefetch_weights(slots, own, static)
+    buffer.lb_prefetch_weights(slots, own, static).wait()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        buffer.lb_prefetch_weights(slots, own, static).wait()
+    for seed in range(1, 4):
+        mapping, members = mapping_of(rank, seed)
+        expected = expected_slots(rank, static.copy_(mapping), members, slots, shape)
+        graph.replay()
+        assert_identical(slots, expected)
+
+
+@pytest.mark.platforms("collective_cpu", "native")
+@pytest.mark.parametrize("transfer", ["lb_prefetch_weights", "lb_reduce_grads"])
+@on_ranks(2)
+def test_a_transfer_names_an_absent_rank(rank, transfer):
+    buffer = EPBuffer(rank.group, lb_allocation_plan_or_num_bytes=1 << 20, backend=rank.backend, timeout=1)
+    slots, own = (torch.ones(each, 64, device=rank.device) for each in (1, LOCAL))
+    if rank.index == 0:
+        with pytest.raises(deep_ep.PeerTimeoutError, match="rank 1"):
+            getattr(buffer, transfer)(slots, own, torch.tensor([[LOCAL], [0]], device=rank.device)).wait()
+            buffer.check()
+        assert not rank.on_kernels or (slots if transfer == "lb_prefetch_weights" else own[0]).isnan().all()
+    rank.barrier()
 
 
 @pytest.mark.platforms("collective_cpu", "native")
 @on_ranks(3)
-def test_an_expert_crosses_to_a_rank_once_and_a_plan_fits(rank, tmp_path):
+def test_an_expert_crosses_once_for_each_slot_and_a_plan_fits(rank, tmp_path):
     counts = torch.zeros(3, 3 * LOCAL, dtype=torch.int64, device=rank.device)
     counts[:, 4] = 5000
     mapping = deep_ep.plan_balance(counts, SLOTS).redundancy_mapping(rank.index)
     assert mapping.tolist() == [[4, -1], [-1, -1], [4, -1]]
     mapping[0, 1] = 4
-    buffer, (slots, own) = new_buffer(rank), (torch.ones(each, 8192, device=rank.device) for each in (SLOTS, LOCAL))
+    buffer = new_buffer(rank, lb_allocation_plan_or_num_bytes=1 << 20)
+    slots, own = (torch.ones(each, 8192, device=rank.device) for each in (SLOTS, LOCAL))
     with deep_ep.trace(folder := tmp_path / str(rank.index)):
         buffer.lb_prefetch_weights(slots, own, mapping).wait()
         buffer.lb_reduce_grads(slots, own, mapping).wait()
     calls, operations = traced_calls(folder)
-    assert operations == [Operation.LB_PREFETCH_DISPATCH, Operation.LB_REDUCE_DISPATCH, Operation.LB_REDUCE_COMBINE]
-    out, back = ([1, 0, 1], [0, 0, 0]) if rank.index == 1 else ([0, 0, 0], [0, 1, 0])
+    assert operations == [Operation.LB_PREFETCH_DISPATCH, Operation.LB_REDUCE_COMBINE]
+    out, back = ([2, 0, 1], [0, 0, 0]) if rank.index == 1 else ([0, 0, 0], [0, 2 - rank.index // 2, 0])
     sent = (calls["peers"]["rows"] * calls["row_bytes"][:, None]).tolist()
-    assert sent == [[each * size for each in peers] for peers, size in ((out, 32768), (out, 32), (back, 32768))]
+    assert sent == [[each * size for each in peers] for peers, size in ((out, 32768), (back, 32768))]
     assert own[:, 0].tolist() == [1, 4 if rank.index == 1 else 1, 1]
 
 
@@ -235,6 +308,9 @@ def test_mistakes_in_transfers(rank):
         "expert_grads has dtype torch.float64": functools.partial(reduce, slots, own.double(), mapping),
         "wrap an allocator's tensors only after": functools.partial(prefetch, slots.to("meta"), own, mapping),
         "expert_weights is a DTensor": functools.partial(prefetch, slots, spread, mapping),
+        "expert_grads does not start at a multiple of 16": functools.partial(
+            reduce, slots, torch.ones(LOCAL * 8 + 1)[1:].view(LOCAL, 8), mapping
+        ),
         "redundant_expert_grads is None": functools.partial(reduce, None, own, mapping),
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):

@@ -21,6 +21,7 @@ CASES = {
     "padded": {"multiple": 16},
     "one expert on a rank": {"local": 1},
     "every expert": {"local": 40, "density": 1, "tokens": (3, 1)},
+    "32 and 33 experts": {"local": 36, "density": 0.9, "tokens": (9, 4), "hidden": 8200},
     "no expert": {"density": 0, "multiple": 8},
     "no tokens": {"tokens": (0,)},
     "few pairs": {"density": 0.01, "multiple": 4},
@@ -59,7 +60,7 @@ def test_both_forms_of_routing_and_a_handle(rank, case):
     for probs in ({"probs": batch.probs}, by_columns):
         batch.check_dispatch(*(results := buffer.dispatch_with_permute(hidden=batch.x, **probs, handle=handle)))
         results[3].zero_()
-    other = HybridBatch(rank, **CASES[case], hidden=40, seed=1)
+    other = HybridBatch(rank, **CASES[case] | {"hidden": 40}, seed=1)
     rows, probs, _, counts, same = buffer.dispatch_with_permute(
         hidden=other.x, routing_map=other.map, handle=handle, num_permuted_tokens=torch.tensor(batch.length)
     )
@@ -115,6 +116,16 @@ def test_any_strides_and_sums_in_fp32(rank):
     assert (y == 600).all() and torch.equal(back, probs)  # A sum in bf16 would stop growing at 256.
 
 
+@on_ranks(4, exactly=True)
+def test_the_most_experts(rank):
+    round_trip(new_buffer(rank), HybridBatch(rank, tokens=(3, 2), local=1024, density=0.004, hidden=8192))
+
+
+@on_ranks(2)
+def test_more_tokens_than_the_warps_load_at_once(rank):
+    round_trip(new_buffer(rank), HybridBatch(rank, tokens=(1100, 40), local=3, density=0.2, hidden=8))
+
+
 @on_kernels
 @on_ranks(2)
 def test_a_graph_whose_replays_route_differently(rank):
@@ -147,9 +158,8 @@ def test_a_token_crosses_to_a_rank_once_and_only_if_it_gets_a_row(rank, tmp_path
     received = [len({token for _, source, token in batch.rows[rank.index] if source == each}) for each in range(3)]
     assert list(zip(operations, calls["row_bytes"].tolist(), calls["peers"]["rows"].tolist(), strict=True)) == [
         *[(Operation.EXPERT_COUNTS, 8 * 16, [1] * 3)] * (capacity is not None),
-        (Operation.DISPATCH, 2 * 24, sent),
-        (Operation.ROUTING_MAP_DISPATCH, 5 * 12 + 4, sent),
-        (Operation.COMBINE, 2 * 24, received),
+        (Operation.EXPANDED_DISPATCH, 2 * 24, sent),
+        (Operation.EXPANDED_COMBINE, 2 * 24, received),
         (Operation.PROBS_COMBINE, 4 * 12, received),
     ]
     rank.barrier()

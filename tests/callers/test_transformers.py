@@ -70,7 +70,8 @@ def saved(tmp_path_factory):
 
 
 def load_whole(path, **options):
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, **options).train()
+    # With use_kernels, transformers would download kernels for a GPU.
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, use_kernels=False, **options).train()
     return model if "distributed_config" in options else model.to(DEVICE)
 
 

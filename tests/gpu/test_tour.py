@@ -7,7 +7,10 @@ import torch
 
 import deep_ep.nn
 from tests import elastic_cases
+from tests.api.test_hybrid import new_buffer as new_hybrid_buffer
+from tests.api.test_hybrid import round_trip as hybrid_round_trip
 from tests.cases import Case, round_trip
+from tests.hybrid_cases import HybridBatch
 from tests.low_latency_cases import Step, clean, make_buffer, mask_of
 from tests.pool import on_ranks
 
@@ -30,6 +33,15 @@ def test_every_kernel(rank, tmp_path, traced):
         batch.run(elastic_cases.make_buffer(rank, 32768, allow_multiple_reduction=False), num_sms=2)
         layer = deep_ep.nn.ExpertParallel(lambda rows, counts: rows, batch.experts, elastic)
         layer(batch.x, batch.indices[rank.index], batch.weights[rank.index]).sum().backward()
+        hybrid_round_trip(new_hybrid_buffer(rank), HybridBatch(rank, tokens=(3, 5), local=36, density=0.9, multiple=2))
+        transfers, slots, own = (
+            deep_ep.EPBuffer(rank.group, backend=rank.backend),
+            *(torch.ones(2, 72, device="cuda") for _ in range(2)),
+        )
+        mapping = torch.tensor([[1, -1]] * (1 if rank.node_of else 2), device="cuda")
+        for transfer in (transfers.lb_prefetch_weights, transfers.lb_reduce_grads):
+            transfer(slots, own, mapping).wait()
+        assert own[:, 0].tolist() == [1, 2 if rank.node_of else 1 if rank.index else 3]
         for form in ("plain", "fp8"):
             Step(rank, form=form).run(buffer)
             Step(rank, form=form).run_with_hooks(buffer)

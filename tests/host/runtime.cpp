@@ -77,6 +77,10 @@ void describe(Launch& launch, const OrdinalParams& p) {
   launch.add(p.experts).add("tokens", p.tokens).at("ids", p.ids).at("choices", p.choices);
   launch.at("per_expert", p.per_expert);
 }
+void describe(Launch& launch, const MapParams& p) {
+  launch.add("tokens", p.tokens).at("map", p.map).at("ordinals", p.ordinals).at("per_expert", p.per_expert);
+  launch.at("membership", p.membership);
+}
 void describe(Launch& launch, const RouteParams& p) {
   describe(launch, static_cast<const OrdinalParams&>(p));
   launch.add(p.context).add(p.route).add(p.groups).add("request_id", p.request_id).add("resumes", p.resumes);
@@ -100,6 +104,11 @@ void describe(Launch& launch, const LowLatencyDispatchParams& p) {
 }
 void describe(Launch& launch, const LowLatencyCombineParams& p) {
   launch.add(p).at("weights", p.weights).at("out", p.out);
+}
+void describe(Launch& launch, const MeetParams& p) { launch.add(p.context).add("is_first", p.is_first); }
+void describe(Launch& launch, const SlotParams& p) {
+  launch.add(p.context).at("mapping", p.mapping.experts).add("slot_bytes", p.slot_bytes);
+  launch.add("slots", intptr_t(p.slots)).at("other", p.other);
 }
 void describe(Launch& launch, const MaskParams& p) {
   for (int rank = 0; rank < p.context.group.size(); ++rank) {
@@ -146,8 +155,10 @@ const Kernel<DrainParams> kDrainKernel = Named{"drain"};
 const Kernel<BreakOffParams> kBreakOffKernel = Named{"break off"};
 const NormalKernels kNormalKernels{Named{"layout"},
                                    Named{"ordinal"},
+                                   Named{"map"},
                                    Named{"route"},
                                    {Named{"dispatch"}, Named{"expanded dispatch"}},
+                                   Named{"mapped dispatch"},
                                    {combine_kernels(""), combine_kernels("expanded "), combine_kernels("summed ")},
                                    {Named{"weigh bf16"}, Named{"weigh fp16"}, Named{"weigh fp32"}}};
 const LowLatencyKernels kLowLatencyKernels{
@@ -158,6 +169,8 @@ const LowLatencyKernels kLowLatencyKernels{
      {Named{"combine send"}, Named{"combine receive fp16"}, Named{"low-latency combine fp16"}}},
     Named{"clean"},
     Named{"mask"}};
+
+const TransferKernels kTransferKernels{Named{"meet"}, Named{"push"}, Named{"stage"}, Named{"unstage"}, Named{"add"}};
 
 EXPORTED void listen_to_launches(void (*function)(const char*)) { listener = function; }
 

@@ -39,15 +39,16 @@ def test_a_deferred_dispatch_launches_its_route_at_once_and_its_rows_later(gpu, 
 
 
 @on_mock_gpus
-def test_the_transfers_overlap_with_the_caller_and_never_make_the_host_wait(gpu):
+def test_the_transfers_overlap_with_the_caller_on_a_stream_of_their_own(gpu):
     buffer, mapping = ep_buffer(gpu), torch.zeros(RANKS, 2, dtype=torch.int32, device="cuda")
-    for transfer, last in [(buffer.lb_prefetch_weights, "dispatch"), (buffer.lb_reduce_grads, "combine fp32")]:
+    kernels = ["meet", "push", "meet", "unstage"], ["stage", "meet", "add", "meet"]
+    for transfer, expected in zip((buffer.lb_prefetch_weights, buffer.lb_reduce_grads), kernels, strict=True):
         slots, own = (torch.zeros(each, 8192, device="cuda") for each in (2, LOCAL_EXPERTS))
         producer = gpu.work(slots, own)
         event = transfer(slots, own, mapping)
         del own
         overlapping, launches = gpu.work(), gpu.take()
-        assert launches[-1].kernel == last and not makes_the_host_wait(launches)
+        assert [each.kernel for each in launches] == expected and launches[0].stream is not buffer.get_comm_stream()
         assert all(producer in each.after and each not in overlapping.after for each in launches)
         event.wait()
         assert launches[-1] in gpu.work(slots).after
@@ -65,9 +66,19 @@ def test_hybrid_calls_stay_on_the_stream_and_wait_only_if_blocking(gpu, capacity
     )
     launches = gpu.take()
     assert rows.shape == (capacity or sum(gpu.per_expert), HIDDEN) and makes_the_host_wait(launches) == (not capacity)
-    names = [each.signature.name for each in launches if each.kernel == "dispatch"]
-    assert names == [*["expert counts"] * bool(capacity), "dispatch", "routing map dispatch"]
+    kernels = [each.kernel for each in launches]
+    assert (
+        kernels[:5]
+        == [*["route", "dispatch"] * bool(capacity), "memset", "map", "route", "route", "mapped dispatch"][:5]
+    )
+    mapped, sent = launches[kernels.index("map")], launches[-1]
+    assert (sent.kernel, sent["&in.indices"], sent["in.indices.row_bytes"]) == (
+        "mapped dispatch",
+        mapped["&ordinals"],
+        4 * EXPERTS,
+    )
+    handle.route.metadata.fill_(-1)  # No kernel has written it.
 
     y, back = buffer.combine_with_unpermute(hidden=rows, probs=probs, handle=handle)
-    launches += gpu.take("combine bf16", "combine fp32")
+    launches += gpu.take("summed combine bf16", "combine fp32")
     assert (y.shape, back.shape) == (x.shape, (TOKENS, EXPERTS)) and {each.stream for each in launches} == {gpu.stream}

@@ -121,8 +121,8 @@ __device__ inline void poison_outputs(const DispatchParams& p, const Matrix& met
 
 }  // namespace detail
 
-// Gives each warp its role (see DispatchParams). Placement is Compact or Expanded. If the call fails, the last block to
-// finish poisons the outputs.
+// Gives each warp its role (see DispatchParams). Placement is Compact, Expanded or Mapped. If the call fails, the last
+// block to finish poisons the outputs.
 template <bool kTraced, class Placement, class RowSource>
 __global__ void __launch_bounds__(DispatchParams::kMaxWarps* kWarpSize, 1)
     dispatch_kernel(const __grid_constant__ DispatchParams p) {

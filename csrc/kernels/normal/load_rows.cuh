@@ -46,7 +46,8 @@ template <class Placement, class SumSink>
     own_kind = !own_rows.any()            ? Term::kNothing
                : own_rows.needs_adding(p) ? Term::in_stage(pipeline.layout().end)
                                           : own_kind;
-    if (own_kind >= Term::kInStage) push_rank_sum(p, pipeline, own_rows, chunk_in_row, pipeline.layout().end);
+    if (own_kind >= Term::kInStage)
+      push_rank_sum(p, pipeline, own_rows, send_entry.own_row, chunk_in_row, pipeline.layout().end);
   }
   // Unless every expanded row travels, a rank sends one row, and lane r finds that of local rank r before the wait.
   const byte* own_row = own_rows.first(p) + offset;

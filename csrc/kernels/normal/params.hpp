@@ -25,7 +25,7 @@ struct LayoutParams {
   bool* membership;     // [tokens][ranks]: whether the token goes to the rank
 };
 
-// The block size of ordinal_kernel and route_kernel, which rely on having exactly 32 warps.
+// The block size of ordinal_kernel, map_kernel and route_kernel, which rely on having exactly 32 warps.
 constexpr int kRoutingThreads = kWarpSize * kWarpSize;
 
 // For ordinal_kernel. Both outputs are optional.
@@ -38,6 +38,17 @@ struct OrdinalParams {
   const byte* ids;      // [tokens][topk]
   Choice* choices;      // [tokens][topk]: what an expanded dispatch sends.
   int32_t* per_expert;  // [ranks x experts.per_rank]: how often each expert is named.
+};
+
+// For map_kernel. The host zeroes `membership` before the launch.
+struct MapParams {
+  Context context;
+  int tokens;
+  Divisor local_experts;
+  const bool* map;      // [tokens][experts]
+  int32_t* ordinals;    // [tokens][experts]: what a dispatch with the Mapped placement sends.
+  int32_t* per_expert;  // [experts]
+  bool* membership;     // [tokens][ranks]
 };
 
 // For route_kernel. Given a layout, it reads `per_expert` and only checks the ids. Otherwise the ids say where tokens
@@ -57,7 +68,8 @@ struct RouteParams : OrdinalParams {
                  // small.
 };
 
-// Chooses the Placement of a kernel (placement.cuh). A dispatch has only the first two.
+// Chooses the Placement of a kernel (placement.cuh). A dispatch has only the first two, and Mapped in place of the
+// second if its route is from a map.
 enum class RowForm { kCompact, kExpanded, kSummed };
 
 // The parameters that dispatch_kernel and combine_kernel have in common.

@@ -5,6 +5,7 @@
 //   deliver   for dispatch: writes a received chunk from shared memory to the outputs
 //   Rows      for combine: iterates over the rows to send back for one token
 //
+// Mapped is only for a dispatch. It makes expanded rows for tokens that are routed by a map, and not by top-k ids.
 // Summed is only for a combine. It reads expanded rows, and sends back their sum as one row.
 //
 // Everything here is called by a whole warp, unless its comment says otherwise.
@@ -137,15 +138,22 @@ struct Expanded {
     // A row can be out of range only if a token names an expert twice, which its source reports as bad input.
     if (row >= p.out_rows) row = -1;
 
-#pragma unroll 1
-    for (RankSet columns{lanes_where(row >= 0)}; columns.any();) {
-      const int target = from_lane(pop(columns), row);
-      detail::store_row(p, stage, target, chunk_in_row);
-      if (chunk_in_row == 0) detail::store_scales(p, stage, target);
-    }
+    store_rows(p, stage, row, chunk_in_row);
     if (chunk_in_row != 0) return;
     if (row >= 0 && p.out.weights.present()) *p.out.weights.row<float>(row) = detail::weight_of_lane(p, stage);
     detail::write_source_metadata(p, received, is_local, row);
+  }
+
+  // Writes the chunk in `stage` to each lane's `row`, unless that is -1. Returns the lanes that have a row.
+  __device__ static unsigned store_rows(const DispatchParams& p, const Stage& stage, int row, int chunk_in_row) {
+    const unsigned with_row = lanes_where(row >= 0);
+#pragma unroll 1
+    for (RankSet lanes{with_row}; lanes.any();) {
+      const int target = from_lane(pop(lanes), row);
+      detail::store_row(p, stage, target, chunk_in_row);
+      if (chunk_in_row == 0) detail::store_scales(p, stage, target);
+    }
+    return with_row;
   }
 
   // Zeroes the padding rows after each expert's rows. Called by all threads of every block.
@@ -198,6 +206,32 @@ struct Expanded {
   };
 };
 
+// A token's packet has an ordinal for every expert of the group, or -1 (map.cuh), and a weight for each if there are
+// weights. So a token may name any number of experts. Its source metadata lists its rows by expert, and then has -1.
+struct Mapped : Expanded {
+  __device__ static void deliver(const DispatchParams& p, const Stage& stage, const ReceivedToken& received,
+                                 int chunk_in_row) {
+    const int experts = p.experts.per_rank, first_expert = p.context.group.rank() * experts;
+    const int32_t* ordinals = reinterpret_cast<const int32_t*>(stage.data() + p.packet.indices_at) + first_expert;
+    const float* weights = reinterpret_cast<const float*>(stage.data() + p.packet.weights_at) + first_expert;
+    int32_t* metadata = p.source_metadata.metadata_of(received.row) + SourceMetadata::kLeadingColumns;
+    const bool is_first = chunk_in_row == 0, lists_rows = is_first && p.source_metadata.metadata;
+    int listed = 0;
+#pragma unroll 1
+    for (int expert = lane(); expert - lane() < experts; expert += kWarpSize) {
+      const int ordinal = expert < experts ? ordinals[expert] : -1;
+      int row = ordinal < 0 ? -1 : p.groups.first_rows[received.source * experts + expert] + ordinal;
+      if (row >= p.out_rows) row = -1;  // A dispatch with a handle may ask for fewer rows.
+      const unsigned with_row = store_rows(p, stage, row, chunk_in_row);
+      if (row >= 0 && is_first && p.out.weights.present()) *p.out.weights.row<float>(row) = weights[expert];
+      if (row >= 0 && lists_rows) metadata[listed + bits_below(with_row, lane())] = row;
+      listed += __popc(with_row);
+    }
+#pragma unroll 1
+    for (int at = listed + lane(); lists_rows && at < experts; at += kWarpSize) metadata[at] = -1;
+  }
+};
+
 // Like Compact, a rank sends one row for each token. That row is the sum of the token's expanded rows, each times its
 // factor, added in fp32 in column order and then rounded (rank_sum.cuh).
 struct Summed {
@@ -227,6 +261,7 @@ struct Summed {
   // instruction cache. The calling warp is number `index` of `count` that share the work.
   __device__ static void check_metadata(const CombineParams& p, int token_rows, int index, int count) {
     const SourceMetadata& source_metadata = p.source_metadata;
+    if (!source_metadata.local) return;  // The metadata of a routing map is not shown to the caller.
 #pragma unroll 1
     for (int token_row = index * kWarpSize + lane(); token_row < token_rows; token_row += count * kWarpSize) {
       int rows = 0, room = 0;

@@ -90,7 +90,7 @@ __device__ inline void produce_sums(const CombineParams& p, const Call& call, Si
     const Summed::Rows rows(p, chunk.token_row, 0);
     stage.start_sum(p, rows, chunk.token_row, chunk.chunk_in_row);
     pending.flush();
-    stage.finish_sum(p, pipeline, rows, chunk.chunk_in_row);
+    stage.finish_sum(p, pipeline, rows, chunk.token_row, chunk.chunk_in_row);
     if (!chunk.await_slot(p, call)) return false;
     chunk.store(p, stage, chunk.own_part(p));
     pending.add(chunk.chunk_index, RankSet::only(chunk.owner));

@@ -41,12 +41,35 @@ __device__ __noinline__ inline void push_rank_sum(PipelineLayout layout, RankSet
   pipeline.end_writing();
 }
 
+// The same for a token with more rows than a warp has lanes, which only a routing map can give it.
+__device__ __noinline__ inline void push_long_rank_sum(const CombineParams& p, PipelineLayout layout, int token_row,
+                                                       int chunk_in_row, int stage) {
+  const int32_t* rows = p.source_metadata.metadata_of(token_row) + SourceMetadata::kLeadingColumns;
+  TermPipeline<Summed> pipeline(layout);
+  pipeline.begin_writing();
+  bool is_last = false;
+#pragma unroll 1
+  for (int i = 0; !is_last; ++i) {
+    const bool is_loaded = i == 0 && stage != layout.end;
+    const byte* from = p.in.rows.row(rows[i]) + p.packet.offset_in_row(chunk_in_row);
+    is_last = i + 1 == p.source_metadata.topk || rows[i + 1] < 0;
+    const Term term = Term::of_rank_sum(is_loaded ? Term::in_stage(stage) : Term::kRow, 1, is_last, stage);
+    pipeline.push(term, [&](byte* to, Barrier& landed) {
+      is_loaded ? arrive_without_copy(landed)
+                : copy_in(to, from, p.packet.bytes_of_row(chunk_in_row), Cache::stream(), landed);
+    });
+  }
+  pipeline.end_writing();
+}
+
 }  // namespace detail
 
 // Pushes one chunk of each of `rows` as the terms of a sum that goes to `stage`. A producer's stage already holds
 // the first of them, and a spare stage does not. Called by a whole warp.
 __device__ inline void push_rank_sum(const CombineParams& p, const TermPipeline<Summed>& pipeline,
-                                     const Summed::Rows& rows, int chunk_in_row, int stage) {
+                                     const Summed::Rows& rows, int token_row, int chunk_in_row, int stage) {
+  if (rows.columns.bits == kAllLanes && p.source_metadata.topk > kWarpSize)
+    return detail::push_long_rank_sum(p, pipeline.layout(), token_row, chunk_in_row, stage);
   detail::push_rank_sum(pipeline.layout(), rows.columns, rows.row + p.packet.offset_in_row(chunk_in_row), rows.factor,
                         p.packet.bytes_of_row(chunk_in_row), stage);
 }
@@ -65,11 +88,11 @@ class SummingStage : public Stage {
 
   // Waits until the packet is complete.
   __device__ void finish_sum(const CombineParams& p, TermPipeline<Summed>& pipeline, const Summed::Rows& rows,
-                             int chunk_in_row) {
+                             int token_row, int chunk_in_row) {
     if (!rows.any()) return;
     await_load();
     if (!rows.needs_adding(p)) return;
-    push_rank_sum(p, pipeline, rows, chunk_in_row, index_);
+    push_rank_sum(p, pipeline, rows, token_row, chunk_in_row, index_);
     summed(p, index_).wait(parity_);
     parity_ ^= 1;
   }

@@ -15,6 +15,7 @@ from deep_ep._backends.base import Backend, Options
 from deep_ep._backends.collective.channel import Channel, refuse_capture
 from deep_ep._backends.collective.low_latency import CollectiveLowLatencyMode
 from deep_ep._backends.collective.normal import CollectiveNormalMode
+from deep_ep._backends.collective.redundancy import CollectiveRedundancy
 from deep_ep._backends.collective.transport import LowLatencyTransport
 from deep_ep._backends.collective.workspace import Region, Workspace
 from deep_ep._backends.point_to_point import PointToPoint
@@ -40,6 +41,7 @@ class CollectiveBackend(Backend):
         self._workspace = Workspace(options.num_nvl_bytes)
         self._region = Region(options.num_rdma_bytes)
         self.normal = CollectiveNormalMode(self._channel, self._workspace)
+        self.redundancy = CollectiveRedundancy(self._channel, node_of)
         self._transport = LowLatencyTransport(p2p, channel + 1, options.enable_shrink)
         self.low_latency = CollectiveLowLatencyMode(self._transport, self._region)
 

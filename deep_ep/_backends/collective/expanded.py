@@ -97,7 +97,7 @@ def place(route: CollectiveRoute, compact: Payload, options: OutputOptions, rows
     out, (used, used_positions) = options.new_outputs(compact, rows), route.expansion
     end = int(used[-1]) + 1 if len(used) else 0
     positions = used.new_zeros(end).index_copy_(0, used, used_positions)[:rows]
-    tokens = positions.div(route.shape.topk, rounding_mode="trunc")
+    tokens = positions.div(route.shape.row_columns(), rounding_mode="trunc")
     for target, source, picks in (
         (out.rows.view(torch.uint8), compact.rows.view(torch.uint8), tokens),
         (out.scales, compact.scales, tokens),

@@ -84,8 +84,11 @@ class CollectiveNormalMode(NormalMode):
             assert membership is not None and per_expert is not None
             return self._exchange_counts(call, shape, membership, per_expert)[0]
 
+        if grouping.is_mapped:  # From here on it counts as indices with a column for every expert.
+            assert membership is not None
+            indices = torch.arange(experts, dtype=torch.int32, device=shape.device).where(membership, -1)
         assert indices is not None
-        if grouping.expanded:
+        if grouping.expanded and not grouping.is_mapped:
             channel.defer_bad_input(expansion.find_repeated_expert(indices))
         layout = self._layout(indices.where((indices >= 0) & (indices < experts), -1), experts)
         route, counts = self._exchange_counts(call, shape, layout.membership, layout.per_expert)
@@ -154,13 +157,18 @@ class CollectiveNormalMode(NormalMode):
         self, call: Call, route: Route, payload: Payload, options: OutputOptions, rows: int | None = None
     ) -> Payload:
         assert isinstance(route, CollectiveRoute)
-        if route.shape.grouping is None:
+        if (grouping := route.shape.grouping) is None:
             return self._dispatch_compact(call, route, payload)
-        if options.expand and rows is not None:  # For the first dispatch, `route` has made this check.
-            self._channel.defer_bad_input(expansion.find_repeated_expert(route.indices))
-        else:
+        if rows is None or not options.expand:
             payload = payload._replace(indices=route.indices)
-        return expansion.place(route, self._dispatch_compact(call, route, payload), options, rows)
+        elif not grouping.is_mapped:  # For the first dispatch, `route` has made this check.
+            self._channel.defer_bad_input(expansion.find_repeated_expert(route.indices))
+        compact = self._dispatch_compact(call, route, payload)
+        if grouping.is_mapped:
+            first, local = self._channel.rank * route.shape.local_experts, route.shape.local_experts
+            own = (each if each is None else each[:, first : first + local].contiguous() for each in compact[1:3])
+            compact = compact._replace(indices=next(own), weights=next(own))
+        return expansion.place(route, compact, options, rows)
 
     def _dispatch_compact(self, call: Call, route: CollectiveRoute, payload: Payload) -> Payload:
         channel = self._channel

@@ -10,6 +10,7 @@ import torch
 from deep_ep._backends.base import Backend
 from deep_ep._backends.native.low_latency import NativeLowLatencyMode
 from deep_ep._backends.native.normal import NativeNormalMode
+from deep_ep._backends.native.redundancy import NativeRedundancy
 from deep_ep._backends.native.trace import DeviceTraceRing
 from deep_ep._backends.native.window import Window, drain_network
 from deep_ep._common.signature import Operation, Signature
@@ -30,6 +31,7 @@ class NativeBackend(Backend):
         self.window, self.new_event = window, window.module.Event
         self.normal = NativeNormalMode(window)
         self.low_latency = NativeLowLatencyMode(window)
+        self.redundancy = NativeRedundancy(window)
         self._rings: list[DeviceTraceRing] = []  # Never freed or replaced, since a CUDA graph may still write to them.
 
     @property

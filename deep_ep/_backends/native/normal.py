@@ -134,9 +134,9 @@ class NativeNormalMode(NormalMode):
         if grouping is None:
             return route, (native_shape, inputs, (), route.outbound, *room)
 
-        assert inputs.indices is not None
         copy = new((tokens, topk), (topk, 1), index_dtype) if grouping.copies_indices else None
-        route.indices = inputs.indices if copy is None else copy
+        if inputs.indices is not None:
+            route.indices = inputs.indices if copy is None else copy
         route.counts, route.prefix = new((local_experts,), (1,), torch.int32), new((local_experts,), (1,), torch.int32)
         route.source_prefix = new((self._ranks,), (1,), torch.int32)
         outputs = copy, route.counts, route.prefix, route.source_prefix
@@ -149,7 +149,9 @@ class NativeNormalMode(NormalMode):
         metadata = None
         if route.shape.grouping is not None:
             if rows is None:
-                metadata = route.metadata = empty((route.rows, 2 + route.shape.topk), torch.int32, self._device)
+                metadata = route.metadata = empty(
+                    (route.rows, 2 + route.shape.row_columns()), torch.int32, self._device
+                )
             if not options.expand:
                 payload = Payload(payload.rows, route.indices, payload.weights, payload.scales)
         if rows is None:
@@ -186,5 +188,12 @@ def _native_shape(module: Any, ranks: int, shape: RouteShape) -> Any:
     if (grouping := shape.grouping) is None:
         return module.RouteShape(ranks, shape.tokens, experts)
     return module.RouteShape(
-        ranks, shape.tokens, experts, True, grouping.expanded, grouping.alignment, grouping.tokens_per_rank
+        ranks,
+        shape.tokens,
+        experts,
+        True,
+        grouping.expanded,
+        grouping.alignment,
+        grouping.tokens_per_rank,
+        grouping.is_mapped,
     )
