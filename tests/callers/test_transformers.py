@@ -222,7 +222,8 @@ def step_in_fp16(rank, path):
         backward(model, tokens[rank.index])
     backward(whole, tokens.flatten(0, 1))
     ours, right = (full(each.model.layers[0].mlp.experts.down_proj.grad).float().norm() for each in (model, whole))
-    assert right / ours == pytest.approx(RANKS, rel=0.1), "torch has fixed this, so the warning needs a last version"
+    factor = float(right / ours)
+    assert factor == pytest.approx(RANKS, rel=0.1), "torch has fixed this, so the warning needs a last version"
 
 
 def test_a_warning_of_the_wrong_gradients_in_fp16(on_all_ranks, saved):

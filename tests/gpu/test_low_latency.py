@@ -103,7 +103,7 @@ def test_all_blocks_agree_on_a_rank_that_arrives_at_the_deadline(rank):
         masked = mask_of(rank, buffer)
         step.check_dispatched(result, without=masked)
 
-        too_late = torch.tensor(0 in masked and rank.index == 2).int()
+        too_late = torch.tensor(0 in masked and rank.index == 2, device=rank.device).int()
         torch.distributed.all_reduce(too_late, group=rank.group)
         outcomes.add(bool(too_late))
         delay, change = max(delay - change if too_late else delay + change, 0), change * 0.6

@@ -80,7 +80,9 @@ def test_dropped_results_are_reused_while_the_gpu_is_busy(rank, interface, captu
     for _ in range(20):
         combined = call(buffer.combine, call(buffer.dispatch, inputs.x))
     assert captured or not torch.cuda.current_stream().query(), "the host has waited for the GPU"
-    assert torch.cuda.memory_reserved() - before < 5 * result_bytes
+    # Where the link is slow, three rounds' results are in flight at once. Keeping all would take 30 times result_bytes.
+    grown = (torch.cuda.memory_reserved() - before) / result_bytes
+    assert grown < (7 if captured else 5), grown
     assert_identical(combined, expected)
 
 

@@ -128,7 +128,9 @@ def test_ranks_that_disagree(rank):
 @on_ranks(2)
 def test_slots_on_only_one_rank(rank):
     layer = make_layer(rank, "list", whole_weights(rank.device), balanced.new_buffer(rank), spare_slots=rank.index)
-    with pytest.raises(MismatchError, match=r"expert counts.*; spare_slots .* must be set on all ranks or none"):
+    with pytest.raises(
+        MismatchError, match=r"expert counts.*; max_rows, spare_slots .* must be set on all ranks or none"
+    ):
         layer(*batch(rank, rank.index))
 
 

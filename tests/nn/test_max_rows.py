@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from deep_ep import ExpertIdError, MaxRowsError, MismatchError
 from deep_ep.nn import Dispatcher, ExpertParallel, GatedExperts
 from tests.nn import models
+from tests.nn.balanced import new_buffer
 from tests.nn.models import EXPERTS, HIDDEN, TOPK
 from tests.pool import on_ranks
 
@@ -24,12 +25,12 @@ def gated_weights(rank):
     return [(torch.randn(each, generator=generator, device="cpu") / 3).bfloat16().to(rank.device) for each in shapes]
 
 
-def gated_layer(rank, dtype=torch.bfloat16, **options):
+def gated_layer(rank, dtype=torch.bfloat16, group=None, **options):
     ours = list(models.numbers_on(rank.group))
     experts = GatedExperts(len(ours), HIDDEN, WIDTH, device=rank.device, dtype=dtype)
     for parameter, whole in zip(experts.parameters(), gated_weights(rank), strict=True):
         parameter.detach().copy_(whole[ours])
-    return ExpertParallel(experts, EXPERTS, rank.group, backend=rank.backend, **options)
+    return ExpertParallel(experts, EXPERTS, group or rank.group, backend=None if group else rank.backend, **options)
 
 
 def batch(rank, source, dtype=torch.bfloat16, tokens=TOKENS):
@@ -117,7 +118,8 @@ def test_one_row_too_many_spoils_the_step_on_all_ranks(rank, raised_by):
 def test_one_check_names_the_first_layer_that_overflowed(rank, recomputes):
     """The second layer overflows too, and the backward pass must still run to its end."""
     needed, (x, indices, weights) = rank.size * TOKENS, to_rank_0(rank, rank.index)
-    layers = [gated_layer(rank, max_rows=each) for each in (needed, needed - 1, 1)]
+    buffer = new_buffer(rank)  # On one that a graph has captured, the third layer would raise for the second.
+    layers = [gated_layer(rank, group=buffer, max_rows=each) for each in (needed, needed - 1, 1)]
 
     def run():
         y = x
