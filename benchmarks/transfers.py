@@ -41,7 +41,7 @@ def run_rank(options: argparse.Namespace) -> int:
         transfer(buffer.lb_prefetch_weights, slots, weights)
         assert (slots == mapping[group.rank(), :, None].bfloat16()).all()
 
-    calls = {"copy": lambda: staged.copy_(weights[:SLOTS])}
+    calls: dict[str, Any] = {"copy": lambda: staged.copy_(weights[:SLOTS])}
     for place, slots in {"allocator's slots": planned, "staged slots": staged}.items():
         calls[f"weights, {place}"] = functools.partial(transfer, buffer.lb_prefetch_weights, slots, weights)
         calls[f"gradients, {place}"] = functools.partial(transfer, buffer.lb_reduce_grads, slots, gradients)

@@ -27,11 +27,12 @@ static Kernel<Params> kernel(void (*plain)(Params), void (*traced)(Params) = nul
 // Instantiates a kernel twice: without and with tracing, which is its first template parameter.
 #define DEEP_EP_TRACEABLE(name, ...) kernel(name<false, ##__VA_ARGS__>, name<true, ##__VA_ARGS__>)
 
+// To keep the wheels small, the rarer types have only the kernel that can trace, which also serves without a trace.
 template <class Placement>
 static CombineKernels combine_kernels() {
   return {{DEEP_EP_TRACEABLE(combine_kernel, __nv_bfloat16, Placement, DataPath::SumSink),
-           DEEP_EP_TRACEABLE(combine_kernel, __half, Placement, DataPath::SumSink),
-           DEEP_EP_TRACEABLE(combine_kernel, float, Placement, DataPath::SumSink)}};
+           kernel(combine_kernel<true, __half, Placement, DataPath::SumSink>),
+           kernel(combine_kernel<true, float, Placement, DataPath::SumSink>)}};
 }
 
 const NormalKernels kNormalKernels = {

@@ -126,9 +126,10 @@ __global__ void __launch_bounds__(WarpRoles::kMaxWarps* kWarpSize, 1)
   if (is_loader) pipeline.init(roles.reducers, writers), sum_queue.init(roles.reducers);
 
   // The block-wide barrier in open_call also publishes the shared memory that was initialized above.
-  const Call call = open_call(p.context, {kTraced, p.route.tokens, summary.id, int(p.ring.slots)});
+  const bool traced = kTraced && p.context.trace;
+  const Call call = open_call(p.context, {traced, p.route.tokens, summary.id, int(p.ring.slots)});
   if (call.ok) {
-    if (kTraced) record_transfer(p, Placement::kExpanded ? TransferKind::kCombineExpanded : TransferKind::kCombine);
+    if (traced) record_transfer(p, Placement::kExpanded ? TransferKind::kCombineExpanded : TransferKind::kCombine);
     if (warp() < roles.producers) {
       const unsigned chunks = summary.receive_entries * p.packet.chunks_per_row;
       if constexpr (Placement::kSummed) {
@@ -152,7 +153,7 @@ __global__ void __launch_bounds__(WarpRoles::kMaxWarps* kWarpSize, 1)
       detail::reduce_terms<T, Placement, SumSink>(p, call, pipeline, total_chunks, warp_in_group - 1, sum_queue);
     }
   }
-  if (close_transfer(p, call, kTraced)) poison(p.out, p.route.tokens);
+  if (close_transfer(p, call, traced)) poison(p.out, p.route.tokens);
 }
 
 }  // namespace deep_ep
