@@ -23,9 +23,9 @@ namespace detail {
 // loader loads the total of chunk c - lag, whose sums have had time to cross the network.
 //
 // A total must come after the last sum of its span, so the lag is at least span - 1. It must come before the first sum
-// that needs its slot, so the lag is at most (slots - 1) x span. Half of the ring meets both with two slots or more,
-// and with one slot a span is one chunk.
-__device__ inline unsigned total_lag(const Transfer& p) { return p.links.packets / 2; }
+// that needs its slot, so the lag is at most (slots - 1) x span. With one slot a span is one chunk. A quarter of the
+// ring is 20 microseconds at 50 GB/s, which covers the latency of a network.
+__device__ inline unsigned total_lag(const Transfer& p) { return max(p.links.packets / 4, p.links.span() - 1); }
 
 // A gateway's permission to write one sum into a link slot and send it. Used by the loader warp. The constructor
 // already reads the flag once, so that the latency of that load overlaps the loader's wait for the rows.
