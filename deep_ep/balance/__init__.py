@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from deep_ep._common import checks, limits
-from deep_ep.balance.search import choose_moves
+from deep_ep.balance import on_device
+from deep_ep.balance.search import choose_moves, ranks_by_node
 
 # Copying an expert takes as long as training it on this many rows. Both times grow with the expert's size, so the
 # number is the GPU's FLOP/s over the link's bytes/s, for any expert.
@@ -38,8 +39,9 @@ class BalancePlan:
     def redundancy_mapping(self, rank: int) -> Tensor:
         """Returns `experts` for this rank's node, with ranks and experts numbered within it, as DeepEP takes it."""
         ranks, local = len(self.nodes), self.counts.size(1) // len(self.nodes)
-        node = self.nodes[checks.integer("rank", rank, 0, ranks - 1)]
-        members = torch.tensor([each for each in range(ranks) if self.nodes[each] == node], device=self.experts.device)
+        rank = checks.integer("rank", rank, 0, ranks - 1)
+        node, size = next((at, len(each)) for at, each in enumerate(ranks_by_node(self.nodes)) if rank in each)
+        members = on_device.node_table(self.nodes, self.experts.device)[node, :size]
         experts = self.experts[members]
         within_node = torch.searchsorted(members, experts // local) * local + experts % local
         return within_node.where(experts >= 0, -1).int()
@@ -85,10 +87,12 @@ def plan_balance(
 ) -> BalancePlan:
     """Chooses copies of experts that lower the load of the busiest rank. Equal arguments give equal plans.
 
-    It does not communicate. It runs on the host, and so waits for the counts if they are on a GPU.
+    It does not communicate. With counts on a GPU it runs there, and the host does not wait, so a CUDA graph can capture
+    it after one call outside. That takes hundreds of launches, so pass counts on the CPU if the host may wait for them.
 
     Args:
-        counts: int64 or int32 `[ranks, experts]`: how many of each rank's tokens have chosen each expert.
+        counts: int64 or int32 `[ranks, experts]`: how many of each rank's tokens have chosen each expert. On a GPU,
+            a negative one counts as 0.
         spare_slots: How many copies each rank has room for.
         min_rows: The cost of a copy, in rows. Each copy serves at least this many, and there are none unless the
             busiest rank gains this many. The default is for NVLink; PCIe needs about 12,000.
@@ -98,17 +102,19 @@ def plan_balance(
     ranks, experts = counts.shape
     checks.expert_count("counts.size(1)", experts, checks.integer("counts.size(0)", ranks, 1))
     slots = checks.integer("spare_slots", spare_slots, 0, limits.MAX_LOCAL_EXPERTS - experts // ranks)
-    least = checks.integer("min_rows", min_rows, 1)
+    least = checks.integer("min_rows", min_rows, 1, torch.iinfo(torch.int64).max)
     if nodes is not None and not isinstance(nodes, Sequence):
         raise TypeError(f"nodes is a {type(nodes).__name__}; it must be a list with each rank's node")
     nodes = (0,) * ranks if nodes is None else tuple(checks.integer("an entry of nodes", each) for each in nodes)
     if len(nodes) != ranks:
         raise ValueError(f"nodes has {len(nodes)} entries; it must have one for each of the {ranks} ranks of counts")
-    on_host = counts.cpu()
-    checks.integer("the lowest of counts", on_host.min())
+    if not counts.is_cpu:
+        held_experts, served = on_device.choose_slots(counts.clamp_(min=0).sum(0), nodes, slots, least)
+        return BalancePlan(counts, nodes, held_experts.int(), served)
 
+    checks.integer("the lowest of counts", counts.min())
     held, rows, used = [[-1] * slots for _ in nodes], [[0] * slots for _ in nodes], [0] * ranks
-    for expert, rank, moved in choose_moves(on_host.sum(0).tolist(), nodes, slots, least):
+    for expert, rank, moved in choose_moves(counts.sum(0).tolist(), nodes, slots, least):
         held[rank][used[rank]], rows[rank][used[rank]] = expert, moved
         used[rank] += 1
     return BalancePlan(counts, nodes, counts.new_tensor(held, dtype=torch.int32), counts.new_tensor(rows))

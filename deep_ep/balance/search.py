@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_PRECISION = 512  # The search ends when the ceiling is known to one part in this many.
+CEILINGS = 256  # How many the search chooses from. It is a power of two.
 
 
 class Move(NamedTuple):
@@ -27,28 +27,40 @@ def rows_by_rank(totals: Sequence[int], ranks: int, moves: Sequence[Move] = ()) 
     return loads
 
 
+def ranks_by_node(nodes: Sequence[int]) -> list[list[int]]:
+    """Turns each rank's node into each node's ranks. Nodes are in the order of their first ranks."""
+    members: dict[int, list[int]] = {}
+    for rank, node in enumerate(nodes):
+        members.setdefault(node, []).append(rank)
+    return list(members.values())
+
+
+def ceiling_at(number: Any, low: Any, high: Any) -> Any:
+    """Takes integers or tensors. The ceilings lie closest together near `low`, where most searches end."""
+    return low + (high - low) * number * number // (CEILINGS - 1) ** 2
+
+
 def choose_moves(totals: Sequence[int], nodes: Sequence[int], spare_slots: int, min_rows: int) -> list[Move]:
     """Bisects for the lowest ceiling under which all ranks' loads can be brought, and returns the moves to it.
 
     `totals` has each expert's rows, and `nodes` each rank's node. A copy takes as long to make as `min_rows` rows take
     to compute. So no copy serves fewer, and nothing moves unless the busiest rank gains at least that many.
     """
-    loads = rows_by_rank(totals, len(nodes))
-    members: dict[int, list[int]] = {}
-    for rank, node in enumerate(nodes):
-        members.setdefault(node, []).append(rank)
+    loads, members = rows_by_rank(totals, len(nodes)), ranks_by_node(nodes)
+    low = max(-(-sum(loads[rank] for rank in ranks) // len(ranks)) for ranks in members)
+    if (high := max(loads) - min_rows) < low:
+        return []
 
-    low = max(-(-sum(loads[rank] for rank in ranks) // len(ranks)) for ranks in members.values())
-    high, best = max(loads) - min_rows, []
-    ceiling = low  # The mean is tried first, because it is often within reach.
-    while low <= high:
-        attempts = [_fit_node(totals, loads, ranks, ceiling, spare_slots, min_rows) for ranks in members.values()]
-        step = ceiling // _PRECISION + 1
+    best: list[Move] = []
+    too_low, enough, number = -1, CEILINGS, 0  # The mean is tried first, because it is often within reach.
+    while number > too_low:
+        ceiling = ceiling_at(number, low, high)
+        attempts = [_fit_node(totals, loads, ranks, ceiling, spare_slots, min_rows) for ranks in members]
         if None in attempts:
-            low = ceiling + 1 if ceiling == high else min(ceiling + step, high)
+            too_low = number
         else:
-            best, high = [move for moves in attempts for move in moves or ()], ceiling - step
-        ceiling = (low + high) // 2
+            best, enough = [move for moves in attempts for move in moves or ()], number
+        number = (too_low + enough) // 2
     return best
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.balance import SPARE_SLOTS, TOKENS, TOPK, random_counts
 from deep_ep import plan_balance
+from deep_ep.balance import on_device
 
 
 @st.composite
@@ -84,6 +85,48 @@ def test_log_normal_loads_end_within_three_percent_of_the_mean(ranks):
     assert (
         statistics.mean(int(plan_balance(each, SPARE_SLOTS).loads().max()) for each in counts) <= 1.03 * TOKENS * TOPK
     )
+
+
+def assert_both_searches_agree(counts, spare_slots, min_rows, nodes):
+    plan = plan_balance(counts, spare_slots, min_rows=min_rows, nodes=nodes)
+    experts, rows = on_device.choose_slots(plan.counts.sum(0), plan.nodes, spare_slots, min_rows)
+    assert (experts.tolist(), rows.tolist()) == (plan.experts.tolist(), plan.rows.tolist())
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(batches(), st.sampled_from([1, 1000]))
+def test_the_search_for_a_device_makes_the_hosts_plan(batch, scale):
+    _, counts, options = batch
+    assert_both_searches_agree(counts * scale, options["spare_slots"], options["min_rows"] * scale, options["nodes"])
+
+
+@pytest.mark.parametrize(("ranks", "on_a_node"), [(8, 8), (32, 32), (64, 8), (16, 6)])
+def test_the_searches_agree_on_log_normal_loads(ranks, on_a_node):
+    for seed in range(4):
+        nodes = [rank // on_a_node for rank in range(ranks)]
+        assert_both_searches_agree(random_counts(ranks, seed), SPARE_SLOTS, 500 * seed + 1, nodes)
+
+
+@pytest.mark.parametrize("spare_slots", [0, 2])
+def test_the_host_reads_nothing_of_counts_on_a_device(spare_slots):
+    """Meta tensors have no values, so reading one raises."""
+    counts, indices = (torch.empty(shape, dtype=torch.int64, device="meta") for shape in ((5, 20), (7, 3)))
+    plan = plan_balance(counts, spare_slots, nodes=[0, 1, 0, 1, 0])
+    results = plan.experts, plan.loads(), plan.redundancy_mapping(1), plan.reroute(indices, 1)
+    assert [each.shape for each in results] == [(5, spare_slots), (5,), (2, spare_slots), (7, 3)]
+
+
+@pytest.mark.gpu
+def test_a_graph_plans_for_other_counts_in_each_replay():
+    static, nodes = torch.zeros(16, 256, dtype=torch.int64, device="cuda"), [0] * 8 + [1] * 8
+    plan_balance(static, SPARE_SLOTS, nodes=nodes)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plan = plan_balance(static, SPARE_SLOTS, nodes=nodes)
+    for seed in range(3):
+        static.copy_(counts := random_counts(16, seed))
+        graph.replay()
+        expected = plan_balance(counts, SPARE_SLOTS, nodes=nodes)
+        assert (plan.experts.tolist(), plan.rows.tolist()) == (expected.experts.tolist(), expected.rows.tolist())
 
 
 def test_two_hot_experts_are_copied_to_every_rank():
