@@ -17,6 +17,12 @@ from deep_ep.errors import MismatchError
 _LAYER_SHIFT = 16
 MAX_TRACED_LAYER = (1 << 15) - 1  # The words of a signature are signed.
 
+_LAYER = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"
+_MODE = (
+    "the code for the layer's options and mode (with max_rows and spare_slots, all ranks must change those in the same "
+    "call, and also which weights are trained)"
+)
+
 
 class Operation(enum.IntEnum):
     DISPATCH = 1
@@ -34,22 +40,23 @@ class Operation(enum.IntEnum):
     # The calls below are for balancing and for HybridEPBuffer. Each is one of those above under another name.
     EXPERT_COUNTS = 12
     BALANCED_DISPATCH = 13  # Its experts include the spare slots.
-    WEIGHT_DISPATCH = 14
-    CACHED_WEIGHT_DISPATCH = 15
-    WEIGHT_GRADIENT_COMBINE = 16
-    PROBS_COMBINE = 17
-    # `EPBuffer`'s transfers, in which a row is one expert's tensor.
-    LB_PREFETCH_DISPATCH = 18
-    LB_REDUCE_COMBINE = 19
+    PROBS_COMBINE = 14
+    # The transfers of redundant experts, in which a row is one expert's tensor.
+    LB_PREFETCH_DISPATCH = 15
+    LB_REDUCE_COMBINE = 16
 
     def __str__(self) -> str:
         return self.name.lower() if "LOW_LATENCY" in self.name else self.name.lower().replace("_", " ")
 
 
+def checksum(value: object) -> int:
+    """A 31-bit number for a value. It is a hash of its text, so it is the same in every process."""
+    return zlib.crc32(str(value).encode()) >> 1
+
+
 @functools.cache
 def dtype_code(dtype: torch.dtype) -> int:
-    """A 31-bit number for a dtype. It is a hash of the name, so it is the same in every process."""
-    return zlib.crc32(str(dtype).encode()) >> 1
+    return checksum(dtype)
 
 
 def _dtype_name(code: int) -> str:
@@ -104,6 +111,12 @@ class Signature(NamedTuple):
                 "the number of slots": self.topk,
                 "the checksum of redundancy_mapping": self.origin,
             }
+        if self.operation == Operation.EXPERT_COUNTS:
+            return {
+                "num_experts": self.num_experts,
+                _LAYER: f"number {self.origin}",
+                _MODE: checksum((self.hidden - self.num_experts, self.capacity)),
+            }
         index_dtype, scale_dtype = _COLUMN_DTYPES[self.column_dtypes]
         values = {
             "hidden": self.hidden,
@@ -124,9 +137,8 @@ class Signature(NamedTuple):
             else:
                 values["num_max_tokens_per_rank (pass the maximum over all ranks)"] = self.capacity
             values["the number of probs or topk_weights tensors"] = self.cast
-        if self.operation in (Operation.EXPANDED_DISPATCH, Operation.EXPERT_COUNTS):
-            layer = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"
-            values[layer] = f"number {self.origin}"
+        if self.operation == Operation.EXPANDED_DISPATCH:
+            values[_LAYER] = f"number {self.origin}"
         return values
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from deep_ep._backends.normal import Payload, RouteInputs, RouteShape
 from deep_ep._common.signature import Operation
@@ -41,6 +42,20 @@ class Loads(NamedTuple):
         return (self.bounds[:, None] - self.padded.cumsum(1) + self.padded).flatten() - self.counts[:source].sum(0)
 
 
+def share(endpoint: Endpoint, when: Scheduling, values: Tensor, experts: int, layer: int, checksum: int = 0) -> Tensor:
+    """Returns every rank's int64 vector of `values`, as the rows of a matrix. The host does not wait.
+
+    It is a compact dispatch of one row to all ranks, which must agree on the last three. `layer` is as in `Routing`.
+    """
+    ranks, device = endpoint.ranks, values.device
+    ours = Payload(functional.pad(values, (0, len(values) % 2))[None])
+    signature = arguments.signature(Operation.EXPERT_COUNTS, ours, experts, layer)._replace(capacity=checksum)
+    route = RouteShape(endpoint.id, device, 1, 1, 0, torch.int64, ranks)
+    plan = Plan(signature.in_layer(endpoint.traced_layer(layer)), device, False, route=route)
+    to_all = RouteInputs(None, values.new_ones(1, ranks, dtype=torch.bool), values.new_zeros(ranks, dtype=torch.int32))
+    return NormalCalls(endpoint).dispatch(plan, ours, to_all, when)[0].rows[:, : len(values)]
+
+
 def exchange(
     endpoint: Endpoint,
     when: Scheduling,
@@ -50,21 +65,12 @@ def exchange(
     has_bad_input: Tensor | None = None,
     layer: int = 0,
 ) -> Loads:
-    """Shares this rank's int64 `counts` for each expert. Its own experts' rows are padded to `multiple`.
-
-    It is a compact dispatch of one row to all ranks. `layer` is as in `Routing`.
-    """
-    ranks, experts, device = endpoint.ranks, len(counts), counts.device
+    """Shares this rank's int64 `counts` for each expert. Its own experts' rows are padded to `multiple`."""
+    ranks, experts = endpoint.ranks, len(counts)
     flag = counts.new_zeros(1) if has_bad_input is None else has_bad_input[None]
-    sizes, padding = (counts.new_full((1,), each) for each in (bound, multiple)), counts.new_zeros((experts + 3) % 2)
-    ours = Payload(torch.cat([counts, *sizes, flag, padding])[None])
-    signature = arguments.signature(Operation.EXPERT_COUNTS, ours, experts, layer).in_layer(
-        endpoint.traced_layer(layer)
-    )
-    plan = Plan(signature, device, False, route=RouteShape(endpoint.id, device, 1, 1, 0, torch.int64, ranks))
-    to_all = RouteInputs(None, counts.new_ones(1, ranks, dtype=torch.bool), counts.new_zeros(ranks, dtype=torch.int32))
-    theirs = NormalCalls(endpoint).dispatch(plan, ours, to_all, when)[0].rows
-    all_counts, (bounds, multiples, flags) = theirs[:, :experts], theirs[:, experts : experts + 3].unbind(1)
+    ours = torch.cat([counts, *(counts.new_full((1,), each) for each in (bound, multiple)), flag])
+    all_counts, rest = share(endpoint, when, ours, experts, layer).split([experts, 3], 1)
+    bounds, multiples, flags = rest.unbind(1)
     # A failed call returns -1 throughout, which must not be divided by or taken for an overflow.
     padded = pad_counts(all_counts.sum(0).view(ranks, -1), multiples.clamp(min=1)[:, None])
     return Loads(all_counts, padded, bounds, flags.clamp(min=0))
@@ -76,7 +82,6 @@ def count_ids(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     is_bad = (ids < -1) | (ids >= experts)
     is_bad[:, 1:] |= (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0)
     bins = torch.where(is_bad, 0, ids + 2).flatten()  # The first two are for bad ids and for -1.
-    tally = bins.new_zeros(experts + 2).index_add_(
-        0, bins, torch.ones_like(bins)
-    )  # `bincount` would make the host wait.
+    # `bincount` would make the host wait.
+    tally = bins.new_zeros(experts + 2).index_add_(0, bins, torch.ones_like(bins))
     return tally[2:], tally[0]

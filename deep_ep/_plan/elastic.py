@@ -26,7 +26,7 @@ class Routing(NamedTuple):
     expert_alignment: object
     do_handle_copy: bool
     do_cpu_sync: bool
-    operation: Operation | None = None  # Here and below, it replaces the call's usual name.
+    operation: Operation | None = None  # It replaces the call's usual name.
     layer: int = 0  # The number of the `deep_ep.nn` layer that makes the call, on which ranks must agree.
     max_rows: int | None = None  # The rows to make room for without a wait, if the caller ensures that no more come.
 
@@ -49,22 +49,13 @@ class ElasticCalls:
         return plan, Payload(parts[0], None, topk_weights, *parts[1:]), RouteInputs(indices, None, None, totals)
 
     def cached_dispatch(
-        self,
-        x: Any,
-        topk_weights: Any,
-        route: Route,
-        expanded_rows: int,
-        options: OutputOptions,
-        when: Scheduling,
-        operation: Operation | None = None,
+        self, x: Any, topk_weights: Any, route: Route, expanded_rows: int, options: OutputOptions, when: Scheduling
     ) -> tuple[Payload, EventOverlap]:
         """Sends other rows along the route of an earlier dispatch."""
         endpoint, parts = self._endpoint, arguments.parts_of(x)
-        key = self._key_of(
-            (*parts, topk_weights), "cached dispatch", *options, operation, route.shape, type(x).__name__
-        )
+        key = self._key_of((*parts, topk_weights), "cached dispatch", *options, route.shape, type(x).__name__)
         plan = endpoint.plans.get(key) or endpoint.remember(
-            key, self._plan_cached_dispatch(x, topk_weights, route, options, operation)
+            key, self._plan_cached_dispatch(x, topk_weights, route, options)
         )
         payload = Payload(parts[0], None, topk_weights, *parts[1:])
         return self.normal.dispatch_along(plan, route, payload, expanded_rows if options.expand else route.rows, when)
@@ -76,14 +67,13 @@ class ElasticCalls:
         topk_weights: Any,
         bias: Any,
         when: Scheduling,
-        operation: Operation | None = None,
         factors: torch.Tensor | None = None,
     ) -> tuple[Payload, EventOverlap]:
         """`factors`, if given, multiply the expanded rows."""
         endpoint, terms, shape = self._endpoint, () if bias is None else arguments.parts_of(bias), route.shape
-        key = self._key_of((x, topk_weights, factors, *terms), "combine", operation, shape, route.rows)
+        key = self._key_of((x, topk_weights, factors, *terms), "combine", shape, route.rows)
         plan = endpoint.plans.get(key) or endpoint.remember(
-            key, self._plan_combine(x, route, topk_weights, bias, operation, factors)
+            key, self._plan_combine(x, route, topk_weights, bias, factors)
         )
         expanded = ExpandedRows(self._sums_on_sender, factors) if _grouping(shape).expanded else None
         biases = terms and [term for term in terms if term is not None]
@@ -134,26 +124,18 @@ class ElasticCalls:
             _WAITS_IN_GRAPH if routing.do_cpu_sync else None,
         )
 
-    def _plan_cached_dispatch(
-        self, x: object, topk_weights: object, route: Route, options: OutputOptions, operation: Operation | None
-    ) -> Plan:
+    def _plan_cached_dispatch(self, x: object, topk_weights: object, route: Route, options: OutputOptions) -> Plan:
         payload = arguments.rows_payload(x)
         self._endpoint.backend.accept("x", device := payload.rows.device)
         arguments.check_handle(route, self._endpoint.id, device)
         arguments.check_same_tokens(payload.rows, route)
         payload = self._with_weights(payload, topk_weights, route.shape)
-        name = operation or (Operation.CACHED_EXPANDED_DISPATCH if options.expand else Operation.CACHED_DISPATCH)
+        name = Operation.CACHED_EXPANDED_DISPATCH if options.expand else Operation.CACHED_DISPATCH
         signature = self._dispatch_signature(name, payload, route.shape, route.shape.buffer_id.number)
         return Plan(signature, device, arguments.need_copies([payload.rows], [payload.weights]), options)
 
     def _plan_combine(
-        self,
-        x: object,
-        route: Route,
-        topk_weights: object,
-        bias: object,
-        operation: Operation | None,
-        factors: torch.Tensor | None,
+        self, x: object, route: Route, topk_weights: object, bias: object, factors: torch.Tensor | None
     ) -> Plan:
         rows = checks.tensor("x", x, ("rows", "hidden"), arguments.SUMMABLE_TYPES)
         self._endpoint.backend.accept("x", rows.device)
@@ -168,10 +150,8 @@ class ElasticCalls:
         if factors is not None:
             checks.tensor("weights", factors, (len(rows),), (torch.float32,), rows.device)
 
-        name, summed = (
-            operation or (Operation.EXPANDED_COMBINE if expanded else Operation.COMBINE),
-            expanded and self._sums_on_sender,
-        )
+        name = Operation.EXPANDED_COMBINE if expanded else Operation.COMBINE
+        summed = expanded and self._sums_on_sender
         signature = arguments.signature(name, payload, origin=shape.buffer_id.number)
         signature = signature._replace(capacity=int(summed), cast=int(has_weights)).in_layer(shape.traced_layer)
         multiplies = factors is not None and not summed

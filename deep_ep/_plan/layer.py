@@ -48,13 +48,13 @@ class LayerCalls:
             raise errors.bad_expert_on(route.bad_input_rank)
         return out, route
 
-    def bounded_dispatch(self, batch: Batch, max_rows: int) -> tuple[Payload, Route, Tensor]:
+    def bounded_dispatch(self, batch: Batch, operation: Operation, max_rows: int) -> tuple[Payload, Route, Tensor]:
         """An expanded dispatch into `max_rows` rows, in which the host does not wait.
 
         Also returns its faults, int64 `[2, ranks]` and the same on all ranks. The first line has the rows that a rank
         needed, if they were too many. The second has its invalid expert ids. Unless all are 0, no token is sent.
         """
-        routing = Routing(batch.experts, self._capacity, 1, False, False, None, self.layer, max_rows)
+        routing = Routing(batch.experts, self._capacity, 1, False, False, operation, self.layer, max_rows)
         plan, payload, inputs = self.calls.planned_dispatch(*batch[:3], None, routing, _EXPANDED)
         with torch_private.outside_torch_modes():
             faults = self._find_faults(batch, max_rows)

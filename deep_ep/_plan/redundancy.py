@@ -1,4 +1,4 @@
-"""`EPBuffer`'s two transfers for redundant experts.
+"""The two transfers for redundant experts, which `EPBuffer` offers and layers with spare slots use.
 
 They do not run on the buffer's own endpoint, but on further ones, and so have streams and flags of their own. On the
 kernels, the spare slots must lie in the memory of such an endpoint:
@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import zlib
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -22,7 +21,7 @@ from deep_ep._backends.base import Options
 from deep_ep._backends.normal import Call
 from deep_ep._backends.redundancy import Redundancy, SlotTensors
 from deep_ep._common import checks, limits
-from deep_ep._common.signature import Operation, Signature, dtype_code
+from deep_ep._common.signature import Operation, Signature, checksum, dtype_code
 from deep_ep._common.streams import is_capturing
 from deep_ep._plan import arguments
 from deep_ep._plan.normal import Scheduling
@@ -42,9 +41,10 @@ class RedundancyCalls:
         self._direct: Endpoint | None = None
         self._direct_addresses = range(0)
         self._staging: Endpoint | None = None
+        self._captured: list[Endpoint] = []  # Those for staging that a CUDA graph may replay, even once replaced.
 
     def endpoints(self) -> list[Endpoint]:
-        return [each for each in (self._direct, self._staging) if each is not None]
+        return [each for each in dict.fromkeys((self._direct, *self._captured, self._staging)) if each is not None]
 
     def memory_for_slots(self, size: int) -> Tensor:
         """Returns zeroed bytes for a `BufferAllocator`. All ranks must call it, with one size."""
@@ -58,17 +58,19 @@ class RedundancyCalls:
 
     def reserve(self, size: int) -> Endpoint:
         """Returns an endpoint that can stage this many bytes. All ranks must call it, with one size."""
-        size *= self._uses_kernels
+        size, captures = size * self._uses_kernels, is_capturing(self._endpoint.backend.device)
         if self._staging is None or self._staging.options.num_nvl_bytes < size:
-            if is_capturing(self._endpoint.backend.device):
+            if captures:
                 raise ValueError(
                     f"the slots need {size} bytes to be staged in, which cannot be allocated in a CUDA graph; make the "
                     "call once before, or take the slots from a BufferAllocator"
                 )
             larger, smaller = self._open(size), self._staging
             self._staging = larger
-            if smaller is not None:
+            if smaller is not None and smaller not in self._captured:
                 smaller.destroy()
+        elif captures and self._staging not in self._captured:
+            self._captured.append(self._staging)
         return self._staging
 
     def prefetch_weights(self, targets: object, sources: object, mapping: object, when: Scheduling) -> EventOverlap:
@@ -127,10 +129,9 @@ class RedundancyCalls:
         for for_slots, for_experts in pairs:
             checks.tensor("a tensor for the slots", for_slots, (slots, *for_slots.shape[1:]), None, table.device)
             checks.tensor("a tensor for the experts", for_experts, (local, *for_experts.shape[1:]), None, table.device)
-        for entry in (
-            table.aminmax() if table.is_cpu and table.numel() else ()
-        ):  # On a GPU, the host would have to wait.
-            checks.integer("an entry of redundancy_mapping", entry, -1, len(table) * local - 1)
+        if table.is_cpu and table.numel():  # On a GPU, the host would have to wait.
+            for entry in table.aminmax():
+                checks.integer("an entry of redundancy_mapping", entry, -1, len(table) * local - 1)
         return table
 
     def _open(self, size: int) -> Endpoint:
@@ -152,11 +153,11 @@ class RedundancyCalls:
         with self._endpoint.scheduler.lock:
             endpoint, placed = self._place(pairs)
             signature = signature._replace(
-                hidden=_checksum([(each.slot_bytes, each.offset) for each in placed]),
+                hidden=checksum([(each.slot_bytes, each.offset) for each in placed]),
                 num_experts=len(pairs[0][1]),  # Nodes may differ in their number of ranks.
                 topk=table.size(1),
                 # Each node has a mapping of its own, and the host would have to wait for one on a GPU.
-                origin=_checksum(table.tolist()) if table.is_cpu and len(table) == endpoint.ranks else 0,
+                origin=checksum(table.tolist()) if table.is_cpu and len(table) == endpoint.ranks else 0,
             )
             with (
                 endpoint.scheduler.scope(table.device, when.previous_event, True) as scope,
@@ -167,10 +168,6 @@ class RedundancyCalls:
                     with scope.streams.current():
                         dense = table.clamp(-1, 2**31 - 1).int().contiguous()
                 yield scope, endpoint.backend.redundancy, Call(signature, when.num_sms, scope.streams), dense, placed
-
-
-def _checksum(value: object) -> int:
-    return zlib.crc32(str(value).encode()) >> 1
 
 
 def _check_sizes(names: Sequence[str], for_slot: int, for_expert: int, unit: str, unit_bytes: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._runtime.endpoint import Endpoint
 
@@ -25,12 +27,15 @@ class BufferBase:
 
         It does not involve peers, and can be repeated.
         """
-        self._endpoint.destroy()
+        with contextlib.ExitStack() as stack:  # Each is freed even if another raises.
+            for endpoint in self._endpoints():
+                stack.callback(endpoint.destroy)
 
     @never_compiled
     def check(self) -> None:
         """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
-        self._endpoint.check()
+        for endpoint in self._endpoints():
+            endpoint.check()
 
     def print_memory_usage(self) -> None:
         """Prints the sizes that the buffer was made with."""
@@ -38,3 +43,6 @@ class BufferBase:
             f"{type(self).__name__} on rank {self.rank}: {self._endpoint.options.num_nvl_bytes / _MIB:.1f} MiB for "
             f"rows, {self.num_lb_bytes / _MIB:.1f} MiB for redundant experts"
         )
+
+    def _endpoints(self) -> list[Endpoint]:
+        return [self._endpoint]

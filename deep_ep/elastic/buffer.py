@@ -14,6 +14,7 @@ from deep_ep._plan.arguments import Rows
 from deep_ep._plan.balancing import BalancingCalls
 from deep_ep._plan.elastic import ElasticCalls, Routing
 from deep_ep._plan.normal import Scheduling
+from deep_ep._plan.redundancy import RedundancyCalls
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.config import Config
 from deep_ep.elastic import domains
@@ -104,6 +105,7 @@ class ElasticBuffer(BufferBase):
         super().__init__(endpoint := Endpoint(group, Options(self.num_bytes), explicitly_destroy, backend, timeout))
         self.group, self.explicitly_destroy = group, explicitly_destroy
         self._calls = ElasticCalls(endpoint, sums_on_sender=bool(allow_multiple_reduction))
+        self._redundancy = RedundancyCalls(endpoint, group)
 
         # DeepEP's names for the rank, and for the shape of the group.
         self.rank_idx, self.num_ranks = self.rank, self.group_size
@@ -293,7 +295,10 @@ class ElasticBuffer(BufferBase):
 
     def _layer_calls(self, layer: int, num_sms: int) -> BalancingCalls:
         """Returns the calls for a layer of `deep_ep.nn`."""
-        return BalancingCalls(self._endpoint, self._calls, layer, self._num_sms(num_sms))
+        return BalancingCalls(self._endpoint, self._calls, self._redundancy, layer, self._num_sms(num_sms))
+
+    def _endpoints(self) -> list[Endpoint]:
+        return [self._endpoint, *self._redundancy.endpoints()]
 
     def _num_sms(self, requested: object) -> int:
         automatic = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE

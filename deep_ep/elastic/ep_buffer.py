@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -16,7 +15,6 @@ from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import arguments
 from deep_ep._plan.arguments import Rows
 from deep_ep._plan.normal import Scheduling
-from deep_ep._plan.redundancy import RedundancyCalls
 from deep_ep.elastic.allocator import BufferAllocator
 from deep_ep.elastic.buffer import CPU_SECONDS, GPU_SECONDS, ElasticBuffer
 from deep_ep.elastic.handle import EPHandle, route_in
@@ -85,7 +83,6 @@ class EPBuffer(ElasticBuffer):
             backend=backend,
             timeout=timeout,
         )
-        self._redundancy = RedundancyCalls(self._endpoint, group)
         if isinstance(plan, BufferAllocator):
             plan._materialize(self._redundancy.memory_for_slots(self.num_lb_bytes))
         elif self.num_lb_bytes:
@@ -232,16 +229,14 @@ class EPBuffer(ElasticBuffer):
         """Waits for this rank's calls, and raises the error of any that failed after it had returned."""
         self._calls.normal.finish_deferred()
         super().check()
-        for endpoint in self._redundancy.endpoints():
-            endpoint.check()
 
     @never_compiled
     def destroy(self) -> None:
         """As `ElasticBuffer.destroy`, except that a deferred dispatch first moves its rows, which needs the peers."""
-        with contextlib.ExitStack() as stack:
-            for endpoint in (self._endpoint, *self._redundancy.endpoints()):
-                stack.callback(endpoint.destroy)
+        try:
             self._calls.normal.finish_deferred()
+        finally:
+            super().destroy()
 
     def _num_sms(self, requested: object) -> int:
         return limits.round_up(super()._num_sms(requested), 2)

@@ -1,52 +1,35 @@
-"""One call of a layer with spare slots: the ranks share their counts, make the same plan, and follow it."""
+"""One call of a layer with spare slots: the ranks share their counts, make the same plan, and follow it.
+
+The host normally waits for the counts, and so can skip all the rest if no row is to move. With `max_rows` and stacked
+experts it does not wait: the plan is made on the device, and every call makes the same launches.
+"""
 
 from __future__ import annotations
 
 import functools
-import operator
-import zlib
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from deep_ep._common import checks, limits, torch_private
-from deep_ep._plan.arguments import SUMMABLE_TYPES
-from deep_ep._plan.balancing import BalancingCalls, WeightTransfer
+from deep_ep._common import torch_private
+from deep_ep._common.streams import is_capturing
+from deep_ep._plan.balancing import BalancingCalls
 from deep_ep._plan.bounds import count_ids
-from deep_ep.balance import MIN_ROWS_ON_NVLINK, MIN_ROWS_ON_PCIE, BalancePlan, plan_balance
-from deep_ep.errors import MismatchError
-from deep_ep.nn.copies import Copies, can_drop_copies
-from deep_ep.nn.copyable import Copyable
+from deep_ep.balance import BalancePlan, plan_balance
+from deep_ep.errors import DeepEPError
+from deep_ep.nn.agreement import Agreement, Options, Status, agree, own_status
+from deep_ep.nn.copies import Copies
+from deep_ep.nn.copyable import Copyable, StackedExperts
 from deep_ep.nn.dispatcher import Dispatched, Dispatcher
+from deep_ep.nn.slots import JoinedSlots, UsedSlots
 
-RunExperts = Callable[[Any, Dispatched], Tensor]  # Runs experts on their rows, and returns the weighted results.
+RunExperts = Callable[[Any, Dispatched], Tensor]  # Runs experts on their rows.
 
-_BITS = 31  # The ranks exchange int32.
-
-
-class Options(NamedTuple):
-    spare_slots: int
-    min_rows: int  # 0 leaves it to the link.
-
-
-class _Status(NamedTuple):
-    """What a rank sends along with its counts."""
-
-    spare_slots: int
-    min_rows: int
-    experts: int  # A checksum of their description.
-    has_nvlink: int
-    drops_copies: int
-    trained: int  # A bit for each place in an expert's list of tensors. Places that are `_BITS` apart share one.
-
-
-def checked_options(spare_slots: object, min_rows: object, local_experts: int = 0) -> Options:
-    return Options(
-        checks.integer("spare_slots", spare_slots, 0, limits.MAX_LOCAL_EXPERTS - local_experts),
-        0 if min_rows is None else checks.integer("min_rows", min_rows, 1, limits.MAX_ROWS),
-    )
+# For each layer that plans on the device: what the ranks agreed when this one first had a certain status.
+_agreements: weakref.WeakKeyDictionary[Dispatcher, dict[Status, Agreement]] = weakref.WeakKeyDictionary()
 
 
 def run_balanced(
@@ -63,77 +46,85 @@ def run_balanced(
     With `weighs` the combine applies the weights, and otherwise `run` must.
     """
     x, indices, weights = batch
+    stays_on_device = dispatcher.max_rows is not None and isinstance(experts, StackedExperts)
     with torch_private.outside_torch_modes():
         calls = dispatcher._balancing_calls(x, indices, weights)
-        statuses, counts = _share_counts(calls, dispatcher.num_experts, indices, _status(calls, options, experts))
-        plan = None if counts is None else _plan(calls, counts, statuses)
+        status = own_status(options, experts, dispatcher.max_rows, calls.endpoint.has_nvlink)
+        agreement, plan = (_plan_on_device if stays_on_device else _plan_on_host)(
+            calls, dispatcher, indices, status, experts
+        )
+
     if plan is None:
         dispatched = dispatcher.dispatch(x, indices, weights)
-        return dispatcher.combine(run(own, dispatched), dispatched.handle, dispatched.weights if weighs else None)
-
-    with torch_private.outside_torch_modes():
-        rerouted = plan.reroute(indices, calls.endpoint.rank)
-        transfer = WeightTransfer(calls, plan.experts, dispatcher.num_local_experts, x.device)
-        bits = functools.reduce(operator.or_, (each.trained for each in statuses))
-        kinds = enumerate(each.dtype for each in experts.tensors_of(0))
-        trained = [place for place, dtype in kinds if bits >> place % _BITS & 1 and dtype in SUMMABLE_TYPES]
-    dispatched = dispatcher._dispatch(x, rerouted, weights, options.spare_slots)
-    for_own, for_copies = _split(dispatched, dispatcher.num_local_experts, transfer.used_slots)
-    copies = Copies(transfer, experts, trained, fetch_again=any(each.drops_copies for each in statuses))
-    results = copies.run(dispatched.handle[0], lambda: run(own, for_own), lambda each: run(each, for_copies))
+        results = run(own, dispatched)
+    else:
+        with torch_private.outside_torch_modes():
+            slots = JoinedSlots(calls, experts, plan) if stays_on_device else UsedSlots(calls, experts, plan, x.device)
+            copies = Copies(slots, experts, agreement.trained, agreement.fetches_again)
+            copies.start_fetch()  # The weights travel while the tokens are rerouted and dispatched.
+            rerouted = plan.reroute(indices, calls.endpoint.rank)
+        dispatched = dispatcher._dispatch(x, rerouted, weights, agreement.spare_slots)
+        run_own, for_copies = None, dispatched
+        if not stays_on_device:
+            for_own, for_copies = _split(dispatched, dispatcher.num_local_experts, slots.count)
+            run_own = functools.partial(run, own, for_own)
+        results = copies.run(dispatched.handle[0], run_own, lambda each: run(each, for_copies))
     return dispatcher.combine(results, dispatched.handle, dispatched.weights if weighs else None)
 
 
-def _status(calls: BalancingCalls, options: Options, experts: Copyable) -> _Status:
-    checksum = zlib.crc32(repr(list(experts.description.values())).encode()) >> 1
-    places = {place % _BITS for place, needed in enumerate(experts.needs_gradients()) if needed}
-    return _Status(*options, checksum, calls.endpoint.has_nvlink, can_drop_copies(), sum(1 << each for each in places))
-
-
-def _share_counts(
-    calls: BalancingCalls, experts: int, indices: Tensor, status: _Status
-) -> tuple[list[_Status], Tensor | None]:
-    """Returns all ranks' statuses and counts. There are no counts if any rank has an invalid or repeated expert id."""
-    own_counts, own_bad = count_ids(indices, experts)
-    header = torch.tensor(status).to(indices.device, non_blocking=True)
-    gathered = calls.gather(torch.cat([header, own_bad[None], own_counts]).int())
-    headers, bad, counts = gathered.split([len(status), 1, experts], 1)
-
-    statuses = [_Status(*each) for each in headers.tolist()]
-    for rank, theirs in enumerate(statuses):
-        _check_agreement(statuses[0], theirs, rank)
-    return statuses, None if bad.any() else counts
-
-
-def _check_agreement(first: _Status, other: _Status, rank: int) -> None:
-    for name in Options._fields:
-        if (a := getattr(first, name)) != (b := getattr(other, name)):
-            raise MismatchError(
-                f"ranks disagree on the layer: {name} is {a or None} on rank 0 and {b or None} on rank {rank}"
-            )
-    if first.experts != other.experts:
-        raise MismatchError(
-            f"spare_slots is set, but the experts of ranks 0 and {rank} are not alike. They must have the same types, "
-            "shapes and dtypes, the same mode (train or eval), and the same numbers and strings in attributes whose "
-            "names do not start with _"
-        )
-
-
-def _plan(calls: BalancingCalls, counts: Tensor, statuses: list[_Status]) -> BalancePlan | None:
-    """Returns None if no row is to move."""
-    for_link = MIN_ROWS_ON_NVLINK if all(each.has_nvlink for each in statuses) else MIN_ROWS_ON_PCIE
-    spare_slots, min_rows, *_ = statuses[0]
-    plan = plan_balance(counts, spare_slots, min_rows=min_rows or for_link, nodes=calls.endpoint.id.node_of)
+def _plan_on_host(
+    calls: BalancingCalls, dispatcher: Dispatcher, indices: Tensor, status: Status, experts: Copyable
+) -> tuple[Agreement, BalancePlan | None]:
+    """There is no plan if no row is to move, or if any rank has an invalid or repeated expert id."""
+    agreement, counts = _share_on_host(calls, dispatcher.num_experts, indices, status, experts)
+    if counts is None:
+        return agreement, None
+    plan = _plan(calls, counts, agreement)
     copies = int(plan.rows.count_nonzero())
     calls.trace_loads(counts.sum(0).view(len(counts), -1).sum(1).tolist(), copies)
-    return plan if copies else None
+    return agreement, plan if copies else None
+
+
+def _plan_on_device(
+    calls: BalancingCalls, dispatcher: Dispatcher, indices: Tensor, status: Status, experts: Copyable
+) -> tuple[Agreement, BalancePlan | None]:
+    """The host waits only the first time that it has this status. After that, the call's signature proves agreement."""
+    known = _agreements.setdefault(dispatcher, {})
+    if status not in known:
+        if is_capturing(indices.device):
+            raise DeepEPError(
+                "a layer with spare_slots must run once outside a CUDA graph before one captures it, with the same "
+                "options, in the same mode, and with the same need for gradients"
+            )
+        known[status], _ = _share_on_host(calls, dispatcher.num_experts, indices, status, experts)
+    agreement = known[status]
+    # A bad id is not counted, so it stays invalid when it is rerouted, and the dispatch reports it.
+    own_counts, _ = count_ids(indices, dispatcher.num_experts)
+    counts = calls.share(own_counts, dispatcher.num_experts, agreement.checksum)
+    return agreement, _plan(calls, counts, agreement) if agreement.spare_slots else None
+
+
+def _share_on_host(
+    calls: BalancingCalls, num_experts: int, indices: Tensor, status: Status, experts: Copyable
+) -> tuple[Agreement, Tensor | None]:
+    """Also returns all ranks' counts, unless any rank has a bad expert id."""
+    own_counts, own_bad = count_ids(indices, num_experts)
+    header = torch.tensor(status).to(indices.device, non_blocking=True)
+    shared = calls.share_on_host(torch.cat([header, own_bad[None], own_counts]), num_experts)
+    headers, bad, counts = shared.split([len(status), 1, num_experts], 1)
+    return agree([Status(*each) for each in headers.tolist()], experts), None if bad.any() else counts
+
+
+def _plan(calls: BalancingCalls, counts: Tensor, agreement: Agreement) -> BalancePlan:
+    return plan_balance(counts, agreement.spare_slots, min_rows=agreement.min_rows, nodes=calls.endpoint.id.node_of)
 
 
 def _split(dispatched: Dispatched, local_experts: int, used_slots: int) -> tuple[Dispatched, Dispatched]:
-    """Returns the rows for the rank's own experts, and those for its copies."""
+    """Returns the rows for the rank's own experts, and those for its copies. Unused rows go with the last that run."""
     rows, weights, counts, handle = dispatched
     parts = counts[:local_experts], counts[local_experts : local_experts + used_slots]
-    sizes = [sum(each.tolist()) for each in parts]
+    first = sum(parts[0].tolist()) if used_slots else len(rows)
+    sizes = [first, len(rows) - first]
     own, copied = (
         Dispatched(*each, handle) for each in zip(rows.split(sizes), weights.split(sizes), parts, strict=True)
     )

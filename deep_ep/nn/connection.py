@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import uuid
 import weakref
-import zlib
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from deep_ep._common import checks, settings
+from deep_ep._common.signature import checksum
 from deep_ep._runtime.endpoint import gather
 from deep_ep.elastic import ElasticBuffer
 from deep_ep.nn import sharding
@@ -45,7 +45,7 @@ class Connection:
         made the same copies of this layer, whatever they did with other layers.
         """
         self._copies[original] += 1
-        return zlib.crc32(f"{original} {self._copies[original]}".encode()) >> 1
+        return checksum(f"{original} {self._copies[original]}")
 
     def token_for_pickle(self) -> int:
         _pickled.add(self)
@@ -89,7 +89,7 @@ def _shared_connection(group: dist.ProcessGroup | None, backend: str | None) -> 
         raise ValueError("group is None, and there is no default one; call torch.distributed.init_process_group first")
     source = checks.process_group(chosen), settings.backend(backend)
     connection, state = _by_source.get(source), None
-    if connection is not None and not connection.buffer._endpoint.has_failed():
+    if connection is not None and not any(each.has_failed() for each in connection.buffer._endpoints()):
         state = [connection.buffer._endpoint.id.number, connection.calls]
     answers = gather(chosen, "making a deep_ep.nn layer", [state, connection.layers if connection else 0])
 

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deep_ep._common import torch_private
-from deep_ep._plan.balancing import WeightTransfer
 from deep_ep.errors import DeepEPError
 from deep_ep.nn.copyable import Apply, Copyable
+from deep_ep.nn.slots import Arriving, Slots
 
 _NOT_THROUGH_THE_OUTPUT = (
     "with spare_slots, a backward pass must reach the experts through the layer's output. That rules out a loss that "
@@ -42,40 +42,56 @@ class _PartOfCopy(NamedTuple):
 class Copies:
     """The copies for one call of a layer."""
 
-    def __init__(self, transfer: WeightTransfer, experts: Copyable, trained: Sequence[int], fetch_again: bool) -> None:
-        """`trained` has the places of the tensors that any rank trains. `fetch_again` is equal on all ranks."""
-        self._transfer, self._experts, self.trained, self.fetches_again = transfer, experts, trained, fetch_again
-        self._fetched_again: list[Tensor] | None = None
-
-    def run(self, key: Tensor, run_own: Callable[[], Tensor], apply: Apply) -> Tensor:
-        """Returns the results of this rank's own experts, and then those that `apply` gets from the copies."""
-        link, *copies = _Fetch.apply(self, key, *self._experts.tensors)  # type: ignore[no-untyped-call]
-        results = [run_own()]
-        if count := self._transfer.used_slots:
-            with self._without_saving(copies) if can_drop_copies() else contextlib.nullcontext():
-                results.append(self._experts.run_copies(copies, count, apply))
-        return _Join.apply(self, link, *results)  # type: ignore[no-untyped-call]
+    def __init__(self, slots: Slots, experts: Copyable, trained: Sequence[int], fetches_again: bool) -> None:
+        """The last two are as in `Agreement`."""
+        self._slots, self._experts, self.trained, self._fetches_again = slots, experts, trained, fetches_again
+        self._arriving: Arriving | None = None
 
     @torch_private.outside_torch_modes()
-    def fetch(self) -> list[Tensor]:
-        experts = self._experts
-        return self._transfer.send([experts.tensors_of(each) for each in self._transfer.sent], experts.tensors_of(0))
+    @torch.no_grad()
+    def start_fetch(self) -> None:
+        self._arriving = self._slots.fetch()
+
+    def run(self, key: Tensor, run_own: Callable[[], Tensor] | None, apply: Apply) -> Tensor:
+        """Returns the results of this rank's own experts, and then those that `apply` gets from the copies.
+
+        The own experts run last, so that they come first in the backward pass, while the copies arrive again.
+        """
+        link, *copies = _Fetch.apply(self, key, *self._experts.tensors)  # type: ignore[no-untyped-call]
+        results = []
+        if count := self._slots.count:
+            with self._without_saving(copies) if can_drop_copies() else contextlib.nullcontext():
+                results.append(self._experts.run_copies(copies, count, apply))
+        del copies
+        if run_own is not None:
+            results.insert(0, run_own())
+        return _Join.apply(self, link, *results)  # type: ignore[no-untyped-call]
+
+    def take(self) -> list[Tensor]:
+        """Returns the copies that were fetched last, and lets go of them."""
+        copies, self._arriving = self._await_copies(), None
+        return copies
 
     def begin_backward(self) -> None:
-        if self.fetches_again:
-            self._fetched_again = self.fetch()
+        if self._fetches_again:
+            self.start_fetch()
 
     @torch_private.outside_torch_modes()
     def end_backward(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
         """Takes the gradients of the trained copies, and returns what their owner's tensors get from all of them."""
-        self._fetched_again = None
+        if self._fetches_again:
+            self.take()  # A rank that has only sent weights has not waited for that yet.
         found: dict[int, Tensor] = {}
-        if gradients:
-            dtype = functools.reduce(torch.promote_types, (each.dtype for each in gradients))
-            sums, sent = self._transfer.return_gradients(gradients, dtype), self._transfer.sent
-            for place, values in zip(self.trained, sums, strict=True) if sent else ():
-                found |= self._experts.gradients(place, sent, values)
+        for place, gradient in zip(self.trained, gradients, strict=True):
+            found |= self._slots.return_gradient(place, gradient)
         return [found.get(index) if each.requires_grad else None for index, each in enumerate(self._experts.tensors)]
+
+    @torch_private.outside_torch_modes()
+    def _await_copies(self) -> list[Tensor]:
+        if self._arriving is None:
+            raise DeepEPError(_NOT_THROUGH_THE_OUTPUT)
+        self._arriving.event.wait()
+        return self._arriving.tensors
 
     def _without_saving(self, copies: Sequence[Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
         """Has autograd save the place of a copy, and not its memory."""
@@ -90,9 +106,7 @@ class Copies:
                     "a tensor that an expert needs for its gradient was modified by an inplace operation"
                 )
             return tensor
-        if self._fetched_again is None:
-            raise DeepEPError(_NOT_THROUGH_THE_OUTPUT)
-        memory = self._fetched_again[saved.place].view(-1).view(saved.dtype)
+        memory = self._await_copies()[saved.place].view(-1).view(saved.dtype)
         return memory.as_strided(saved.shape, saved.strides, saved.offset)
 
 
@@ -128,7 +142,7 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, copies: Copies, key: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.copies, tensors = copies, copies.fetch()
+        ctx.copies, tensors = copies, copies.take()
         ctx.zeros = [
             functools.partial(torch.zeros, each.shape, dtype=each.dtype, device=each.device) for each in tensors
         ]
@@ -149,7 +163,7 @@ class _Fetch(torch.autograd.Function):
 
 
 class _Join(torch.autograd.Function):
-    """Joins the results of the rank's own experts and its copies. Its backward pass fetches the copies again."""
+    """Joins the results of the rank's own experts and its copies. Its backward pass starts to fetch those again."""
 
     @staticmethod
     def forward(ctx: Any, copies: Copies, link: Tensor, *results: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from deep_ep._common import torch_private
 from deep_ep.errors import DeepEPError
 from deep_ep.nn import sharding
-from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder
+from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder, run_in_turn
 from deep_ep.nn.likeness import cannot_copy, describe, named_tensors
 
 Apply = Callable[[Any], Tensor]  # Given experts, runs them on rows that it holds.
@@ -65,7 +66,7 @@ class StackedExperts(Copyable):
     def gradients(self, place: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
         gradient = torch.zeros_like(self.tensors[place])
         for expert, value in zip(experts, values, strict=True):
-            gradient[expert] += value
+            gradient[expert] = value
         return {place: gradient}
 
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
@@ -74,7 +75,7 @@ class StackedExperts(Copyable):
             return _run_with(self._module, {id(own): sharding.wrap_like(own, copy) for own, copy in pairs}, apply)
         except (IndexError, ValueError) as error:
             raise DeepEPError(
-                f"spare_slots is set, and the experts failed when they were called for {count} copies: {error}. They "
+                f"spare_slots is set, and the experts failed when they were called on {count} experts: {error}. They "
                 "must take their number from `counts` or from their tensors, and not from an attribute"
             ) from error
 
@@ -106,11 +107,7 @@ class ListedExperts(Copyable):
         ]
 
     def gradients(self, place: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
-        found: dict[int, Tensor] = {}
-        for expert, value in zip(experts, values, strict=True):
-            index = expert * self._places + place
-            found[index] = found[index] + value if index in found else value
-        return found
+        return {expert * self._places + place: value for expert, value in zip(experts, values, strict=True)}
 
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
         unstacked = [each.unbind() for each in copies]
@@ -119,7 +116,7 @@ class ListedExperts(Copyable):
             tensors = {id(own): each[slot] for own, each in zip(self.tensors_of(0), unstacked, strict=True)}
             return _run_with(self._first, tensors, lambda expert: expert(rows))
 
-        return apply(lambda rows, counts: torch.cat(list(map(run_slot, range(count), rows.split(counts.tolist())))))
+        return apply(functools.partial(run_in_turn, [functools.partial(run_slot, slot) for slot in range(count)]))
 
 
 def copyable(experts: object, local_experts: int) -> Copyable:

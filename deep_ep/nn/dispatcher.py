@@ -14,7 +14,6 @@ from deep_ep._plan.balancing import BalancingCalls
 from deep_ep.errors import DeepEPError
 from deep_ep.nn import compiled, connection, operators, registry
 
-BOTH_SET = "max_rows and spare_slots are both set; at most one may be, because balancing makes the host wait"
 _PICKLE_VERSION = 2  # Version 1 has no such field, and names its buffer in a way that means nothing here.
 
 
@@ -150,8 +149,6 @@ class Dispatcher:
         layer = registry.layers[self._key]
         if layer.before_dispatch is not None:
             layer.before_dispatch()
-        if self._max_rows:
-            raise ValueError(BOTH_SET)
         self._check_fp8_size(x)
         layer.connection.buffer._endpoint.backend.accept("x", arguments.rows_payload(x).rows.device)
         checks.tensor("topk_weights", topk_weights, checks.topk_idx(topk_idx, len(x), x.device).shape, None, x.device)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from deep_ep._common import torch_private
-from deep_ep.nn import balancing, operators, sharding
+from deep_ep.nn import agreement, balancing, operators, sharding
 from deep_ep.nn.connection import Group
 from deep_ep.nn.copyable import Copyable, copyable
-from deep_ep.nn.dispatcher import BOTH_SET, Dispatched, Dispatcher
+from deep_ep.nn.dispatcher import Dispatched, Dispatcher
 from deep_ep.nn.experts import ExpertList, GroupedExpertsHolder, holds_experts
 from deep_ep.nn.gated import GatedExperts
 from deep_ep.nn.wrappers import WrapperGuard
@@ -63,9 +63,7 @@ class ExpertParallel(torch.nn.Module):
             min_rows: The fewest rows for which a copy is made. By default it follows from the link between the GPUs.
         """
         super().__init__()
-        balancing.checked_options(spare_slots, min_rows)
-        if spare_slots and max_rows is not None:
-            raise ValueError(BOTH_SET)
+        agreement.checked_options(spare_slots, min_rows)
         self.spare_slots, self.min_rows = spare_slots, min_rows
         if group is None and (gated := _gated_experts_in(experts)):
             group = gated.mesh
@@ -150,10 +148,10 @@ class ExpertParallel(torch.nn.Module):
             self.dispatcher, *self._what_to_balance(), self.experts, _run, *batch, weighs=True
         )
 
-    def _what_to_balance(self) -> tuple[balancing.Options, Copyable]:
+    def _what_to_balance(self) -> tuple[agreement.Options, Copyable]:
         """Checks the options and the experts. Both may change between calls."""
         local = self.dispatcher.num_local_experts
-        return balancing.checked_options(self.spare_slots, self.min_rows, local), copyable(self.experts, local)
+        return agreement.checked_options(self.spare_slots, self.min_rows, local), copyable(self.experts, local)
 
     def _with_global_names(self, experts: Any) -> Any:
         """Returns the experts in a form in which their tensors' names differ from those of other ranks' experts."""

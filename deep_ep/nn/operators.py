@@ -38,14 +38,14 @@ def send_tokens(
         connection.faults.raise_before_call(layer.number)
     calls = buffer._layer_calls(layer.number, sms)
     batch = Batch(quantize_fp8(x) if layer.use_fp8_dispatch else x, indices, weights, experts)
+    name = Operation.EXPANDED_DISPATCH if experts == layer.num_experts else Operation.BALANCED_DISPATCH
     if max_rows:
         if connection.faults is None or connection.faults.device != x.device:
             connection.faults = Faults(buffer.group_size, x.device)
-        out, route, faults = calls.bounded_dispatch(batch, max_rows)
+        out, route, faults = calls.bounded_dispatch(batch, name, max_rows)
         connection.faults.add(faults, layer.number, layer.dispatcher)
         counts, is_spoiled = route.counts.long(), faults.any()
     else:
-        name = Operation.EXPANDED_DISPATCH if experts == layer.num_experts else Operation.BALANCED_DISPATCH
         out, route = calls.dispatch(batch, name)
         counts = torch.tensor(route.per_expert, device="cpu")
     connection.calls += 1

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
 from deep_ep._common import checks, settings, torch_private
-from deep_ep.nn import balancing, sharding
+from deep_ep.nn import agreement, balancing, sharding
 from deep_ep.nn.copyable import Apply, StackedExperts
 from deep_ep.nn.dispatcher import Dispatched, Dispatcher
 
@@ -46,7 +46,7 @@ def register_transformers(
     """
     checks.integer("num_sms", num_sms)
     settings.backend(backend)
-    options = balancing.checked_options(spare_slots, min_rows)
+    options = agreement.checked_options(spare_slots, min_rows)
     import transformers
 
     try:
@@ -107,7 +107,7 @@ class _Experts(StackedExperts):
 
 @torch_private.never_compiled
 def _run_balanced(
-    dispatcher: Dispatcher, options: balancing.Options, module: torch.nn.Module, own: LocalExperts, *batch: Tensor
+    dispatcher: Dispatcher, options: agreement.Options, module: torch.nn.Module, own: LocalExperts, *batch: Tensor
 ) -> Tensor:
     run = functools.partial(_run_experts, weight_dtype=batch[-1].dtype)
     return balancing.run_balanced(dispatcher, options, _Experts(module, dispatcher.num_local_experts), own, run, *batch)

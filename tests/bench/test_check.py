@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deep_ep import DeepEPError, HybridEPBuffer
-from deep_ep._plan.balancing import WeightTransfer
+from deep_ep._plan.balancing import BalancingCalls
 from deep_ep.tools.bench.callers import SUITES
 from deep_ep.tools.check import run as steps
 from tests.bench.runs import run_here
@@ -50,14 +50,14 @@ def only_hybrid(patch, rank):
 def with_wrong_results(patch, rank):
     """Rank 1 gets one stale sum, late in the soak of one suite. A copy's gradient never reaches its expert."""
     only_hybrid(patch, rank)
-    combine, return_gradients, calls = HybridEPBuffer.combine_with_unpermute, WeightTransfer.return_gradients, []
+    combine, calls = HybridEPBuffer.combine_with_unpermute, []
 
     def stale(*arguments, **keywords):
         calls.append(result := combine(*arguments, **keywords))
         return (calls[0][0][: len(result[0])], None) if len(calls) == 6 and rank.index == 1 else result
 
     patch.setattr(HybridEPBuffer, "combine_with_unpermute", stale)
-    patch.setattr(WeightTransfer, "return_gradients", lambda *given: [each * 0 for each in return_gradients(*given)])
+    patch.setattr(BalancingCalls, "add_gradients", lambda *_: None)
 
 
 def test_wrong_results_are_named_and_the_other_steps_run(world, tmp_path):

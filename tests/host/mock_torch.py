@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from deep_ep._common import torch_private
 
 GPU = torch.device("cuda", 0)
+_READS = [getattr(torch.Tensor, name) for name in ("cpu", "tolist", "item", "__bool__", "__int__", "__index__")]
 
 streams = []  # In the order of their `cudaStream_t`.
 allocations = {}  # The live ones, by their first address.
@@ -116,6 +117,7 @@ class OnMockGpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.made = 0  # The number of allocations so far.
+        self.reads = 0  # How often the host has asked for a tensor's values, which would make it wait.
         self._storages = weakref.WeakSet()
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
@@ -123,8 +125,10 @@ class OnMockGpu(TorchFunctionMode):
         on_gpu = any(storage in self._storages for storage in self._storages_in([arguments, keywords]))
         if on_gpu and function == torch.Tensor.device.__get__:
             return GPU
-        if on_gpu and function == torch.Tensor.is_cuda.__get__:
-            return True
+        if on_gpu and function in (torch.Tensor.is_cuda.__get__, torch.Tensor.is_cpu.__get__):
+            return function == torch.Tensor.is_cuda.__get__
+        if on_gpu and function in _READS:
+            self.reads += 1
         if function == torch.Tensor.to and arguments[1:] == (GPU,):
             arguments, keywords = arguments[:1], keywords | {"device": GPU, "copy": not on_gpu}
         if (device := keywords.get("device")) is not None and (on_gpu := torch.device(device).type == "cuda"):

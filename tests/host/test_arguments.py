@@ -7,7 +7,6 @@ import torch
 
 import deep_ep
 from deep_ep._common.signature import Operation
-from deep_ep._plan.balancing import WeightTransfer
 from deep_ep._plan.layer import Batch
 from tests.host.mock_gpu import EXPERTS, HIDDEN, LOCAL_EXPERTS, RANKS, TOKENS, TOPK, on_mock_gpus
 
@@ -196,23 +195,3 @@ def test_the_calls_of_a_traced_layer_name_it(gpu, tmp_path):
     calls = [(each.signature.operation, each.signature.layer, each["traced"]) for each in gpu.take()[-4:]]
     operations = [*[Operation.EXPANDED_DISPATCH] * 2, Operation.EXPANDED_COMBINE, Operation.CACHED_EXPANDED_DISPATCH]
     assert calls == [(operation, 2, True) for operation in operations]
-
-
-@on_mock_gpus
-def test_weights_travel_as_bytes_and_their_gradients_as_numbers(gpu):
-    calls, weight = gpu.elastic_buffer()._layer_calls(layer=1, num_sms=0), zeros(100, HIDDEN, dtype=torch.bfloat16)
-    is_owner, held = gpu.rank.index == 0, torch.tensor([[-1] * 4, [2, -1, -1, -1]], dtype=torch.int32, device="cpu")
-    transfer = WeightTransfer(calls, held, LOCAL_EXPERTS, weight.device)
-    gpu.rows, gpu.per_expert = (0, [0] * 4) if is_owner else (4, [4, 0, 0, 0])
-    for _ in range(2):
-        (copies,) = transfer.send([[weight]] * is_owner, [weight])
-        assert copies.shape == (not is_owner, *weight.shape)
-    (sums,) = transfer.return_gradients([copies], weight.dtype)
-    assert sums.shape == (is_owner, *weight.shape)
-    assert not calls.endpoint.has_nvlink  # Neither process sees the other's mock GPU.
-    launches = [each.signature for each in gpu.take() if each.kernel.startswith(("expanded", "summed"))]
-    assert [(each.name, each.hidden) for each in launches] == [
-        ("weight dispatch", weight.nbytes // 4),
-        ("cached weight dispatch", weight.nbytes // 4),
-        ("weight gradient combine", weight.numel() // 4),
-    ]

@@ -1,5 +1,7 @@
 """The calls of `EPBuffer` and `HybridEPBuffer`: their launches, their streams, and when the host waits."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -52,6 +54,27 @@ def test_the_transfers_overlap_with_the_caller_on_a_stream_of_their_own(gpu):
         assert all(producer in each.after and each not in overlapping.after for each in launches)
         event.wait()
         assert launches[-1] in gpu.work(slots).after
+
+
+@on_mock_gpus
+def test_staging_memory_that_a_graph_uses_outlives_its_replacement(gpu):
+    buffer, mapping = ep_buffer(gpu), torch.zeros(RANKS, 2, dtype=torch.int32, device="cuda")
+
+    def prefetch(size):
+        slots, own = (torch.zeros(each, size, device="cuda") for each in (2, LOCAL_EXPERTS))
+        buffer.lb_prefetch_weights(slots, own, mapping).wait()
+        return buffer._endpoints()[-1]
+
+    small, captured = prefetch(64), prefetch(128)
+    with mock.patch.object(gpu.stream, "is_capturing", True):
+        prefetch(128)
+    assert prefetch(256) is not captured
+    captured.check()
+    with pytest.raises(deep_ep.DeepEPError, match="destroyed"):
+        small.check()
+    buffer.destroy()
+    with pytest.raises(deep_ep.DeepEPError, match="destroyed"):
+        captured.check()
 
 
 @pytest.mark.parametrize("capacity", [None, 16])

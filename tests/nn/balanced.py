@@ -1,5 +1,9 @@
 """Layers with spare slots, batches with hot experts, and the same experts in one process."""
 
+import contextlib
+from unittest import mock
+
+import numpy as np
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -7,8 +11,8 @@ from torch.nn import functional
 
 import deep_ep
 from deep_ep._common.signature import Operation
-from deep_ep.nn import ExpertParallel, GatedExperts
-from deep_ep.tracing.format import read_contents
+from deep_ep.nn import ExpertParallel, GatedExperts, balancing
+from deep_ep.tracing.format import read_contents, read_header
 from tests.nn.models import full
 
 EXPERTS, HIDDEN, WIDTH, TOPK, TOKENS = 8, 8, 16, 2, 24
@@ -45,8 +49,9 @@ class Expert(nn.Module):
 
 class Stacked(Expert):
     def forward(self, rows, counts):
-        parts = zip(rows.split(counts.tolist()), self.gate_up, self.down, strict=True)
-        return torch.cat([_feed_forward(*each) for each in parts])
+        pairs = zip(self.gate_up, self.down, strict=True)
+        *parts, unused = rows.split([*(sizes := counts.tolist()), len(rows) - sum(sizes)])
+        return torch.cat([*(_feed_forward(part, *pair) for part, pair in zip(parts, pairs, strict=True)), unused])
 
 
 def own_part(tensor, group):
@@ -60,7 +65,8 @@ def new_buffer(rank, **options):
 
 def make_layer(rank, kind, weights, group=None, wrap=lambda module: module, **options):
     """Unless the options say otherwise, it moves even a single row."""
-    group = group or rank.group
+    group, (kind, is_bounded, _) = group or rank.group, kind.partition(" with max_rows")
+    options = {"max_rows": rank.size * TOKENS * TOPK if is_bounded else None} | options
     own = [own_part(each, group.get_group() if isinstance(group, DeviceMesh) else rank.group) for each in weights]
     if kind == "list":
         experts = [wrap(Expert(*each)) for each in zip(*own, strict=True)]
@@ -112,7 +118,22 @@ def assert_close(actual, expected, tolerance=5e-5):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
 
 
+@contextlib.contextmanager
+def expecting_copies():
+    """Without this, a test would also pass if nothing were balanced."""
+    plans, plan_balance = [], balancing.plan_balance
+
+    def watched(*arguments, **keywords):
+        plans.append(plan_balance(*arguments, **keywords))
+        return plans[-1]
+
+    with mock.patch.object(balancing, "plan_balance", watched):
+        yield
+    assert any(each.rows.any() for each in plans)
+
+
 def traced_calls(folder):
-    """The records of the one buffer that was used, and their operations."""
-    (calls,) = (calls for path in folder.iterdir() if len(calls := read_contents(path).calls))
+    """The records of the buffer that was used and then those of its transfers, and their operations."""
+    paths = sorted(folder.iterdir(), key=lambda path: read_header(path).buffer)
+    calls = np.concatenate([read_contents(path).calls for path in paths])
     return calls, [Operation(each) for each in calls["operation"].tolist()]

@@ -12,8 +12,7 @@ import torch
 import deep_ep
 from deep_ep._common import torch_private
 from deep_ep._common.signature import Operation
-from deep_ep._plan.balancing import WeightTransfer
-from deep_ep.nn import ExpertParallel
+from deep_ep._plan.balancing import BalancingCalls
 from tests.nn import balanced
 from tests.nn.balanced import EXPERTS, HIDDEN, KINDS, WIDTH, batch, make_layer, step, traced_calls, whole_weights
 from tests.pool import on_ranks
@@ -37,23 +36,26 @@ def traced_step(rank, layer, inputs, folder):
 
 
 @drops_copies
+@pytest.mark.parametrize("kind", ["list", "stacked", "stacked with max_rows"])
 @on_ranks(4, exactly=True)
-def test_an_expert_crosses_each_link_twice_and_its_gradient_once(rank, tmp_path):
-    layer = make_layer(rank, "stacked", whole_weights(rank.device))
+def test_an_expert_crosses_each_link_twice_and_its_gradient_once(rank, tmp_path, kind):
+    step(layer := make_layer(rank, kind, whole_weights(rank.device)), *all_on_expert_0(rank))
     calls, operations = traced_step(rank, layer, all_on_expert_0(rank), tmp_path)
     assert list(map(str, operations)) == [
-        *("expert counts", "balanced dispatch", "weight dispatch", "expanded combine"),
-        *("cached expanded dispatch", "cached weight dispatch", "weight gradient combine", "expanded combine"),
+        *["expert counts"] * (2 if layer.max_rows else 1),
+        *("balanced dispatch", "expanded combine", "cached expanded dispatch", "expanded combine"),
+        *("lb prefetch dispatch", "lb prefetch dispatch", "lb reduce combine", "lb reduce combine"),
     ]
-    rows = dict(zip(operations, calls["peers"]["rows"].tolist(), strict=True))
-    widths = dict(zip(operations, calls["row_bytes"].tolist(), strict=True))
-    assert rows[Operation.EXPERT_COUNTS] == [1] * 4 and widths[Operation.EXPERT_COUNTS] == 512
+
+    def sent(operation, unit="row_bytes"):
+        chosen = (call for call in calls if call["operation"] == operation)
+        return sum(call["peers"]["rows"].astype(int) * (int(call[unit]) if unit else 1) for call in chosen).tolist()
+
+    assert calls[0]["peers"]["rows"].tolist() == [1] * 4 and calls[0]["row_bytes"] <= 8 * EXPERTS + 80
     # Each rank's 40 tokens stay at home, where the expert or a copy of it is.
-    assert rows[Operation.BALANCED_DISPATCH] == [40 * (peer == rank.index) for peer in range(4)]
-    for operation in (Operation.WEIGHT_DISPATCH, Operation.CACHED_WEIGHT_DISPATCH):
-        assert (rows[operation], widths[operation]) == ([0, *[rank.index == 0] * 3], EXPERT_BYTES)
-    operation = Operation.WEIGHT_GRADIENT_COMBINE
-    assert (rows[operation], widths[operation]) == ([rank.index != 0, 0, 0, 0], EXPERT_BYTES)
+    assert sent(Operation.BALANCED_DISPATCH, None) == [40 * (peer == rank.index) for peer in range(4)]
+    assert sent(Operation.LB_PREFETCH_DISPATCH) == [0, *[2 * EXPERT_BYTES * (rank.index == 0)] * 3]
+    assert sent(Operation.LB_REDUCE_COMBINE) == [EXPERT_BYTES * (rank.index != 0), 0, 0, 0]
 
 
 @pytest.mark.parametrize("reason", ["the load is even", "too few rows would move"])
@@ -74,29 +76,29 @@ def test_without_copies_only_the_counts_are_added(rank, tmp_path, reason):
 def test_frozen_experts_return_no_gradients(rank, tmp_path):
     layer = make_layer(rank, "list", whole_weights(rank.device)).requires_grad_(False)
     operations = traced_step(rank, layer, all_on_expert_0(rank), tmp_path)[1]
-    assert Operation.WEIGHT_DISPATCH in operations and Operation.WEIGHT_GRADIENT_COMBINE not in operations
+    assert Operation.LB_PREFETCH_DISPATCH in operations and Operation.LB_REDUCE_COMBINE not in operations
 
 
 @drops_copies
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "gated with max_rows"])
 @on_ranks(2)
 def test_copies_live_only_while_their_layer_runs(rank, kind, dtype):
-    layer, memory, send = make_layer(rank, kind, whole_weights(rank.device)).to(dtype), [], WeightTransfer.send
+    layer, memory = make_layer(rank, kind, whole_weights(rank.device)).to(dtype), []
+    copy_weights = BalancingCalls.copy_weights
 
-    def watched_send(*arguments):
-        copies = send(*arguments)
-        memory.extend(weakref.ref(each.untyped_storage()) for each in copies)
-        return copies
+    def watched(calls, slots, experts, mapping):
+        memory.extend(weakref.ref(each.untyped_storage()) for each in (*slots, *experts))
+        return copy_weights(calls, slots, experts, mapping)
 
     x, *routing = all_on_expert_0(rank)
     gc.disable()  # A cycle would keep the copies until a collection, which may come after all layers.
     try:
-        with mock.patch.object(WeightTransfer, "send", watched_send):
+        with mock.patch.object(BalancingCalls, "copy_weights", watched):
             loss = layer(x.to(dtype), *routing).sum()
-            assert [each() for each in memory] == [None] * 2
-            loss.backward()
             assert [each() for each in memory] == [None] * 4
+            loss.backward()
+            assert [each() for each in memory] == [None] * 8
     finally:
         gc.enable()
 
@@ -126,18 +128,12 @@ def test_the_state_is_that_of_a_layer_without_slots(rank, kind):
 
 
 @on_ranks(2)
-def test_large_experts_travel_in_many_rows_with_little_padding(rank, tmp_path):
-    torch.manual_seed(0)
-    experts = [torch.nn.Linear(256, 1000, device=rank.device) for _ in range(2)]
-    layer = ExpertParallel([experts[rank.index]], 2, rank.group, backend=rank.backend, spare_slots=1, min_rows=1)
-    x, indices = torch.randn(2, 8, 256, device=rank.device), torch.zeros(8, 1, dtype=torch.long, device=rank.device)
-    with deep_ep.trace(folder := tmp_path / str(rank.index)):
-        (y := layer(x[rank.index], indices, torch.ones(8, 1, device=rank.device))).square().sum().backward()
-    expected = experts[0](x)
-    balanced.assert_close(y, expected[rank.index])
-    if rank.index == 0:
-        wanted = torch.autograd.grad(expected.square().sum(), list(experts[0].parameters()))
-        balanced.assert_close([each.grad for each in experts[0].parameters()], list(wanted))
-        calls, operations = traced_calls(folder)
-        call, size = calls[operations.index(Operation.WEIGHT_DISPATCH)], 257 * 1000 * 4
-        assert size <= call["peers"]["rows"][1] * call["row_bytes"] < 1.01 * size
+def test_all_layers_share_the_memory_for_transfers_and_the_buffer_frees_it(rank):
+    buffer = balanced.new_buffer(rank)
+    for seed in range(3):
+        step(make_layer(rank, "list", whole_weights(rank.device, seed), buffer), *all_on_expert_0(rank))
+    _, transfers = buffer._endpoints()
+    assert transfers.options.num_nvl_bytes == 2 * EXPERT_BYTES * rank.on_kernels
+    buffer.destroy()
+    with pytest.raises(deep_ep.DeepEPError, match="destroyed"):
+        transfers.check()

@@ -1,35 +1,32 @@
 """A layer with spare slots gives the outputs and gradients of one process, beside each of torch's tools."""
 
-import contextlib
 import functools
-import types
-from unittest import mock
 
 import pytest
 import torch
 from torch.distributed._composable.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 
 import deep_ep
-from deep_ep._plan import balancing
-from deep_ep._plan.balancing import WeightTransfer
 from tests.nn import balanced, models
-from tests.nn.balanced import KINDS, assert_close, batch, expected_step, make_layer, step, whole_weights
+from tests.nn.balanced import (
+    KINDS,
+    assert_close,
+    batch,
+    expected_step,
+    expecting_copies,
+    make_layer,
+    step,
+    whole_weights,
+)
 from tests.pool import PLATFORMS, Pool, on_ranks
 
 pytestmark = pytest.mark.platforms("collective_cpu", "native")
-each_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-@contextlib.contextmanager
-def expecting_copies():
-    """Without this, a test would also pass if nothing were balanced."""
-    with mock.patch.object(WeightTransfer, "send", autospec=True, side_effect=WeightTransfer.send) as send:
-        yield
-    assert send.called
+each_kind = pytest.mark.parametrize("kind", [*KINDS, *(f"{each} with max_rows" for each in KINDS)])
 
 
 def check(rank, layer, weights, batch_of=None, call=None, tolerance=5e-5):
@@ -144,7 +141,7 @@ def test_a_second_backward_pass_needs_retain_graph(rank, kind):
 
 
 @pytest.mark.parametrize("frozen", ["all", "one weight of each", "the hot rank's", "the other ranks'"])
-@pytest.mark.parametrize("kind", ["list", "stacked"])
+@pytest.mark.parametrize("kind", ["list", "stacked", "stacked with max_rows"])
 @on_ranks(4)
 def test_frozen_weights(rank, kind, frozen):
     layer = make_layer(rank, kind, weights := whole_weights(rank.device))
@@ -186,14 +183,6 @@ def test_bf16(rank, kind, how):
         actual = step(layer, *batch(rank, rank.index), call)
     for ours, exact in zip(actual, expected_step(rank, weights, functools.partial(batch, rank)), strict=True):
         assert (ours - exact).abs().max() <= 0.03 * exact.abs().max()
-
-
-@pytest.mark.parametrize("kind", ["list", "stacked"])
-@on_ranks(8)
-def test_more_copies_of_an_expert_than_a_row_has_destinations(rank, kind):
-    layer = make_layer(rank, kind, weights := whole_weights(rank.device))
-    with mock.patch.object(balancing, "limits", types.SimpleNamespace(**vars(balancing.limits) | {"MAX_TOPK": 2})):
-        check(rank, layer, weights)
 
 
 class WithTwoNames(torch.nn.Module):
@@ -239,6 +228,44 @@ def test_buffers_travel_with_the_weights(rank):
     assert_close(actual, expected_step(rank, weights, functools.partial(batch, rank), whole), tolerance=5e-4)
 
 
+class WithOddTensors(balanced.Stacked):
+    """Its tensors are transposed, of an odd size, or not aligned. A transfer takes none of these as it is."""
+
+    def __init__(self, experts, factors):
+        super().__init__(experts.gate_up.mT.contiguous().mT, experts.down)
+        self.down.data = torch.cat([self.down.new_zeros(1), self.down.flatten()])[1:].view_as(self.down)
+        self.factors = torch.nn.Parameter(factors.detach().clone())
+
+    def forward(self, rows, counts):
+        factors = self.factors.repeat_interleave(counts.to(rows.device))
+        return super().forward(rows, counts) * functional.pad(factors, (0, len(rows) - len(factors)))[:, None]
+
+
+@pytest.mark.parametrize("kind", ["stacked", "stacked with max_rows"])
+@on_ranks(2)
+def test_stacked_tensors_of_any_size_and_layout(rank, kind):
+    weights, factors = whole_weights(rank.device), torch.linspace(-1, 1, 8, device=rank.device).requires_grad_()
+    layer = make_layer(
+        rank, kind, weights, wrap=lambda each: WithOddTensors(each, balanced.own_part(factors, rank.group))
+    )
+    with expecting_copies():
+        actual = torch.autograd.grad(layer(*batch(rank, rank.index)).sin().sum(), list(layer.parameters()))
+    scaled = [weights[0], weights[1] * factors[:, None, None]]
+    loss = sum(balanced.in_one_process(scaled, *batch(rank, source)).sin().sum() for source in range(rank.size))
+    assert_close(
+        actual, [balanced.own_part(each, rank.group) for each in torch.autograd.grad(loss, [*weights, factors])]
+    )
+
+
+@on_ranks(2)
+def test_experts_without_tensors(rank):
+    experts, (x, indices, scores) = [torch.nn.Tanh() for _ in range(4)], batch(rank, rank.index)
+    layer = deep_ep.nn.ExpertParallel(experts, 8, rank.group, backend=rank.backend, spare_slots=1, min_rows=1)
+    with expecting_copies():
+        results = layer(x, indices, scores), x.tanh() * (scores * (indices >= 0)).sum(1, keepdim=True)
+    assert_close(*([y, *torch.autograd.grad(y.sin().sum(), [x, scores])] for y in results))
+
+
 class Block(torch.nn.Module):
     def __init__(self, moe):
         super().__init__()
@@ -261,7 +288,7 @@ def check_block(rank, block, wrapped, weights, experts_group, tolerance=5e-5):
     assert_close([*actual, models.full(block.head.weight.grad)], [*expected, head.weight.grad], tolerance)
 
 
-@pytest.mark.parametrize("kind", ["list", "stacked"])
+@pytest.mark.parametrize("kind", ["list", "stacked", "stacked with max_rows"])
 @on_ranks(2)
 def test_ddp(rank, kind):
     weights = whole_weights(rank.device)
@@ -285,5 +312,5 @@ def train_with_fsdp(rank, kind):
 @models.needs_fsdp_on_the_cpu
 def test_fsdp2():
     with Pool(4) as pool:  # A mesh of two dimensions needs the whole job.
-        for kind in KINDS:
+        for kind in (*KINDS, "gated with max_rows"):
             pool.run(train_with_fsdp, 4, PLATFORMS["collective_cpu"], kind=kind)

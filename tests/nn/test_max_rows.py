@@ -160,8 +160,6 @@ def test_bad_options(rank):
     for value in (0, -1, 1.5, True):
         with pytest.raises((TypeError, ValueError), match="max_rows"):
             gated_layer(rank, max_rows=value)
-    with pytest.raises(ValueError, match="max_rows and spare_slots"):
-        gated_layer(rank, max_rows=9, spare_slots=1)
     layer = gated_layer(rank, max_rows=99 if rank.index else None)
     with pytest.raises(MismatchError, match="max_rows"):
         layer(*batch(rank, rank.index))

@@ -1,0 +1,123 @@
+"""Spare slots with `max_rows`, where the host does not wait. test_balanced_results.py has their results."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+from deep_ep import ExpertIdError, MaxRowsError, MismatchError
+from deep_ep._plan.balancing import BalancingCalls
+from tests.nn import balanced
+from tests.nn.balanced import TOKENS, assert_close, batch, expected_step, make_layer, step, whole_weights
+from tests.pool import on_ranks
+
+pytestmark = pytest.mark.platforms("collective_cpu", "native")
+each_kind = pytest.mark.parametrize("kind", ["list", "gated"])
+
+
+def on_one_expert(rank, source, expert=0):
+    x, indices, scores = batch(rank, source)
+    return x, indices.new_tensor([expert, -1]).repeat(TOKENS, 1), scores
+
+
+def assert_works(rank, layer, weights, expert=0):
+    batch_of = functools.partial(on_one_expert, rank, expert=expert)
+    assert_close(step(layer, *batch_of(rank.index)), expected_step(rank, weights, batch_of))
+    layer.check()
+
+
+@each_kind
+@on_ranks(4)
+def test_the_bound_is_for_the_balanced_rows(rank, kind):
+    layer = make_layer(rank, kind, weights := whole_weights(rank.device), max_rows=TOKENS)
+    for expert in (0, 5):
+        assert_works(rank, layer, weights, expert)
+
+    layer.max_rows = TOKENS - 1
+    assert all(each.isnan().all() for each in step(layer, *on_one_expert(rank, rank.index))[:3])
+    with pytest.raises(MaxRowsError, match=f"{TOKENS} rows") as raised:
+        layer(*on_one_expert(rank, rank.index))
+    layer.max_rows = raised.value.rows
+    assert_works(rank, layer, weights)
+
+
+@each_kind
+@pytest.mark.parametrize("ids", [(0, balanced.EXPERTS), (0, 11), (0, -2), (0, 0), (3, 3)])
+@on_ranks(2)
+def test_a_bad_expert_id_raises_on_all_ranks(rank, kind, ids):
+    layer = make_layer(rank, kind, weights := whole_weights(rank.device), max_rows=99)
+    x, indices, scores = on_one_expert(rank, rank.index)
+    if rank.index == 1:
+        indices[2] = indices.new_tensor(ids)
+    assert layer(x, indices, scores).isnan().all()
+    with pytest.raises(ExpertIdError, match="on rank 1 had"):
+        layer.check()
+    assert_works(rank, layer, weights)
+
+
+@on_ranks(2)
+def test_the_host_waits_once_for_each_mode(rank):
+    layer, inputs = make_layer(rank, "gated with max_rows", whole_weights(rank.device)), batch(rank, rank.index)
+    spy = mock.patch.object(BalancingCalls, "share_on_host", autospec=True, side_effect=BalancingCalls.share_on_host)
+    with spy as share_on_host:
+        for is_training, waits in [(True, 1), (True, 1), (False, 2), (True, 2), (False, 2)]:
+            layer.train(is_training)(*inputs)
+            assert share_on_host.call_count == waits
+
+
+@on_ranks(2)
+def test_a_bound_that_is_too_small_for_any_copy_starts_no_transfer(rank):
+    buffer, weights = balanced.new_buffer(rank), whole_weights(rank.device)
+    assert_works(rank, make_layer(rank, "stacked with max_rows", weights, buffer, min_rows=None), weights)
+    assert len(buffer._endpoints()) == 1
+
+
+@on_ranks(2)
+def test_a_bound_on_only_one_rank(rank):
+    layer = make_layer(rank, "gated", weights := whole_weights(rank.device), max_rows=99 if rank.index else None)
+    with pytest.raises(MismatchError, match="max_rows is set on only one of ranks 0 and 1"):
+        layer(*batch(rank, rank.index))
+    layer.max_rows = 99
+    assert_works(rank, layer, weights)
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+@on_ranks(2)
+def test_an_option_that_only_one_rank_changes(rank, is_known):
+    layer = make_layer(rank, "stacked with max_rows", whole_weights(rank.device), balanced.new_buffer(rank))
+    for layer.min_rows in (2, 1)[not is_known :]:
+        layer(*batch(rank, rank.index))
+    layer.min_rows += rank.index
+    with pytest.raises(MismatchError, match="all ranks must change those in the same call"):
+        layer(*batch(rank, rank.index))
+        layer.check()
+
+
+@pytest.mark.platforms("native")
+@on_ranks(4)
+def test_a_graph_replays_with_other_hot_experts(rank):
+    layer = make_layer(rank, "gated", weights := whole_weights(rank.device), max_rows=3 * TOKENS).bfloat16()
+
+    def run(x, indices, scores):
+        y = layer(x.bfloat16(), indices, scores)
+        gradients = torch.autograd.grad(y.float().sin().sum(), [x, scores, *layer.parameters()])
+        return [getattr(each, "to_local", each.detach)() for each in (y, *gradients)]
+
+    inputs = batch(rank, rank.index)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        run(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        results = run(*inputs)
+
+    for hot in [(0, 1), (6, 7), (4,)]:
+        for static, new in zip(inputs, batch(rank, rank.index, hot), strict=True):
+            static.detach().copy_(new.detach())
+        graph.replay()
+        for ours, exact in zip(
+            results, expected_step(rank, weights, functools.partial(batch, rank, hot=hot)), strict=True
+        ):
+            assert (ours - exact).abs().max() <= 0.03 * exact.abs().max()
+        assert_close(results, run(*batch(rank, rank.index, hot)), tolerance=0)
+        layer.check()
