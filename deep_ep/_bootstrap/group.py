@@ -22,7 +22,7 @@ from deep_ep._backends.transfers import FIRST_CONTACT_TAG, make_tag
 from deep_ep._backends.waiting import Step
 from deep_ep.errors import DeepEPError, MismatchError
 
-_OPERATION = "Buffer()"
+CONSTRUCTION = "Buffer()"  # What errors call the making of a buffer.
 VERSION = "the deep_ep version"  # The name of the first setting on which ranks must agree.
 _VALUE = "value"
 # The channels of tags that each buffer gets. The first is for the rest of its bootstrap. The collective backend uses
@@ -103,20 +103,20 @@ def first_contact(
 class StepError(DeepEPError):
     """A step of `Bootstrap.run_on_all` failed. All ranks raise this, naming the first rank on which it failed."""
 
-    def __init__(self, rank: int, problem: str) -> None:
-        super().__init__(rank, problem)
-        self.rank, self.problem = rank, problem
+    def __init__(self, rank: int, problem: str, operation: str = CONSTRUCTION) -> None:
+        super().__init__(rank, problem, operation)
+        self.rank, self.problem, self.operation = rank, problem, operation
 
     def __str__(self) -> str:
-        return f"{_OPERATION} failed on rank {self.rank}: {self.problem}"
+        return f"{self.operation} failed on rank {self.rank}: {self.problem}"
 
 
 class Bootstrap:
     """The ranks that are constructing one buffer. Making it exchanges their `Member`s, and checks that they agree."""
 
-    def __init__(self, p2p: PointToPoint, agreed: dict[str, Any], use_gpu: bool) -> None:
-        self.p2p = p2p
-        self.members = first_contact(p2p, _OPERATION, agreed, use_gpu, _next_number())
+    def __init__(self, p2p: PointToPoint, agreed: dict[str, Any], use_gpu: bool, operation: str) -> None:
+        self.p2p, self._operation = p2p, operation
+        self.members = first_contact(p2p, operation, agreed, use_gpu, _next_number())
         ours = self.members[p2p.rank]
         self.hosts = len({member.host for member in self.members})
         self.sharers = sum(member.gpu == ours.gpu for member in self.members)  # The ranks that run on this GPU.
@@ -143,8 +143,8 @@ class Bootstrap:
         except Exception as error:
             cause, outcome = error, {"error": str(error).encode("ascii", "replace").decode()[:1500]}
         self._steps += 1
-        outcomes = self.p2p.gather(Step(_OPERATION, self._scopes), make_tag(self._channel, self._steps), outcome)
+        outcomes = self.p2p.gather(Step(self._operation, self._scopes), make_tag(self._channel, self._steps), outcome)
         for rank, outcome in enumerate(outcomes):
             if "error" in outcome:
-                raise StepError(rank, outcome["error"]) from cause
+                raise StepError(rank, outcome["error"], self._operation) from cause
         return [outcome["value"] for outcome in outcomes]

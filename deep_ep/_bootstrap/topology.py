@@ -12,7 +12,7 @@ from deep_ep._backends.collective import CollectiveBackend
 from deep_ep._backends.native import loader
 from deep_ep._backends.point_to_point import PointToPoint
 from deep_ep._bootstrap import host_memory, ipc, nvshmem
-from deep_ep._bootstrap.group import VERSION, Bootstrap, first_contact
+from deep_ep._bootstrap.group import CONSTRUCTION, VERSION, Bootstrap, first_contact
 from deep_ep._common import settings
 from deep_ep.errors import DeepEPError, NvshmemUnavailableError
 from deep_ep.version import __version__
@@ -36,7 +36,7 @@ def _doing(purpose: str) -> dict[str, Any]:
     return {VERSION: __version__, "what they are doing": purpose}
 
 
-def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootstrap:
+def connect_ranks(p2p: PointToPoint, requested: str, options: Options, operation: str = CONSTRUCTION) -> Bootstrap:
     """Makes first contact with the other ranks, and raises if their settings differ from this rank's."""
     agreed = {
         **_doing("making a buffer"),
@@ -47,7 +47,7 @@ def connect_ranks(p2p: PointToPoint, requested: str, options: Options) -> Bootst
         "DEEP_EP_RANKS_PER_NODE": settings.ranks_per_node(),
         "DEEP_EP_PEER_ACCESS": int(settings.peer_access()),
     }
-    return Bootstrap(p2p, agreed, use_gpu=requested != "collective")
+    return Bootstrap(p2p, agreed, requested != "collective", operation)
 
 
 def gather(p2p: PointToPoint, purpose: str, value: Any) -> list[Any]:

@@ -136,7 +136,9 @@ def checked_probs(rows: Tensor, experts: int, probs: object, topk_idx: object, t
     if topk_weights is None:
         return None
     if topk_idx is None:
-        raise ValueError("topk_weights was given without topk_idx; pass that too, or probs of [tokens, experts]")
+        raise ValueError(
+            "topk_weights needs topk_idx, even with a handle; pass that too, or probs of [tokens, experts]"
+        )
     indices = _checked_indices(topk_idx, rows)
     weights = checks.tensor("topk_weights", topk_weights, indices.shape, (torch.float32,), rows.device)
     return routing_maps.from_indices(indices, weights.detach(), experts)[1]

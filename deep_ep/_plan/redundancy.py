@@ -135,7 +135,8 @@ class RedundancyCalls:
         return table
 
     def _open(self, size: int) -> Endpoint:
-        return Endpoint(self._group, Options(size), False, self._endpoint.id.backend, self._endpoint.timeout)
+        backend, timeout = self._endpoint.id.backend, self._endpoint.timeout
+        return Endpoint(self._group, Options(size), False, backend, timeout, "making room for redundant experts")
 
     def _place(self, pairs: Sequence[_Pair]) -> tuple[Endpoint, list[SlotTensors]]:
         addresses = self._direct_addresses

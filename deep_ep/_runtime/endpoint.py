@@ -18,7 +18,7 @@ from deep_ep._backends.base import Backend, Options
 from deep_ep._backends.native import NativeBackend
 from deep_ep._backends.point_to_point import PointToPoint
 from deep_ep._bootstrap import ipc, topology
-from deep_ep._bootstrap.group import Bootstrap
+from deep_ep._bootstrap.group import CONSTRUCTION, Bootstrap
 from deep_ep._common import checks, settings
 from deep_ep._common.buffer_id import BufferId
 from deep_ep._common.signature import MAX_TRACED_LAYER
@@ -82,6 +82,7 @@ class Endpoint:
         explicitly_destroy: bool,
         backend: str | None,
         timeout: float | None,
+        operation: str = CONSTRUCTION,
     ) -> None:
         self.rank: int = checks.process_group(group).rank()
         self.ranks: int = group.size()
@@ -89,7 +90,7 @@ class Endpoint:
         self.timeout = settings.timeout(timeout)
 
         requested, destination = settings.backend(backend), session.destination()
-        bootstrap = topology.connect_ranks(PointToPoint(group, self.timeout), requested, options)
+        bootstrap = topology.connect_ranks(PointToPoint(group, self.timeout), requested, options, operation)
         chosen = topology.open_backend(bootstrap, requested, options)
         self.id = BufferId(bootstrap.number, bootstrap.group_id, chosen.name, tuple(chosen.node_of))
         self.uses_host_memory = isinstance(chosen, NativeBackend) and chosen.window.is_in_host_memory

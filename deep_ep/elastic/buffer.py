@@ -146,7 +146,8 @@ class ElasticBuffer(BufferBase):
             cumulative_local_expert_recv_stats: int32 `[local experts]`. The call adds each expert's count to it.
             num_max_tokens_per_rank: The same on all ranks, but it may vary by call. By default the constructor's.
             expert_alignment: Rounds up the counts, and the first row of each expert in expanded results.
-            handle: From an earlier dispatch, to take the same route again. It replaces `topk_idx` and the sizes.
+            handle: From an earlier dispatch, to take the same route again. It replaces `topk_idx` and the sizes, but
+                not `do_expand`, which must be given again.
             do_handle_copy: If False the handle keeps `topk_idx` itself, which must then not change.
             do_cpu_sync: If False the host does not wait, so a CUDA graph can capture the call. The results then have
                 room for the worst case, and the handle's tensors say how much of it is used.
@@ -169,7 +170,8 @@ class ElasticBuffer(BufferBase):
         planned = self._calls.planned_dispatch(
             x, topk_idx, topk_weights, cumulative_local_expert_recv_stats, routing, form
         )
-        return self._dispatch_results(*self._calls.normal.dispatch(*planned, scheduling), scheduling)
+        sent = self._calls.normal.dispatch(*planned, scheduling)
+        return self._endpoint.finish(self._dispatch_results(*sent, scheduling))
 
     @never_compiled
     def combine(
@@ -276,7 +278,7 @@ class ElasticBuffer(BufferBase):
 
     def _dispatch_results(self, out: Payload, route: Route, event: EventOverlap, scheduling: Scheduling) -> _Dispatched:
         handle = EPHandle(self._endpoint.id, route, route.shape.local_experts * self.group_size, scheduling.num_sms)
-        return self._endpoint.finish((arguments.rows_of(out), out.indices, out.weights, handle, event))
+        return arguments.rows_of(out), out.indices, out.weights, handle, event
 
     def _cached_dispatch(
         self,

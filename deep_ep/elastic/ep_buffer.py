@@ -135,12 +135,14 @@ class EPBuffer(ElasticBuffer):
                     moved.current_stream_wait()
                     if new_handle.topk_idx is topk_idx:
                         new_handle._topk_version = version
-                    return *tensors, _unchanged(new_handle)
+                    results = self._endpoint.finish((*tensors, new_handle))
+                    _unchanged(new_handle)
+                    return results
 
                 event.register_hook_after_wait(finish)
                 return event
             sent = self._calls.normal.dispatch(*planned, scheduling)
-            *results, event = self._dispatch_results(*sent, scheduling)
+            *results, event = self._endpoint.finish(self._dispatch_results(*sent, scheduling))
         if not defer_epilogue:
             return (*results, event)
         event.register_hook_after_wait(lambda: tuple(results))

@@ -116,7 +116,8 @@ class HybridEPBuffer(BufferBase):
             use_host_meta: If given, the opposite of `non_blocking`.
             handle: From an earlier call, to send the same pairs to the same rows without a wait. It replaces the
                 routing and `pad_multiple`. `num_permuted_tokens` is then the number of rows to return, even if that
-                cuts some off. A blocking call without a handle ignores that argument.
+                cuts some off; the counts and the flag stay those of the first call, and a combine needs that call's
+                number of rows. A blocking call without a handle ignores that argument.
 
         The other arguments have no effect.
 
@@ -207,5 +208,5 @@ def _optional(name: str, value: object, low: int = 0, high: int = limits.MAX_ROW
 def _checked_handle(handle: object) -> HybridHandle:
     if not isinstance(handle, HybridHandle):
         found = "None" if handle is None else f"a {type(handle).__name__}"
-        raise TypeError(f"handle is {found}; it must be the last result of dispatch_with_permute")
+        raise TypeError(f"handle is {found}; it must be the fifth of the results that dispatch_with_permute returns")
     return handle

@@ -264,6 +264,32 @@ def test_a_transfer_names_an_absent_rank(rank, transfer):
     rank.barrier()
 
 
+@pytest.mark.needs_gloo
+@pytest.mark.platforms("collective_cpu", "native")
+@on_ranks(2)
+def test_the_first_transfer_names_an_absent_rank_too(rank):
+    buffer = EPBuffer(rank.group, backend=rank.backend, timeout=1)
+    slots, own = (torch.ones(each, 64, device=rank.device) for each in (1, LOCAL))
+    arguments = slots, own, torch.tensor([[LOCAL], [0]], device=rank.device)
+    if rank.index == 0:
+        with pytest.raises(deep_ep.PeerTimeoutError, match="making room for redundant experts gave up on rank 1"):
+            buffer.lb_prefetch_weights(*arguments)
+    rank.barrier()
+    buffer.lb_prefetch_weights(*arguments).wait()
+    buffer.check()
+
+
+@on_ranks(2)
+def test_the_error_of_a_deferred_dispatch_carries_what_its_wait_returns(rank):
+    buffer, x = new_buffer(rank), torch.full((1, 16), rank.index + 1.0, device=rank.device)
+    indices = torch.tensor([[rank.index * LOCAL, 999]], device=rank.device)
+    options = {"num_experts": rank.size * LOCAL, "async_with_compute_stream": True, "defer_epilogue": True}
+    with pytest.raises(deep_ep.ExpertIdError) as raised:
+        buffer.dispatch(x, indices, **options).wait()
+    rows, _, _, handle = raised.value.result
+    assert_identical(buffer.combine(rows, handle)[0], x)
+
+
 @pytest.mark.platforms("collective_cpu", "native")
 @on_ranks(3)
 def test_an_expert_crosses_once_for_each_slot_and_a_plan_fits(rank, tmp_path):

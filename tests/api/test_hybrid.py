@@ -214,7 +214,7 @@ def test_mistakes_send_nothing(rank):
         "routing_map has dtype torch.float32": {"routing_map": batch.probs},
         "probs has dtype torch.bfloat16": {"probs": batch.probs.bfloat16()},
         "topk_idx has dtype torch.uint8": {"routing_map": None, "topk_idx": batch.indices.byte()},
-        "topk_weights was given without topk_idx": {"topk_weights": batch.probs},
+        "topk_weights needs topk_idx": {"topk_weights": batch.probs},
         "num_of_experts is 5; it must be": {"num_of_experts": 5},
         "num_permuted_tokens is None; a non-blocking call": {"non_blocking": True},
         "is 12; .* multiple of pad_multiple, 8": {"non_blocking": True, "num_permuted_tokens": 12, "pad_multiple": 8},

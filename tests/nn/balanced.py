@@ -135,5 +135,5 @@ def expecting_copies():
 def traced_calls(folder):
     """The records of the buffer that was used and then those of its transfers, and their operations."""
     paths = sorted(folder.iterdir(), key=lambda path: read_header(path).buffer)
-    calls = np.concatenate([read_contents(path).calls for path in paths])
+    calls = np.concatenate([own for path in paths if len(own := read_contents(path).calls)])
     return calls, [Operation(each) for each in calls["operation"].tolist()]
