@@ -36,7 +36,7 @@ class Buffer:
     - `previous_event` is what the call waits for instead of the current stream.
     - With `async_finish` the current stream does not wait for the call. Wait for the returned event before using the
       results.
-    - `allocate_on_comm_stream` has no effect, since results are always allocated on the stream that writes them.
+    - `allocate_on_comm_stream` has no effect. Results are safe to use and to drop on the current stream either way.
 
     Low-latency mode (`low_latency_dispatch` and `low_latency_combine`) is for decoding. Its results have fixed shapes,
     so the host never waits. Its calls share two arguments, of which at most one may be True:
@@ -79,7 +79,7 @@ class Buffer:
             explicitly_destroy: Says that `destroy` will be called; dropping the buffer without it then warns.
             enable_shrink: Allows masks, and has low-latency calls mask a rank that times out instead of failing.
             backend: "cuda", "nvshmem" or "collective". By default `DEEP_EP_BACKEND`, or else the fastest that works.
-            timeout: Seconds that any wait for a peer may last. By default `DEEP_EP_TIMEOUT`, or else 300.
+            timeout: Seconds to wait for a peer that gives no sign of life. By default `DEEP_EP_TIMEOUT`, or else 300.
 
         The other arguments are accepted for compatibility with DeepEP, and have no effect.
         """

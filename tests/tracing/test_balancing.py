@@ -79,6 +79,19 @@ def test_slots_that_are_turned_on_late_and_a_rank_that_comes_late(rank, tmp_path
 
 
 @on_ranks(4, exactly=True)
+def test_a_layer_that_plans_on_the_device_gets_no_estimate(rank, tmp_path):
+    experts = deep_ep.nn.GatedExperts(2, 8, 8, device=rank.device)
+    layer = deep_ep.nn.ExpertParallel(experts, EXPERTS, new_buffer(rank), spare_slots=2, min_rows=1500, max_rows=TOKENS)
+    with deep_ep.trace(tmp_path):
+        for _ in range(2):
+            layer(*batches(rank)[1]).sum().backward()
+    rank.barrier()
+    expected = {"name": "layer 1", "is_estimate": False, "calls": 2, "before": None, "after": 1, "copies": None}
+    assert findings(tmp_path)["balancing"] == [expected]
+    assert "the busiest rank has 1.00 times the mean after balancing" in report(tmp_path)[1]
+
+
+@on_ranks(4, exactly=True)
 def test_calls_outside_layers_get_an_estimate(rank, tmp_path):
     buffer = new_buffer(rank)
     with deep_ep.trace(tmp_path):

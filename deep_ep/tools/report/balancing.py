@@ -24,13 +24,13 @@ class Balancing:
     is_estimate: bool  # The run did not balance.
     calls: int  # The dispatches that the figures are about. In a run that balanced only some, it is those.
     # The busiest rank's rows in each call, over the mean rank's. Both are summed over the calls.
-    before: float
+    before: float | None  # This and `copies` are None if the plans were made on the device.
     after: float
-    copies: float  # The mean for one call, over all ranks.
+    copies: float | None  # The mean for one call, over all ranks.
 
     @property
     def is_worth_showing(self) -> bool:
-        return not self.is_estimate or self.before >= _LEAST_GAIN * self.after
+        return not self.is_estimate or self.before is None or self.before >= _LEAST_GAIN * self.after
 
 
 def _busiest_over_mean(loads: Array) -> float:
@@ -78,6 +78,8 @@ def measure_balancing(run: Run, layers: list[Layer]) -> list[Balancing]:
         planned = _of_all_ranks(run, completed(calls.compress(follows_counts(calls), 1), *FORWARD_DISPATCHES))
         if len(planned) and loads is not None and len(own := loads[loads["layer"] == number]):
             found.append(_measure(name, planned, own))
+        elif len(balanced := _of_all_ranks(run, completed(calls, Operation.BALANCED_DISPATCH))):
+            found.append(Balancing(name, False, len(balanced), None, _busiest_over_mean(balanced["expert_rows"]), None))
         elif len(forward := _of_all_ranks(run, completed(calls, *FORWARD_DISPATCHES))):
             found.append(_estimate(run, name, forward))
     others = run.calls.compress(routes_to_experts(run.calls) & (run.calls["layer"] == 0).all(0), 1)

@@ -81,6 +81,8 @@ def _layer_sections(layers: list[Layer]) -> Iterator[tuple[str, Lines]]:
 
 
 def _describe_balancing(balancing: Balancing) -> str:
+    if balancing.before is None:
+        return f"the busiest rank has {balancing.after:.2f} times the mean after balancing on the device"
     before, after = f"{balancing.before:.2f} times the mean", f"{balancing.after:.2f}"
     if balancing.is_estimate:
         return f"the busiest rank has {before}; with {ESTIMATED_SLOTS} spare slots it would have about {after}"
