@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -26,10 +25,15 @@ _NEEDS = (
 )
 
 
+def available_bytes() -> int:
+    """The host memory that could be used without swapping."""
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return 1024 * int(fields["MemAvailable"].split()[0])
+
+
 def _check_room(needed: int) -> None:
     """Filling more memory than the host has would not fail, but make the kernel end some process."""
-    found = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
-    if found and needed > (available := 1024 * int(found[1])):
+    if needed > (available := available_bytes()):
         raise MemoryError(f"the windows need {needed} bytes of host memory, and {available} are free")
 
 

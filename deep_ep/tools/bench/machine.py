@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from deep_ep import Buffer
-from deep_ep._backends.native import loader
+from deep_ep._backends.base import Backend
+from deep_ep._backends.native import NativeBackend
+from deep_ep._bootstrap.host_memory import available_bytes
 from deep_ep.tools.bench.ranks import from_every_rank
 from deep_ep.tools.bench.stopwatch import Stopwatch
 
@@ -61,18 +63,24 @@ class Machine:
         return 2 * _COPY_BYTES / stopwatch.time(lambda: target.copy_(source)).us
 
 
+def _limits_of(backend: Backend) -> Any:
+    """The GPU's resources that every rank has for a call, or None without the kernels."""
+    return backend.window.limits if isinstance(backend, NativeBackend) else None
+
+
 def survey() -> Machine:
     probe = Buffer(dist.group.WORLD, 1 << 20)  # type: ignore[arg-type]
+    limits = _limits_of(probe._endpoint.backend)
     probe.destroy()
     if not all(from_every_rank(torch.cuda.is_available())):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = available_bytes()
         return Machine(probe.backend, torch.device("cpu"), "CPU", from_every_rank(socket.gethostname()), memory)
 
     device = torch.device("cuda", torch.cuda.current_device())
     gpu = torch.cuda.get_device_properties(device)
     machine = Machine(probe.backend, device, gpu.name, from_every_rank(str(gpu.uuid)), torch.cuda.mem_get_info()[0])
-    if machine.backend != "collective":
-        sms = loader.core().query_limits(device.index, machine.device_ids.count(str(gpu.uuid))).sms
-        machine.sms = min(from_every_rank(sms))
-        machine.time_sliced = machine.ranks_per_device > 1 and all(from_every_rank(sms == gpu.multi_processor_count))
+    if limits is not None:
+        machine.sms = limits.sms
+        # Only under MPS is a rank held to one block for each of its SMs.
+        machine.time_sliced = machine.ranks_per_device > 1 and limits.blocks > limits.sms
     return machine
