@@ -78,6 +78,11 @@ def timed_out(operation: str, ranks: list[int], seconds: float) -> PeerTimeoutEr
     )
 
 
+def timed_out_elsewhere(operation: str, reporter: int, ranks: list[int], seconds: float) -> PeerTimeoutError:
+    message = f"{operation} stopped because rank {reporter} gave up on {name_ranks(ranks)}"
+    return PeerTimeoutError(f"{message} (the limit here is {seconds:g} s)", ranks)
+
+
 def timed_out_on_nccl(operation: str, peers: list[int], seconds: float) -> PeerTimeoutError:
     """A batch of NCCL transfers does not tell which of its peers is absent, and cannot be taken back."""
     return PeerTimeoutError(

@@ -70,7 +70,9 @@ class EventOverlap:
         It then runs the registered hooks, and returns the first of their results that is not None.
         """
         if self.event is None:
-            raise DeepEPError("there is no event to wait for: only a call with async_finish=True returns one")
+            raise DeepEPError(
+                "there is no event to wait for: only a call with async_finish or async_with_compute_stream returns one"
+            )
         self.event.current_stream_wait()
         if not self._hooks and not release_handle:
             return None

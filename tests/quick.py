@@ -21,6 +21,10 @@ TESTS = {
     "api/test_streams.py": ["test_every_combination_of_stream_arguments"],
     "api/test_memory.py": ["test_destroy_is_repeatable_and_final"],
     "api/test_nn.py": ["test_outputs_and_gradients", "test_a_combine_applies_weights"],
+    "nn/test_balanced_max_rows.py": [
+        "test_the_bound_is_for_the_balanced_rows",
+        "test_a_graph_replays_with_other_hot_experts",
+    ],
     "faults/test_masks.py": ["test_a_masked_rank_is_skipped_and_can_rejoin"],
     "faults/test_peers.py": ["test_absent_peers_are_named"],
     "gpu/test_graphs.py": ["test_graphs_replay_on_new_input_in_any_order"],

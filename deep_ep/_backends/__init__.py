@@ -1,1 +1,4 @@
-"""The backends, which move tokens between ranks. `base` and `low_latency` define the interface that they share."""
+"""The backends, which move tokens between ranks.
+
+`base`, `normal`, `low_latency` and `redundancy` define the interface that they share.
+"""

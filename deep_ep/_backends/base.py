@@ -105,8 +105,8 @@ class Backend(abc.ABC):
         """Returns the error of a normal-mode call that failed after it had returned to the host, if there is one."""
         return None
 
-    def abandon(self, normal: bool, low_latency: bool) -> None:  # noqa: B027
-        """Sets whether each mode's kernels must stop waiting for peers and fail.
+    def abandon(self, stop: bool) -> None:  # noqa: B027
+        """Sets whether the kernels of both modes must stop waiting for peers and fail.
 
         It does nothing by default, because only kernels can still be running after a call has returned.
         """

@@ -72,9 +72,8 @@ class Connections:
         """Ends the helper threads. If any still waits for a peer, this closes all of the group's connections."""
         if self.helpers.unfinished:
             for probe in list(self._probes.values()):
-                with contextlib.suppress(
-                    RuntimeError
-                ):  # The only way to make gloo close them is a wait that times out.
+                # The only way to make gloo close them is a wait that times out.
+                with contextlib.suppress(RuntimeError):
                     probe.wait(datetime.timedelta(milliseconds=1))
         self.helpers.stop()
 

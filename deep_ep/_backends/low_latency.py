@@ -87,8 +87,8 @@ class Received(NamedTuple):
 
 
 class Launch(Protocol):
-    def __call__(self, call: Any, number: int, streams: Streams, send: bool, receive: bool, /) -> None:
-        """Runs the send of a started call, its receive, or both. `number` counts the buffer's low-latency calls.
+    def __call__(self, call: Any, request_id: int, streams: Streams, send: bool, receive: bool, /) -> None:
+        """Runs the send of a started call, its receive, or both. `request_id` numbers the host's low-latency calls.
 
         The caller must keep the call's tensors alive, and must receive call n - 2 before it sends call n. A send does
         not wait for the peers to make the same call. If the mode has been reset since the send, the receive does not

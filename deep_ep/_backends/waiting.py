@@ -124,5 +124,4 @@ def _explain(operation: str, notice: Notice, rank: int, timeout: float) -> error
         return errors.PeerTimeoutError(f"{subject} lost the connection to {errors.name_ranks(ranks)}", ranks)
     if reporter == rank:
         return errors.timed_out(operation, ranks, timeout)
-    message = f"{subject} gave up on {errors.name_ranks(ranks)} (the limit here is {timeout:g} s)"
-    return errors.PeerTimeoutError(message, ranks)
+    return errors.timed_out_elsewhere(operation, reporter, ranks, timeout)

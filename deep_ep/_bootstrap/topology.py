@@ -14,6 +14,7 @@ from deep_ep._backends.point_to_point import PointToPoint
 from deep_ep._bootstrap import host_memory, ipc, nvshmem
 from deep_ep._bootstrap.group import CONSTRUCTION, VERSION, Bootstrap, first_contact
 from deep_ep._common import settings
+from deep_ep._common.nodes import number_in_order
 from deep_ep.errors import DeepEPError, NvshmemUnavailableError
 from deep_ep.version import __version__
 
@@ -28,7 +29,7 @@ def find_nodes(hosts: Sequence[str], ranks_per_node: int | None) -> list[int]:
     for host in hosts:
         nodes.append((host, seen[host] // ranks_per_node if ranks_per_node else 0))
         seen[host] += 1
-    return nvshmem.number_in_order(nodes)
+    return number_in_order(nodes)
 
 
 def _doing(purpose: str) -> dict[str, Any]:

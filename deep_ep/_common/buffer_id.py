@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class BufferId(NamedTuple):
-    """It is the same on all ranks."""
+    """Identifies a buffer, alike on all ranks."""
 
     number: int
     group_id: str  # Equal for groups of the same processes in the same order.

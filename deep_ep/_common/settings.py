@@ -42,12 +42,19 @@ def seconds(source: str, value: object) -> float:
     return number
 
 
+def path(source: str, value: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(value).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{source} is {str(value)!r}, whose ~ stands for no known home folder") from None
+
+
 def trace_folder() -> Path | None:
     """The folder that `DEEP_EP_TRACE` names, or None if tracing is off."""
     source, value = _choose("", None, "DEEP_EP_TRACE", "off")
     if str(value).lower() in _YES:
         raise ValueError(f"{source} is {value!r}; it must name a folder, such as ./traces")
-    return None if str(value).lower() in _NO else Path(str(value)).expanduser()
+    return None if str(value).lower() in _NO else path(source, str(value))
 
 
 def peer_access() -> bool:

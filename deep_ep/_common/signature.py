@@ -31,7 +31,7 @@ class Operation(enum.IntEnum):
     LOW_LATENCY_DISPATCH = 4
     LOW_LATENCY_COMBINE = 5
     CLEAN_LOW_LATENCY_BUFFER = 6
-    # Only ElasticBuffer makes the calls below.
+    # `Buffer` makes none of the calls below.
     COMPACT_DISPATCH = 7
     EXPANDED_DISPATCH = 8
     CACHED_EXPANDED_DISPATCH = 9
@@ -70,7 +70,10 @@ column_dtypes_code = {pair: code for code, pair in enumerate(_COLUMN_DTYPES)}
 
 
 class Signature(NamedTuple):
-    """A call's operation, sizes and types, as ten 32-bit words. A field is 0 if the call has no such value."""
+    """A call's operation, sizes and types, as ten 32-bit words. A field is 0 if the call has no such value.
+
+    The exchange of counts and the transfers of redundant experts use some fields otherwise, as `describe` shows.
+    """
 
     # Kernels copy this word into a call's trace record. Its upper half is 0, unless `in_layer` has set it.
     operation_and_layer: int
@@ -103,7 +106,7 @@ class Signature(NamedTuple):
 
     def describe(self) -> dict[str, object]:
         """The values that ranks must agree on, under the names by which the caller knows them."""
-        if self.operation >= Operation.LB_PREFETCH_DISPATCH:
+        if self.operation in (Operation.LB_PREFETCH_DISPATCH, Operation.LB_REDUCE_COMBINE):
             return {
                 "the checksum of the slots' sizes and places": self.hidden,
                 "the slots' dtype": _dtype_name(self.dtype),

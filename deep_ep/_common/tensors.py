@@ -10,9 +10,8 @@ import torch
 
 from deep_ep._common import torch_private
 
-Allocator = Callable[
-    [tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor
-]  # Takes a size, strides and a dtype.
+# Takes a size, strides and a dtype.
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
 class TensorSpec(NamedTuple):

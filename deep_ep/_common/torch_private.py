@@ -1,4 +1,4 @@
-"""The one file that uses torch's private names.
+"""The private names of torch that this package uses, but for those of modules, state dicts and DTensor in `nn`.
 
 Most of them are faster forms of public calls, the ones that torch's own compiler generates. A low-latency call has only
 a few microseconds of host time, and `torch.empty` or `torch.cuda.current_stream` alone would use them up.

@@ -6,17 +6,19 @@ may have any, so the others are padded here.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from deep_ep._common import limits
-from deep_ep._plan import bounds
+from deep_ep._plan import counts
 from deep_ep._plan.elastic import ElasticCalls
 from deep_ep._plan.layer import LayerCalls
 from deep_ep._plan.redundancy import RedundancyCalls
 from deep_ep._runtime.endpoint import Endpoint
+from deep_ep.errors import DeepEPError
 from deep_ep.events import EventHandle, EventOverlap
 
 
@@ -27,10 +29,23 @@ class BalancingCalls(LayerCalls):
         super().__init__(endpoint, calls, layer, num_sms)
         self._redundancy = redundancy
 
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the body raises and the tokens' calls have failed for good, this makes the transfers fail too.
+
+        A peer that does not wait on the host may have begun one, and would otherwise wait out its time-out.
+        """
+        try:
+            yield
+        except BaseException as error:
+            for transfers in self._redundancy.endpoints() if self.endpoint.has_failed() else ():
+                with contextlib.suppress(DeepEPError):  # It may have been destroyed.
+                    transfers.backend.fail("call of the layer", error)
+            raise
+
     def share(self, values: Tensor, experts: int, checksum: int = 0) -> Tensor:
-        """As `bounds.share`."""
-        self.calls.normal.finish_deferred()
-        return bounds.share(self.endpoint, self.when, values, experts, self.layer, checksum)
+        """As `counts.share`."""
+        return counts.share(self.calls.normal, self.when, values, experts, self.layer, checksum)
 
     def share_on_host(self, values: Tensor, experts: int) -> Tensor:
         shared = self.share(values, experts).cpu()

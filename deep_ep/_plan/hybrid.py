@@ -63,29 +63,29 @@ class HybridCalls:
         return MapRouting(routing_maps.from_indices(indices, None, experts)[0], extremes)
 
     def dispatch(
-        self, payload: Payload, routing: MapRouting, probs: Tensor | None, multiple: int, capacity: int | None
+        self, payload: Payload, routing: MapRouting, probs: Tensor | None, multiple: int, max_rows: int | None
     ) -> Permuted:
-        """With a `capacity`, the results have that many rows, and the host does not wait."""
+        """With a `max_rows`, the results have that many rows, and the host does not wait."""
         endpoint, (routing_map, extreme_ids) = self._endpoint, routing
         (tokens, experts), device = routing_map.shape, routing_map.device
-        if capacity is None:
+        if max_rows is None:
             overflow = torch.zeros(1, dtype=torch.int32, device=device)
         else:
-            loads = bounds.exchange(endpoint, self._for_dispatch, routing_map.sum(0), capacity, multiple)
+            loads = bounds.exchange(self._normal, self._for_dispatch, routing_map.sum(0), max_rows, multiple)
             routing_map = routing_maps.cut_to(routing_map, loads.room(endpoint.rank))
             overflow = loads.overflows()[endpoint.rank, None].int()
 
-        grouping = Grouping(0, multiple, True, capacity or 0, copies_indices=False, is_mapped=True)
-        id_columns, fixed_rows = 0 if extreme_ids is None else 2, None if capacity is None else max(capacity, 1)
+        grouping = Grouping(0, multiple, True, max_rows or 0, copies_indices=False, is_mapped=True)
+        id_columns, fixed_rows = 0 if extreme_ids is None else 2, None if max_rows is None else max(max_rows, 1)
         shape = RouteShape(
             endpoint.id, device, tokens, experts // endpoint.ranks, id_columns, torch.int64, fixed_rows, grouping
         )
         payload = payload._replace(weights=probs)
         plan = _plan(Operation.EXPANDED_DISPATCH, payload, shape, probs is not None, origin=0)
-        plan = plan._replace(route=shape, error_in_graph=_WAITS_IN_GRAPH if capacity is None else None)
+        plan = plan._replace(route=shape, error_in_graph=_WAITS_IN_GRAPH if max_rows is None else None)
         out, route, _ = self._normal.dispatch(plan, payload, RouteInputs(extreme_ids, routing_map), self._for_dispatch)
 
-        if capacity is None:
+        if max_rows is None:
             counts = torch.tensor(grouping.aligned(route.per_expert), dtype=torch.int64, device="cpu")
         else:
             counts = routing_maps.pad_counts(route.counts.long(), multiple)

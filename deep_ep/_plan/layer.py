@@ -12,6 +12,7 @@ from deep_ep._backends.normal import OutputOptions, Payload, Route
 from deep_ep._common import limits, torch_private
 from deep_ep._common.signature import Operation
 from deep_ep._plan import arguments, bounds
+from deep_ep._plan.counts import count_ids
 from deep_ep._plan.elastic import ElasticCalls, Routing
 from deep_ep._plan.normal import Scheduling
 from deep_ep._runtime.endpoint import Endpoint
@@ -72,9 +73,7 @@ class LayerCalls:
         return self.endpoint.backend.normal.weigh(gradients, arguments.aligned_rows(rows), weights.contiguous())
 
     def _find_faults(self, batch: Batch, max_rows: int) -> Tensor:
-        endpoint = self.endpoint
-        self.calls.normal.finish_deferred()
-        counts, bad_ids = bounds.count_ids(batch.indices, batch.experts)
-        per_rank = counts.view(endpoint.ranks, -1).sum(1)
-        loads = bounds.exchange(endpoint, self.when, per_rank, max_rows, has_bad_input=bad_ids, layer=self.layer)
+        counts, bad_ids = count_ids(batch.indices, batch.experts)
+        per_rank = counts.view(self.endpoint.ranks, -1).sum(1)
+        loads = bounds.exchange(self.calls.normal, self.when, per_rank, max_rows, 1, bad_ids, self.layer)
         return torch.stack([loads.rows() * loads.overflows(), loads.has_bad_input])

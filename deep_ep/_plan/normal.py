@@ -56,12 +56,12 @@ class Plan(NamedTuple):
 
 class NormalCalls:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._deferred: Callable[[], object] | None = None  # Moves the rows of a dispatch that has only its route.
 
     def dispatch(self, plan: Plan, payload: Payload, inputs: RouteInputs, when: Scheduling) -> Dispatched:
         """Makes a new route, and sends the tokens along it."""
-        backend, given = self._endpoint.backend, (payload, inputs)
+        backend, given = self.endpoint.backend, (payload, inputs)
         assert plan.route is not None
         with self._scope(plan, when) as scope, backend.communicating("dispatch", scope.streams):
             call = _begin(plan, when, scope)
@@ -78,7 +78,7 @@ class NormalCalls:
 
         The rows move when that function is first called, or before the next call, whichever comes first.
         """
-        backend, lock = self._endpoint.backend, self._endpoint.scheduler.lock
+        backend, lock = self.endpoint.backend, self.endpoint.scheduler.lock
         if not backend.defers_counts:
             done = self.dispatch(plan, payload, inputs, when)
             return done[2], lambda: done
@@ -112,7 +112,7 @@ class NormalCalls:
         self, plan: Plan, route: Route, payload: Payload, rows: int | None, when: Scheduling
     ) -> tuple[Payload, EventOverlap]:
         """Sends tokens along a route that has already been made. `rows` is as in `NormalMode.dispatch`."""
-        backend, given = self._endpoint.backend, payload
+        backend, given = self.endpoint.backend, payload
         with self._scope(plan, when) as scope, backend.communicating("dispatch", scope.streams):
             call = _begin(plan, when, scope)
             if plan.prepares:
@@ -130,7 +130,7 @@ class NormalCalls:
         when: Scheduling,
         expanded: ExpandedRows | None = None,
     ) -> tuple[Payload, EventOverlap]:
-        backend, given = self._endpoint.backend, (payload, biases, expanded[1:] if expanded else ())
+        backend, given = self.endpoint.backend, (payload, biases, expanded[1:] if expanded else ())
         with self._scope(plan, when) as scope, backend.communicating("combine", scope.streams):
             call = _begin(plan, when, scope)
             if plan.prepares:
@@ -143,7 +143,7 @@ class NormalCalls:
 
     def barrier(self) -> None:
         """Makes a route for no tokens. That needs every rank, so it is a barrier."""
-        endpoint, backend, when = self._endpoint, self._endpoint.backend, Scheduling(num_sms=1)
+        endpoint, backend, when = self.endpoint, self.endpoint.backend, Scheduling(num_sms=1)
         backend.accept("the barrier", device := backend.device)
         plan = Plan(Signature(Operation.BARRIER, num_experts=endpoint.ranks), device, prepares=False)
         shape = RouteShape(endpoint.id, device, 0, 1, 1, torch.int64, 1, Grouping(0, 1, False, 0, False))
@@ -153,7 +153,7 @@ class NormalCalls:
 
     def _scope(self, plan: Plan, when: Scheduling) -> AbstractContextManager[CallScope]:
         """Makes the checks that a plan cannot stand for, and returns the call's scope."""
-        endpoint, (_, previous_event, asynchronous, second_event) = self._endpoint, when
+        endpoint, (_, previous_event, asynchronous, second_event) = self.endpoint, when
         endpoint.backend.accept("x", plan.device)
         if plan.error_in_graph and is_capturing(plan.device):
             raise ValueError(plan.error_in_graph)

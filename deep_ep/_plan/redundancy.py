@@ -116,7 +116,7 @@ class RedundancyCalls:
             if not tensor.is_contiguous():
                 raise ValueError(f"{name} has strides {tensor.stride()}; it must be contiguous")
             if tensor.data_ptr() % limits.ROW_ALIGNMENT:
-                raise ValueError(f"{name} does not start at a multiple of {limits.ROW_ALIGNMENT} bytes; it must")
+                raise ValueError(f"{name} must start at a multiple of {limits.ROW_ALIGNMENT} bytes; clone it")
             return tensor
 
         pair = checked(names[0], for_slots, "slots"), checked(names[1], for_experts, "local experts")
@@ -135,6 +135,8 @@ class RedundancyCalls:
         return table
 
     def _open(self, size: int) -> Endpoint:
+        if size and self._uses_kernels:
+            torch.cuda.empty_cache()  # This may come late in a run, when torch's cache holds all the GPU's memory.
         backend, timeout = self._endpoint.id.backend, self._endpoint.timeout
         return Endpoint(self._group, Options(size), False, backend, timeout, "making room for redundant experts")
 

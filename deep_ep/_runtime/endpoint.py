@@ -21,6 +21,7 @@ from deep_ep._bootstrap import ipc, topology
 from deep_ep._bootstrap.group import CONSTRUCTION, Bootstrap
 from deep_ep._common import checks, settings
 from deep_ep._common.buffer_id import BufferId
+from deep_ep._common.nodes import ranks_beside
 from deep_ep._common.signature import MAX_TRACED_LAYER
 from deep_ep._common.streams import this_thread_captures
 from deep_ep._common.torch_private import outside_torch_modes
@@ -39,9 +40,9 @@ _nodes_by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, Sequence[int]] = w
 
 
 @outside_torch_modes()
-def gather(group: dist.ProcessGroup, purpose: str, value: Any, timeout: float | None = None) -> list[Any]:
+def gather(group: dist.ProcessGroup, purpose: str, value: Any) -> list[Any]:
     """Returns every rank's `value`, a small JSON value. All ranks of the group must call it, with one `purpose`."""
-    return topology.gather(PointToPoint(group, settings.timeout(timeout)), purpose, value)
+    return topology.gather(PointToPoint(group, settings.timeout(None)), purpose, value)
 
 
 @outside_torch_modes()
@@ -94,8 +95,7 @@ class Endpoint:
         chosen = topology.open_backend(bootstrap, requested, options)
         self.id = BufferId(bootstrap.number, bootstrap.group_id, chosen.name, tuple(chosen.node_of))
         self.uses_host_memory = isinstance(chosen, NativeBackend) and chosen.window.is_in_host_memory
-        nodes = zip(bootstrap.members, chosen.node_of, strict=True)
-        self._node_members = [member for member, node in nodes if node == chosen.node_of[self.rank]]
+        self._node_members = [bootstrap.members[each] for each in ranks_beside(chosen.node_of, self.rank)]
         self.scheduler = Scheduler(chosen.new_event)
         self._owner = BackendOwner(chosen, self.scheduler)
         weakref.finalize(self, self._owner.drop, explicitly_destroy).atexit = False

@@ -79,7 +79,7 @@ def _abandon_all(stop: bool) -> None:
     """Sets whether the kernels of all buffers in this process must stop waiting for peers."""
     for owner in list(_owners):
         if (backend := owner.backend) is not None:
-            backend.abandon(normal=stop, low_latency=stop)
+            backend.abandon(stop)
 
 
 @atexit.register

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from deep_ep._common import checks, limits
+from deep_ep._common.nodes import ranks_by_node
 from deep_ep.balance import on_device
-from deep_ep.balance.search import choose_moves, ranks_by_node
+from deep_ep.balance.search import choose_moves
 
 # Copying an expert takes as long as training it on this many rows. Both times grow with the expert's size, so the
 # number is the GPU's FLOP/s over the link's bytes/s, for any expert.
@@ -34,7 +35,7 @@ class BalancePlan:
 
     def loads(self) -> Tensor:
         """Returns the rows that each rank serves under this plan, as int64 `[ranks]`."""
-        return self._rows_by_place().sum(1)
+        return self._rows_by_holder().sum(1)
 
     def redundancy_mapping(self, rank: int) -> Tensor:
         """Returns `experts` for this rank's node, with ranks and experts numbered within it, as DeepEP takes it."""
@@ -57,26 +58,31 @@ class BalancePlan:
         """
         checks.tensor("topk_idx", topk_idx, ("tokens", "top-k"), checks.INDEX_TYPES)
         checks.integer("rank", rank, 0, len(self.nodes) - 1)
-        # All ranks' pairs of a token and an expert are put in one line, by expert. Each place serves one range of it.
-        places = torch.cat([self._own_experts(), self.experts], 1).flatten().argsort(stable=True)
-        ends, totals = self._rows_by_place().flatten()[places].cumsum(0), self.counts.sum(0)
+        # All ranks' pairs of a token and an expert are put in one line, by expert. Each holder, which is an
+        # own expert or a slot, serves one range of it.
+        holders = torch.cat([self._own_experts(), self.experts], 1).flatten().argsort(stable=True)
+        ends, totals = self._rows_by_holder().flatten()[holders].cumsum(0), self.counts.sum(0)
         own_starts = totals.cumsum(0) - totals + self.counts[:rank].sum(0)
-        tables = places, ends, own_starts, self.counts[rank]
-        places, ends, own_starts, own_counts = (each.to(topk_idx.device, non_blocking=True) for each in tables)
+        tables = holders, ends, own_starts, self.counts[rank]
+        holders, ends, own_starts, own_counts = (
+            each.to(topk_idx.device, non_blocking=not topk_idx.is_cpu) for each in tables
+        )
 
         experts, order = topk_idx.flatten().sort(stable=True)
         known = experts.clamp(0, len(totals) - 1)
         ordinals = torch.arange(len(experts), device=experts.device) - torch.searchsorted(experts, experts)
-        targets = places[torch.searchsorted(ends, own_starts[known] + ordinals, right=True).clamp(max=len(places) - 1)]
+        targets = holders[
+            torch.searchsorted(ends, own_starts[known] + ordinals, right=True).clamp(max=len(holders) - 1)
+        ]
         # An invalid id stays invalid, and a pair that was not counted becomes so. The dispatch then reports them.
         is_counted = (experts < len(totals)) & (ordinals < own_counts[known])
-        targets = targets.where(is_counted, len(places)).where(experts >= 0, experts)
+        targets = targets.where(is_counted, len(holders)).where(experts >= 0, experts)
         return torch.empty_like(experts).scatter_(0, order, targets.to(experts.dtype)).view(topk_idx.shape)
 
     def _own_experts(self) -> Tensor:
         return torch.arange(self.counts.size(1), device=self.counts.device).view(len(self.nodes), -1)
 
-    def _rows_by_place(self) -> Tensor:
+    def _rows_by_holder(self) -> Tensor:
         """`[ranks, local experts + spare slots]`. An unused slot has no rows, so it takes none from expert 0."""
         kept = self.counts.sum(0).index_add(0, self.experts.flatten().clamp(min=0), self.rows.flatten(), alpha=-1)
         return torch.cat([kept.view(len(self.nodes), -1), self.rows], 1)

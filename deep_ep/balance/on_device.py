@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deep_ep._common.nodes import ranks_by_node
 from deep_ep._common.torch_private import outside_torch_modes
-from deep_ep.balance.search import CEILINGS, ceiling_at, ranks_by_node
+from deep_ep.balance.search import CEILINGS, ceiling_at
 
 
 class _Moves(NamedTuple):

@@ -6,6 +6,8 @@ import heapq
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from deep_ep._common.nodes import ranks_by_node
+
 CEILINGS = 256  # How many the search chooses from. It is a power of two.
 
 
@@ -25,14 +27,6 @@ def rows_by_rank(totals: Sequence[int], ranks: int, moves: Sequence[Move] = ()) 
         loads[move.expert // local] -= move.rows
         loads[move.rank] += move.rows
     return loads
-
-
-def ranks_by_node(nodes: Sequence[int]) -> list[list[int]]:
-    """Turns each rank's node into each node's ranks. Nodes are in the order of their first ranks."""
-    members: dict[int, list[int]] = {}
-    for rank, node in enumerate(nodes):
-        members.setdefault(node, []).append(rank)
-    return list(members.values())
 
 
 def ceiling_at(number: Any, low: Any, high: Any) -> Any:

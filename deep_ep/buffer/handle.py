@@ -13,7 +13,7 @@ from deep_ep._common.buffer_id import BufferId
 class Handle(NamedTuple):
     """What `dispatch` returns for `combine`, and for later dispatches along the same route.
 
-    Items 0, 3 and 4 have DeepEP's meaning, and item -4 that of its multi-node handle.
+    Items 0, 3 and 4 have DeepEP's meaning. `received_prefix` is where DeepEP's multi-node handle has it, at index -4.
     """
 
     rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from deep_ep._backends.base import Options
 from deep_ep._backends.normal import OutputOptions, Payload, Route
 from deep_ep._common import checks, limits, settings
+from deep_ep._common.nodes import position
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import arguments
 from deep_ep._plan.arguments import Rows
@@ -78,6 +79,7 @@ class ElasticBuffer(BufferBase):
             num_max_tokens_per_rank: The default of `dispatch`'s argument.
             allow_multiple_reduction: In an expanded combine, each rank adds up its rows of a token, and sends that sum
                 rounded to the rows' type. Otherwise every row travels, which is slower and rounds once less.
+            allow_hybrid_mode: Without it, the logical domain is reported as one node of all ranks.
             prefer_overlap_with_compute: Has calls with `num_sms=0` take fewer SMs.
             num_cpu_timeout_secs, num_gpu_timeout_secs: The buffer has only one time-out. If `timeout` is not given, it
                 is the shortest value passed for these two.
@@ -111,7 +113,8 @@ class ElasticBuffer(BufferBase):
         self.rank_idx, self.num_ranks = self.rank, self.group_size
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
-        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank, self.num_scaleup_ranks)
+        logical_position = position(endpoint.id.node_of, self.rank) if allow_hybrid_mode else (0, self.rank)
+        self.scaleout_rank_idx, self.scaleup_rank_idx = logical_position
 
     @never_compiled
     def dispatch(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deep_ep._backends.base import Options
 from deep_ep._common import checks, limits
+from deep_ep._common.nodes import position
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import routing_maps
 from deep_ep._plan.hybrid import MAX_EXPERTS, SIGNED_TYPES, HybridCalls, HybridHandle, Permuted, checked_probs
@@ -71,8 +72,8 @@ class HybridEPBuffer(BufferBase):
         self._calls = HybridCalls(endpoint, dispatch_sms, combine_sms)
 
         self.group, self.configurer, self.use_fp8 = group, Configurer(sizes), use_fp8
-        self.node_rank, self.num_of_nodes = endpoint.id.node_of[self.rank], max(endpoint.id.node_of) + 1
-        self.local_rank = endpoint.id.node_of[: self.rank].count(self.node_rank)
+        self.node_rank, self.local_rank = position(endpoint.id.node_of, self.rank)
+        self.num_of_nodes = max(endpoint.id.node_of) + 1
         self.num_of_hybrid_ep_ranks_per_nvlink_domain = endpoint.id.node_of.count(self.node_rank)
 
     @never_compiled

@@ -4,10 +4,11 @@ import importlib
 from types import ModuleType
 
 from deep_ep.fp8 import dequantize_fp8, quantize_fp8
+from deep_ep.nn.clipping import clip_grad_norm_
 from deep_ep.nn.dispatcher import Dispatched, Dispatcher
 from deep_ep.nn.gated import GatedExperts
 from deep_ep.nn.layer import ExpertParallel
-from deep_ep.nn.parameters import clip_grad_norm_, exclude_experts_from_ddp, expert_parameters, parameter_groups
+from deep_ep.nn.parameters import exclude_experts_from_ddp, expert_parameters, parameter_groups
 from deep_ep.nn.selection import select_experts
 from deep_ep.nn.transformers_plugin import register_transformers
 

@@ -40,7 +40,7 @@ class Status(NamedTuple):
     least_move: int  # `min_rows`, or what this rank's link calls for.
     has_room: int  # Whether its `max_rows` allows that many rows.
     drops_copies: int
-    trained: int  # A bit for each place in an expert's list of tensors. Places that are `_BITS` apart share one.
+    trained: int  # A bit for each position in an expert's list of tensors. Positions that are `_BITS` apart share one.
 
 
 class Agreement(NamedTuple):
@@ -49,13 +49,13 @@ class Agreement(NamedTuple):
     spare_slots: int  # 0 if no rank has room for the rows of a copy.
     min_rows: int
     fetches_again: bool  # Whether the backward pass does.
-    trained: tuple[int, ...]  # The places of the tensors that any rank trains.
+    trained: tuple[int, ...]  # The positions of the tensors that any rank trains.
     checksum: int  # Of the statuses.
 
 
 def own_status(options: Options, experts: Copyable, max_rows: int | None, has_nvlink: bool) -> Status:
     least = options.min_rows or (MIN_ROWS_ON_NVLINK if has_nvlink else MIN_ROWS_ON_PCIE)
-    places = {place % _BITS for place, needed in enumerate(experts.needs_gradients()) if needed}
+    positions = {position % _BITS for position, needed in enumerate(experts.needs_gradients()) if needed}
     return Status(
         *options,
         experts=checksum(list(experts.description.values())),
@@ -63,7 +63,7 @@ def own_status(options: Options, experts: Copyable, max_rows: int | None, has_nv
         least_move=least,
         has_room=max_rows is None or max_rows >= least,
         drops_copies=can_drop_copies(),
-        trained=sum(1 << each for each in places),
+        trained=sum(1 << each for each in positions),
     )
 
 
@@ -76,7 +76,7 @@ def agree(statuses: Sequence[Status], experts: Copyable) -> Agreement:
         statuses[0].spare_slots * any(each.has_room for each in statuses),
         max(each.least_move for each in statuses),
         any(each.drops_copies for each in statuses),
-        tuple(place for place, dtype in kinds if bits >> place % _BITS & 1 and dtype in SUMMABLE_TYPES),
+        tuple(position for position, dtype in kinds if bits >> position % _BITS & 1 and dtype in SUMMABLE_TYPES),
         checksum(statuses),
     )
 

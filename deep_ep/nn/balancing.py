@@ -17,7 +17,7 @@ from torch import Tensor
 from deep_ep._common import torch_private
 from deep_ep._common.streams import is_capturing
 from deep_ep._plan.balancing import BalancingCalls
-from deep_ep._plan.bounds import count_ids
+from deep_ep._plan.counts import count_ids
 from deep_ep.balance import BalancePlan, plan_balance
 from deep_ep.errors import DeepEPError
 from deep_ep.nn.agreement import Agreement, Options, Status, agree, own_status
@@ -49,6 +49,7 @@ def run_balanced(
     stays_on_device = dispatcher.max_rows is not None and isinstance(experts, StackedExperts)
     with torch_private.outside_torch_modes():
         calls = dispatcher._balancing_calls(x, indices, weights)
+    with torch_private.outside_torch_modes(), calls.failing_together():
         status = own_status(options, experts, dispatcher.max_rows, calls.endpoint.has_nvlink)
         agreement, plan = (_plan_on_device if stays_on_device else _plan_on_host)(
             calls, dispatcher, indices, status, experts
@@ -63,7 +64,8 @@ def run_balanced(
             copies = Copies(slots, experts, agreement.trained, agreement.fetches_again)
             copies.start_fetch()  # The weights travel while the tokens are rerouted and dispatched.
             rerouted = plan.reroute(indices, calls.endpoint.rank)
-        dispatched = dispatcher._dispatch(x, rerouted, weights, agreement.spare_slots)
+        with calls.failing_together():
+            dispatched = dispatcher._dispatch(x, rerouted, weights, agreement.spare_slots)
         run_own, for_copies = None, dispatched
         if not stays_on_device:
             for_own, for_copies = _split(dispatched, dispatcher.num_local_experts, slots.count)

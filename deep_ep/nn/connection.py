@@ -19,7 +19,7 @@ from deep_ep.nn.faults import Faults
 Group = dist.ProcessGroup | DeviceMesh | ElasticBuffer  # What a layer takes as its `group`.
 
 # Layers and pending backward passes keep a connection alive. These two tables do not.
-_by_token: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
+_by_pickle_id: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
 _by_source: weakref.WeakValueDictionary[object, Connection] = weakref.WeakValueDictionary()
 # A pickled layer may be loaded again after the original is gone, so its connection stays while its group exists.
 _pickled: set[Connection] = set()
@@ -34,9 +34,9 @@ class Connection:
         self.layers = 0  # Those that have been constructed, and so the number of the latest.
         self.faults: Faults | None = None  # Made by the first call with `max_rows`.
         # Names the connection in a pickle. It is random, so that another process finds nothing under it.
-        self.token = uuid.uuid4().int
+        self.pickle_id = uuid.uuid4().int
         self._copies: collections.Counter[int] = collections.Counter()
-        _by_token[self.token] = self
+        _by_pickle_id[self.pickle_id] = self
 
     def number_for_copy(self, original: int) -> int:
         """Returns a 31-bit number for a copy of a layer. It needs no communication, since one rank may copy alone.
@@ -47,9 +47,9 @@ class Connection:
         self._copies[original] += 1
         return checksum(f"{original} {self._copies[original]}")
 
-    def token_for_pickle(self) -> int:
+    def id_for_pickle(self) -> int:
         _pickled.add(self)
-        return self.token
+        return self.pickle_id
 
     def job_ranks(self) -> list[int]:
         """The ranks of the buffer's group, by their numbers in the default group."""
@@ -61,8 +61,8 @@ class Connection:
         return list(range(self.buffer.group_size)) if spans_job else []
 
 
-def find(token: int | None) -> Connection | None:
-    return None if token is None else _by_token.get(token)
+def find(pickle_id: int | None) -> Connection | None:
+    return None if pickle_id is None else _by_pickle_id.get(pickle_id)
 
 
 def connect_layer(group: Group | None, backend: str | None) -> tuple[Connection, int]:

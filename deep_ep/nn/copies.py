@@ -32,7 +32,7 @@ _NOT_THROUGH_THE_OUTPUT = (
 class _PartOfCopy(NamedTuple):
     """What autograd saves in place of a copy, or of a view of one."""
 
-    place: int
+    position: int
     dtype: torch.dtype
     offset: int
     shape: torch.Size
@@ -57,7 +57,7 @@ class Copies:
 
         The own experts run last, so that they come first in the backward pass, while the copies arrive again.
         """
-        link, *copies = _Fetch.apply(self, key, *self._experts.tensors)  # type: ignore[no-untyped-call]
+        dependency, *copies = _Fetch.apply(self, key, *self._experts.tensors)  # type: ignore[no-untyped-call]
         results = []
         if count := self._slots.count:
             with self._without_saving(copies) if can_drop_copies() else contextlib.nullcontext():
@@ -65,7 +65,7 @@ class Copies:
         del copies
         if run_own is not None:
             results.insert(0, run_own())
-        return _Join.apply(self, link, *results)  # type: ignore[no-untyped-call]
+        return _Join.apply(self, dependency, *results)  # type: ignore[no-untyped-call]
 
     def take(self) -> list[Tensor]:
         """Returns the copies that were fetched last, and lets go of them."""
@@ -82,8 +82,8 @@ class Copies:
         if self._fetches_again:
             self.take()  # A rank that has only sent weights has not waited for that yet.
         found: dict[int, Tensor] = {}
-        for place, gradient in zip(self.trained, gradients, strict=True):
-            found |= self._slots.return_gradient(place, gradient)
+        for position, gradient in zip(self.trained, gradients, strict=True):
+            found |= self._slots.return_gradient(position, gradient)
         return [found.get(index) if each.requires_grad else None for index, each in enumerate(self._experts.tensors)]
 
     @torch_private.outside_torch_modes()
@@ -94,9 +94,9 @@ class Copies:
         return self._arriving.tensors
 
     def _without_saving(self, copies: Sequence[Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
-        """Has autograd save the place of a copy, and not its memory."""
-        places = {each.data_ptr(): place for place, each in enumerate(copies) if each.numel()}
-        return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, places), self._unpack)
+        """Has autograd save a reference to a copy, and not its memory."""
+        positions = {each.data_ptr(): position for position, each in enumerate(copies) if each.numel()}
+        return torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, positions), self._unpack)
 
     def _unpack(self, saved: _PartOfCopy | tuple[Tensor, int]) -> Tensor:
         if not isinstance(saved, _PartOfCopy):
@@ -106,17 +106,17 @@ class Copies:
                     "a tensor that an expert needs for its gradient was modified by an inplace operation"
                 )
             return tensor
-        memory = self._await_copies()[saved.place].view(-1).view(saved.dtype)
+        memory = self._await_copies()[saved.position].view(-1).view(saved.dtype)
         return memory.as_strided(saved.shape, saved.strides, saved.offset)
 
 
 @torch_private.never_compiled
-def _pack(places: dict[int, int], tensor: Tensor) -> _PartOfCopy | tuple[Tensor, int]:
-    """`places` has each copy's place in an expert's list of tensors, by the address at which its memory starts."""
+def _pack(positions: dict[int, int], tensor: Tensor) -> _PartOfCopy | tuple[Tensor, int]:
+    """`positions` has each copy's position in an expert's list of tensors, by the first address of its memory."""
     if type(tensor) is Tensor and tensor.layout is torch.strided:
         offset = int(tensor.storage_offset())
-        if (place := places.get(tensor.data_ptr() - offset * tensor.itemsize)) is not None:
-            return _PartOfCopy(place, tensor.dtype, offset, tensor.shape, tensor.stride())
+        if (position := positions.get(tensor.data_ptr() - offset * tensor.itemsize)) is not None:
+            return _PartOfCopy(position, tensor.dtype, offset, tensor.shape, tensor.stride())
     return tensor.detach(), torch_private.version_of(tensor)
 
 
@@ -147,13 +147,13 @@ class _Fetch(torch.autograd.Function):
             functools.partial(torch.zeros, each.shape, dtype=each.dtype, device=each.device) for each in tensors
         ]
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(each for place, each in enumerate(tensors) if place not in copies.trained))
+        ctx.mark_non_differentiable(*(each for position, each in enumerate(tensors) if position not in copies.trained))
         return torch.empty(0, device=weights[0].device if weights else "cpu"), *tensors
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, link: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if link is None:
+    def backward(ctx: Any, dependency: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dependency is None:
             raise DeepEPError(_NOT_THROUGH_THE_OUTPUT)
         copies = _take_copies(ctx)
         own = copies.end_backward(
@@ -166,12 +166,12 @@ class _Join(torch.autograd.Function):
     """Joins the results of the rank's own experts and its copies. Its backward pass starts to fetch those again."""
 
     @staticmethod
-    def forward(ctx: Any, copies: Copies, link: Tensor, *results: Tensor) -> Tensor:
-        ctx.copies, ctx.sizes, ctx.link_device = copies, [len(each) for each in results], link.device
+    def forward(ctx: Any, copies: Copies, dependency: Tensor, *results: Tensor) -> Tensor:
+        ctx.copies, ctx.sizes, ctx.dependency_device = copies, [len(each) for each in results], dependency.device
         return torch.cat(results) if len(results) > 1 else results[0].detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _take_copies(ctx).begin_backward()
-        return None, torch.empty(0, device=ctx.link_device), *gradient.split(ctx.sizes)
+        return None, torch.empty(0, device=ctx.dependency_device), *gradient.split(ctx.sizes)

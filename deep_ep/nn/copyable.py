@@ -29,15 +29,15 @@ class Copyable(abc.ABC):
 
     @abc.abstractmethod
     def tensors_of(self, expert: int) -> list[Tensor]:
-        """Returns the tensors of one local expert. The same place in this list means the same on every rank."""
+        """Returns the tensors of one local expert. The same position in this list means the same on every rank."""
 
     @abc.abstractmethod
     def needs_gradients(self) -> list[bool]:
-        """For each place in an expert's list of tensors, whether any local expert trains it."""
+        """For each position in an expert's list of tensors, whether any local expert trains it."""
 
     @abc.abstractmethod
-    def gradients(self, place: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
-        """Turns the gradients of some experts' tensors at one place into gradients by index in `tensors`."""
+    def gradients(self, position: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
+        """Turns the gradients of some experts' tensors at one position into gradients by index in `tensors`."""
 
     @abc.abstractmethod
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
@@ -63,11 +63,11 @@ class StackedExperts(Copyable):
     def needs_gradients(self) -> list[bool]:
         return [each.requires_grad for each in self.tensors]
 
-    def gradients(self, place: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
-        gradient = torch.zeros_like(self.tensors[place])
+    def gradients(self, position: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
+        gradient = torch.zeros_like(self.tensors[position])
         for expert, value in zip(experts, values, strict=True):
             gradient[expert] = value
-        return {place: gradient}
+        return {position: gradient}
 
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
         pairs = zip(self._whole, copies, strict=True)
@@ -85,7 +85,7 @@ class ListedExperts(Copyable):
 
     def __init__(self, modules: ExpertList) -> None:
         self._first, self.description = modules[0], describe(modules[0])
-        self._places = len(named_tensors(self._first))
+        self._positions = len(named_tensors(self._first))
         self.tensors = []
         for index, module in enumerate(modules):
             if index and (theirs := describe(module)) != self.description:
@@ -99,15 +99,16 @@ class ListedExperts(Copyable):
             raise cannot_copy("they are a list of modules with DTensors, so this rank may not hold them whole")
 
     def tensors_of(self, expert: int) -> list[Tensor]:
-        return self.tensors[expert * self._places : (expert + 1) * self._places]
+        return self.tensors[expert * self._positions : (expert + 1) * self._positions]
 
     def needs_gradients(self) -> list[bool]:
         return [
-            any(each.requires_grad for each in self.tensors[place :: self._places]) for place in range(self._places)
+            any(each.requires_grad for each in self.tensors[position :: self._positions])
+            for position in range(self._positions)
         ]
 
-    def gradients(self, place: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
-        return {expert * self._places + place: value for expert, value in zip(experts, values, strict=True)}
+    def gradients(self, position: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
+        return {expert * self._positions + position: value for expert, value in zip(experts, values, strict=True)}
 
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
         unstacked = [each.unbind() for each in copies]

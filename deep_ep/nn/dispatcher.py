@@ -145,10 +145,12 @@ class Dispatcher:
         return Dispatched(rows, weights, counts, (key, x.size(0)))
 
     def _balancing_calls(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> BalancingCalls:
-        """Those calls come before the dispatch. So this checks its arguments, while the rank has still sent nothing."""
+        """Makes the checks of a dispatch before anything is sent, and returns the calls that balancing adds."""
         layer = registry.layers[self._key]
         if layer.before_dispatch is not None:
             layer.before_dispatch()
+        if layer.connection.faults is not None:
+            layer.connection.faults.raise_before_call(layer.number)
         self._check_fp8_size(x)
         layer.connection.buffer._endpoint.backend.accept("x", arguments.rows_payload(x).rows.device)
         checks.tensor("topk_weights", topk_weights, checks.topk_idx(topk_idx, len(x), x.device).shape, None, x.device)
@@ -160,15 +162,15 @@ class Dispatcher:
 
     def __getstate__(self) -> dict[str, Any]:
         layer = self._layer
-        origin = None if layer is None else (layer.connection.token_for_pickle(), layer.number)
+        origin = None if layer is None else (layer.connection.id_for_pickle(), layer.number)
         return self._settings() | {"_version": _PICKLE_VERSION, "_origin": origin}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state.get("_version", 1)) > _PICKLE_VERSION:
             raise DeepEPError(f"this Dispatcher was pickled in format {version}; loading it needs a newer deep_ep")
         vars(self).update({"_divisor": 1, "_use_fp8_dispatch": False} | state)
-        token, original = vars(self).pop("_origin", None) or (None, 0)
-        self._register_copy(connection.find(token), original)
+        pickle_id, original = vars(self).pop("_origin", None) or (None, 0)
+        self._register_copy(connection.find(pickle_id), original)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Dispatcher:
         """Unlike a pickle, a copy does not keep the buffer alive once it is gone itself."""

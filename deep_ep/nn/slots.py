@@ -1,4 +1,7 @@
-"""Fills a rank's spare slots as a plan says, and returns their gradients. How depends on whether the host knows it."""
+"""Fills a rank's spare slots as a plan says, and returns their gradients.
+
+`UsedSlots` is for a plan on the host, and `JoinedSlots` for one on the device.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deep_ep._common.nodes import ranks_beside
 from deep_ep._plan.balancing import BalancingCalls
 from deep_ep.balance import BalancePlan
 from deep_ep.events import EventOverlap
@@ -16,7 +20,7 @@ from deep_ep.nn.copyable import Copyable
 
 
 class Arriving(NamedTuple):
-    """A tensor for each place in an expert's list of tensors. It may be read once the event has been waited for."""
+    """A tensor for each position in an expert's list of tensors. It may be read once the event has been waited for."""
 
     tensors: list[Tensor]
     event: EventOverlap
@@ -32,7 +36,7 @@ class Slots(abc.ABC):
         """Starts to copy the weights, into new tensors."""
 
     @abc.abstractmethod
-    def return_gradient(self, place: int, gradient: Tensor) -> dict[int, Tensor]:
+    def return_gradient(self, position: int, gradient: Tensor) -> dict[int, Tensor]:
         """Takes a fetched tensor's gradient. Returns what this rank's own get, by index in `Copyable.tensors`."""
 
 
@@ -49,7 +53,7 @@ class UsedSlots(Slots):
         self.count = sum(expert >= 0 for expert in held[rank])
 
         # To the transfers, each rank has `_most_sent` experts.
-        members = [member for member, node in enumerate(plan.nodes) if node == plan.nodes[rank]]
+        members = ranks_beside(plan.nodes, rank)
         numbers = {
             member * local + expert: number
             for index, member in enumerate(members)
@@ -66,13 +70,13 @@ class UsedSlots(Slots):
                 stack[index] = tensor
         return Arriving([each[: self.count] for each in slots], self._calls.copy_weights(slots, stacks, self._mapping))
 
-    def return_gradient(self, place: int, gradient: Tensor) -> dict[int, Tensor]:
+    def return_gradient(self, position: int, gradient: Tensor) -> dict[int, Tensor]:
         slots, shape = gradient, gradient.shape[1:]
         if self.count < self._mapping.size(1):
             slots = gradient.new_empty(self._mapping.size(1), *shape)
             slots[: self.count] = gradient
         self._calls.add_gradients(slots, sums := gradient.new_zeros(self._most_sent, *shape), self._mapping)
-        return self._experts.gradients(place, self._sent, sums[: len(self._sent)]) if self._sent else {}
+        return self._experts.gradients(position, self._sent, sums[: len(self._sent)]) if self._sent else {}
 
 
 class JoinedSlots(Slots):
@@ -93,10 +97,10 @@ class JoinedSlots(Slots):
         slots = [each[self._local :].zero_() for each in joined]  # The experts see the unused ones too.
         return Arriving(joined, self._calls.copy_weights(slots, own, self._mapping))
 
-    def return_gradient(self, place: int, gradient: Tensor) -> dict[int, Tensor]:
+    def return_gradient(self, position: int, gradient: Tensor) -> dict[int, Tensor]:
         own = gradient[: self._local].clone(memory_format=torch.contiguous_format)  # Autograd may share `gradient`.
         self._calls.add_gradients(gradient[self._local :], own, self._mapping)
-        return {place: own}
+        return {position: own}
 
 
 def _empty_stacks(like: Sequence[Tensor], count: int) -> list[Tensor]:

@@ -1,6 +1,10 @@
-"""Formats durations and untrusted names for the commands' output."""
+"""Formats counts, durations and untrusted names for the commands' output."""
 
 from __future__ import annotations
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def duration(us: float) -> str:

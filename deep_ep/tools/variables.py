@@ -35,14 +35,12 @@ CHECKS: dict[str, Callable[[], object]] = {
 def unusable() -> dict[str, str]:
     """Maps the name of each unusable variable to a sentence that says what is wrong with it."""
     problems = {}
-    for name, value in sorted(os.environ.items()):
+    for name in sorted(os.environ):
         if name in CHECKS:
             try:
                 CHECKS[name]()
             except ValueError as error:
                 problems[name] = str(error)
-            except RuntimeError as error:  # A path such as ~nobody/traces has no home folder to expand.
-                problems[name] = f"{name} is {value!r} ({error})"
         elif meant := difflib.get_close_matches(name.upper(), CHECKS, n=1, cutoff=0.87):
             problems[name] = f"{name} has no effect; the variable's name is {meant[0]}"
     return problems

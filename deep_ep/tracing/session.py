@@ -70,10 +70,7 @@ def destination() -> Destination | None:
     """Returns where calls are traced to: the innermost `trace` block's folder, or else DEEP_EP_TRACE, or else None."""
     if _blocks:
         return _blocks[-1]
-    try:
-        folder = settings.trace_folder()
-    except RuntimeError:
-        raise ValueError("DEEP_EP_TRACE begins with a ~ that stands for no known home folder") from None
+    folder = settings.trace_folder()
     return None if folder is None else Destination(_checked("DEEP_EP_TRACE", folder))
 
 
@@ -97,7 +94,7 @@ def trace(folder: str | os.PathLike[str], label: str = "") -> Iterator[None]:
     if this_thread_captures():
         raise DeepEPError("deep_ep.trace cannot begin inside a graph capture; put it around the capture")
 
-    _blocks.append(Destination(_checked("folder", Path(folder).expanduser()), label))
+    _blocks.append(Destination(_checked("folder", settings.path("folder", folder)), label))
     ended_well = False
     try:
         _redirect(wait=True)

@@ -10,6 +10,7 @@ import torch
 
 import deep_ep
 from deep_ep import ElasticBuffer, EventHandle, MismatchError
+from deep_ep._common.nodes import position
 from deep_ep._runtime import endpoint
 from tests.api.test_streams import arriving_late
 from tests.cases import ROUTINGS, Case
@@ -230,6 +231,11 @@ def test_deepeps_names_for_the_shape_of_the_group(rank):
         assert buffer.num_allocated_qps >= buffer.get_theoretical_num_qps(16) > 0
     if rank.index == 0:  # Once the group has a buffer, one rank may ask alone.
         assert deep_ep.get_physical_domain_size(rank.group) == (nodes, per_node)
+
+
+def test_positions_on_uneven_and_interleaved_nodes():
+    assert [position((0, 0, 1), rank) for rank in range(3)] == [(0, 0), (0, 1), (1, 0)]
+    assert [position((0, 1, 0, 1), rank) for rank in range(4)] == [(0, 0), (1, 0), (0, 1), (1, 1)]
 
 
 @on_ranks(3)

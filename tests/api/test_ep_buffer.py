@@ -334,7 +334,7 @@ def test_mistakes_in_transfers(rank):
         "expert_grads has dtype torch.float64": functools.partial(reduce, slots, own.double(), mapping),
         "wrap an allocator's tensors only after": functools.partial(prefetch, slots.to("meta"), own, mapping),
         "expert_weights is a DTensor": functools.partial(prefetch, slots, spread, mapping),
-        "expert_grads does not start at a multiple of 16": functools.partial(
+        "expert_grads must start at a multiple of 16": functools.partial(
             reduce, slots, torch.ones(LOCAL * 8 + 1)[1:].view(LOCAL, 8), mapping
         ),
         "redundant_expert_grads is None": functools.partial(reduce, None, own, mapping),

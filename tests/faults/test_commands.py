@@ -102,7 +102,7 @@ def assert_one_line(outcome, status, words):
         ({"LOCAL_RANK": "gpu0"}, "LOCAL_RANK is 'gpu0'"),
         ({"GLOO_SOCKET_IFNAME": "lo,nonesuch"}, "GLOO_SOCKET_IFNAME is 'lo,nonesuch'"),
         ({**UNSET, "GLOO_SOCKET_IFNAME": "nonesuch"}, "GLOO_SOCKET_IFNAME is 'nonesuch'"),
-        ({"DEEP_EP_TRACE": "~nonesuch/traces"}, "DEEP_EP_TRACE begins with a ~"),
+        ({"DEEP_EP_TRACE": "~nonesuch/traces"}, "DEEP_EP_TRACE is '~nonesuch/traces', whose ~"),
     ],
 )
 def test_a_wrong_variable_is_named(start, changes, words):

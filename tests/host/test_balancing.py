@@ -12,7 +12,7 @@ import torch
 from deep_ep import plan_balance
 from deep_ep._common import torch_private
 from deep_ep._common.signature import Operation
-from deep_ep._plan.bounds import count_ids
+from deep_ep._plan.counts import count_ids
 from deep_ep._plan.layer import Batch
 from deep_ep.nn.copies import Copies
 from deep_ep.nn.copyable import StackedExperts

@@ -85,39 +85,51 @@ def test_a_bound_on_only_one_rank(rank):
 @pytest.mark.parametrize("is_known", [False, True])
 @on_ranks(2)
 def test_an_option_that_only_one_rank_changes(rank, is_known):
-    layer = make_layer(rank, "stacked with max_rows", whole_weights(rank.device), balanced.new_buffer(rank))
+    buffer = balanced.new_buffer(rank, timeout=10)
+    layer = make_layer(rank, "stacked with max_rows", whole_weights(rank.device), buffer)
     for layer.min_rows in (2, 1)[not is_known :]:
         layer(*batch(rank, rank.index))
     layer.min_rows += rank.index
     with pytest.raises(MismatchError, match="all ranks must change those in the same call"):
         layer(*batch(rank, rank.index))
         layer.check()
+    assert all(each.has_failed() for each in buffer._endpoints()) or rank.on_kernels  # There it may show only later.
 
 
-@pytest.mark.platforms("native")
 @on_ranks(4)
 def test_a_graph_replays_with_other_hot_experts(rank):
+    """Without the kernels there is no graph, and the same steps run eagerly."""
     layer = make_layer(rank, "gated", weights := whole_weights(rank.device), max_rows=3 * TOKENS).bfloat16()
 
     def run(x, indices, scores):
         y = layer(x.bfloat16(), indices, scores)
-        gradients = torch.autograd.grad(y.float().sin().sum(), [x, scores, *layer.parameters()])
+        gradients = torch.autograd.grad((y * x.detach()).sum(), [x, scores, *layer.parameters()])
         return [getattr(each, "to_local", each.detach)() for each in (y, *gradients)]
 
+    def in_one_process(hot):
+        batches = [batch(rank, source, hot) for source in range(rank.size)]
+        outputs, (x, _, scores) = [balanced.in_one_process(weights, *each) for each in batches], batches[rank.index]
+        loss = sum((y * each[0].detach()).sum() for y, each in zip(outputs, batches, strict=True))
+        for_x, for_scores, *for_weights = torch.autograd.grad(loss, [x, scores, *weights])
+        return [outputs[rank.index], for_x, for_scores, *(balanced.own_part(each, rank.group) for each in for_weights)]
+
     inputs = batch(rank, rank.index)
-    with torch.cuda.stream(side := torch.cuda.Stream()):
-        side.wait_stream(torch.cuda.default_stream())
-        run(*inputs)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
-        results = run(*inputs)
+    if rank.on_kernels:
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            run(*inputs)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+            results = run(*inputs)
 
     for hot in [(0, 1), (6, 7), (4,)]:
         for static, new in zip(inputs, batch(rank, rank.index, hot), strict=True):
             static.detach().copy_(new.detach())
-        graph.replay()
-        for ours, exact in zip(
-            results, expected_step(rank, weights, functools.partial(batch, rank, hot=hot)), strict=True
-        ):
-            assert (ours - exact).abs().max() <= 0.03 * exact.abs().max()
-        assert_close(results, run(*batch(rank, rank.index, hot)), tolerance=0)
+        if rank.on_kernels:
+            graph.replay()
+        else:
+            results = run(*inputs)
+        for ours, exact in zip(results, in_one_process(hot), strict=True):
+            assert (ours - exact).abs().max() <= 0.04 * exact.abs().max()
+        with balanced.expecting_copies():
+            assert_close(results, run(*batch(rank, rank.index, hot)), tolerance=0)
         layer.check()

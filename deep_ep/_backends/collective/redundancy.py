@@ -12,6 +12,7 @@ from torch import Tensor
 from deep_ep._backends.collective.channel import CallHeader, Channel
 from deep_ep._backends.normal import Call
 from deep_ep._backends.redundancy import Redundancy, SlotTensors
+from deep_ep._common.nodes import ranks_beside
 
 
 class _Copy(NamedTuple):
@@ -24,7 +25,7 @@ class _Copy(NamedTuple):
 class CollectiveRedundancy(Redundancy):
     def __init__(self, channel: Channel, node_of: Sequence[int]) -> None:
         self._channel, self._rank = channel, channel.rank
-        self._members = [rank for rank, node in enumerate(node_of) if node == node_of[channel.rank]]
+        self._members = ranks_beside(node_of, channel.rank)
 
     @torch.no_grad()
     def copy_weights(self, call: Call, mapping: Tensor, pairs: Sequence[SlotTensors]) -> None:

@@ -60,9 +60,8 @@ class Arena:
 
     def take(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
         size = rows * columns * dtype.itemsize
-        if size > len(
-            self._free
-        ):  # The scratch space of a GPU's sums, or a buffer without room for a row from each rank.
+        # The workspace is too small for a GPU's sums, and in a buffer without room for a row from each rank.
+        if size > len(self._free):
             return self._free.new_empty(rows, columns, dtype=dtype)
         taken, self._free = self._free[:size], self._free[round_up(size, self.ALIGNMENT) :]
         return taken.view(dtype).view(rows, columns)

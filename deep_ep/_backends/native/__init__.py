@@ -77,9 +77,9 @@ class NativeBackend(Backend):
             raise not_delivered(seconds)
         super().close()
 
-    def abandon(self, normal: bool, low_latency: bool) -> None:
-        causes = self.window.module.Cause
-        self.window.native.abandon(*(causes.ABANDONED if stop else causes.NONE for stop in (normal, low_latency)))
+    def abandon(self, stop: bool) -> None:
+        cause = self.window.module.Cause.ABANDONED if stop else self.window.module.Cause.NONE
+        self.window.native.abandon(cause, cause)
 
     def break_off(self, out_of_memory: bool) -> None:
         causes = self.window.module.Cause

@@ -195,7 +195,7 @@ def load_kernels(module: Any, device: torch.device) -> None:
         major, minor = torch.cuda.get_device_capability(device)
         if (major, minor) < OLDEST_GPU:
             reason = f"the GPU is sm{major}{minor}, and the kernels need sm80 or later"
-            raise SetupError(reason, "do without them (export DEEP_EP_BACKEND=collective)") from error
+            raise SetupError(reason, "use a newer GPU") from error
         raise SetupError(
             f"{error}. The GPU is sm{major}{minor}, and this build has code for {module.architectures} from CUDA "
             f"{dotted(module.cuda_version)}",

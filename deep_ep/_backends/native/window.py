@@ -143,11 +143,10 @@ class Window:
             if record.cause == causes.OVERFLOW:
                 return errors.overflowed(self.rank, record.rows, record.output_rows)
 
-        stopped = f"{operation} stopped because rank {record.reporter}"
         if record.cause == causes.TIMEOUT:
-            message = f"{stopped} gave up on {errors.name_ranks(ranks)} (the limit here is {self.timeout:g} s)"
-            return errors.PeerTimeoutError(message, ranks)
+            return errors.timed_out_elsewhere(operation, record.reporter, ranks, self.timeout)
         if record.cause == causes.OVERFLOW:
+            stopped = f"{operation} stopped because rank {record.reporter}"
             return errors.DeepEPError(f"{stopped} was sent more rows than its num_worst_tokens")
         error = errors.broken_off(operation, record.reporter, out_of_memory=record.cause == causes.OUT_OF_MEMORY)
         return errors.DeepEPError(str(error)) if record.reporter == self.rank else error

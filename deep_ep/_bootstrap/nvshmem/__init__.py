@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from deep_ep._backends.base import Options
@@ -12,13 +12,8 @@ from deep_ep._backends.native import NativeBackend, loader
 from deep_ep._backends.native.window import Window
 from deep_ep._bootstrap.group import Bootstrap, StepError
 from deep_ep._bootstrap.nvshmem.world import World
+from deep_ep._common.nodes import number_in_order, ranks_beside
 from deep_ep.errors import NvshmemUnavailableError, SetupError
-
-
-def number_in_order(keys: Sequence[Hashable]) -> list[int]:
-    """Replaces each key by a number, counting distinct keys from 0 in the order in which they first appear."""
-    numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def check_nodes(node_of: Sequence[int]) -> None:
@@ -49,7 +44,7 @@ def connect(bootstrap: Bootstrap, node_of: Sequence[int], options: Options, why:
         bootstrap.run_on_all(lambda: check_nodes(node_of))
         world = World.join(bootstrap)
         # If some GPUs of a node cannot map each other's memory, each rank of that node becomes a node of its own.
-        neighbours = [rank for rank, node in enumerate(node_of) if node == node_of[p2p.rank]]
+        neighbours = ranks_beside(node_of, p2p.rank)
         reports = bootstrap.run_on_all(lambda: (world.pe, options.low_latency_mode))
         pes, low_latency = [pe for pe, _ in reports], any(mode for _, mode in reports)
         maps_own_node = bootstrap.run_on_all(lambda: all(world.heap.maps(pes[rank]) for rank in neighbours))

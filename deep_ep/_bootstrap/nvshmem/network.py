@@ -28,7 +28,7 @@ def needs_nic(hosts: int) -> bool:
 def check_hosts(hosts: Sequence[str]) -> None:
     """Raises if the hosts have different numbers of ranks, and NVSHMEM refuses that. `hosts` has each rank's host."""
     counts, version = collections.Counter(hosts), loader.nvshmem_library_version()
-    (fullest, most), *_, (emptiest, fewest) = [*counts.most_common(1), *counts.most_common()]
+    (fullest, most), (emptiest, fewest) = counts.most_common()[0], counts.most_common()[-1]
     if most != fewest and version < _FIRST_WITH_UNEVEN_HOSTS:
         raise SetupError(
             f"NVSHMEM {loader.dotted(version)} needs the same number of ranks on every host, and the group has {most} "

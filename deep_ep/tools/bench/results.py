@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deep_ep.tools.bench.batch import BatchShape
+from deep_ep.tools.formatting import counted
 
 NEAR_ENOUGH = 0.05  # A time that is within this fraction of the best counts as equally good.
 
@@ -54,7 +55,7 @@ class Results:
 
     @property
     def title(self) -> str:
-        ranks = f"{self.ranks} rank{'s' * (self.ranks != 1)}"
+        ranks = counted(self.ranks, "rank")
         return f"deep-ep {self.deep_ep}, torch {self.torch}: {ranks} on {self.device}, {self.backend} backend"
 
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from deep_ep.tools.bench.batch import BatchShape
 from deep_ep.tools.bench.callers import CallKind
 from deep_ep.tools.bench.results import NEAR_ENOUGH, Figure, Results, Table, recommend
-from deep_ep.tools.formatting import duration
+from deep_ep.tools.formatting import counted, duration
 
 _WIDTH = 100
 
 
 def describe(shape: BatchShape) -> str:
-    tokens = f"{shape.tokens} token{'s' * (shape.tokens != 1)} per rank"
+    tokens = f"{counted(shape.tokens, 'token')} per rank"
     return f"{tokens}, hidden {shape.hidden}, top-{shape.topk} of {shape.experts} experts, {shape.routing}"
 
 

@@ -24,6 +24,7 @@ from deep_ep.tools.check.record import Record, Step
 from deep_ep.tools.check.soak import soak
 from deep_ep.tools.console import describe
 from deep_ep.tools.diagnosis import diagnose
+from deep_ep.tools.formatting import counted
 
 _PREFIXES = ("DEEP_EP_", "NVSHMEM_", "NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES")  # The variables that are recorded.
 _LOCAL_EXPERTS, _HIDDEN, _MOST_TOPK = 4, 512, 8
@@ -76,7 +77,7 @@ class Check:
         for suite in SUITES:
             with self._step(backend, title_of(suite)) as step:
                 rounds = soak(suite, batches, seconds / len(SUITES))
-                step.detail = f"{rounds} round{'s' * (rounds != 1)}"
+                step.detail = counted(rounds, "round")
         with self._step(backend, "ExpertParallel, with spare slots"):
             check_layer(batches[0])
         return found
@@ -119,7 +120,7 @@ class Check:
 def _refuse_bad_options(options: argparse.Namespace) -> None:
     """The sizes matter only in the last step, and a mistake in them should not cost a whole run."""
     sizes = {"--tokens": options.tokens or "not set", "--hidden": options.hidden or "not set"}
-    require_agreement({**sizes, "DEEP_EP_BACKEND": settings.backend(None)})
+    require_agreement({**sizes, "--seconds": options.seconds, "DEEP_EP_BACKEND": settings.backend(None)})
     try:
         checks.hidden_size("the batch", options.hidden or _HIDDEN, 2)
     except ValueError as error:

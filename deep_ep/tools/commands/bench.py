@@ -36,7 +36,8 @@ def _bench(options: argparse.Namespace) -> None:
         if options.plot and is_rank_0:
             plot.check_target(options.plot)
     sizes = {f"--{name}": value for name, value in dataclasses.asdict(next(iter(shapes.values()))).items()}
-    require_agreement({"--mode or --interface": list(map(title_of, shapes)), **sizes, "--sms": sweep})
+    sampling = {"--sms": sweep, "--seconds": options.seconds}
+    require_agreement({"--mode or --interface": list(map(title_of, shapes)), **sizes, **sampling})
     results = Bench(found, options.seconds, sweep, _say).run(shapes)
     if not is_rank_0:
         return

@@ -14,9 +14,9 @@ def word(text: str) -> str:
 
 def path(text: str) -> Path:
     try:
-        return Path(text).expanduser()
-    except RuntimeError:
-        raise argparse.ArgumentTypeError(f"{text!r} begins with a ~ that stands for no known home folder") from None
+        return settings.path("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def count(text: str) -> int:

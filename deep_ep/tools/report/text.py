@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from deep_ep.errors import name_ranks
-from deep_ep.tools.formatting import duration
+from deep_ep.tools.formatting import counted, duration
 from deep_ep.tools.report.balancing import ESTIMATED_SLOTS, Balancing
 from deep_ep.tools.report.findings import Findings, describe_period, explain_hang
 from deep_ep.tools.report.hangs import LastCall
@@ -16,15 +16,11 @@ from deep_ep.tools.report.runs import TracedRank
 Lines = list[tuple[str, str]]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def title(findings: Findings) -> str:
     hosts = sorted({member.host for member in findings.members})
-    where = ", ".join(hosts) if len(hosts) <= 4 else _count(len(hosts), "host")
+    where = ", ".join(hosts) if len(hosts) <= 4 else counted(len(hosts), "host")
     when = f"{findings.created[:19].replace('T', ' ')} UTC"
-    about = f"{_count(findings.ranks, 'rank')} on {where}, {findings.backend} backend, {when}"
+    about = f"{counted(findings.ranks, 'rank')} on {where}, {findings.backend} backend, {when}"
     return f"{findings.label}: {about}" if findings.label else about
 
 
@@ -86,7 +82,7 @@ def _describe_balancing(balancing: Balancing) -> str:
     before, after = f"{balancing.before:.2f} times the mean", f"{balancing.after:.2f}"
     if balancing.is_estimate:
         return f"the busiest rank has {before}; with {ESTIMATED_SLOTS} spare slots it would have about {after}"
-    copies = f"{balancing.copies:.1f} copies in each of {_count(balancing.calls, 'call')}"
+    copies = f"{balancing.copies:.1f} copies in each of {counted(balancing.calls, 'call')}"
     return f"the busiest rank goes from {before} to {after}, with {copies}"
 
 
@@ -103,7 +99,7 @@ def _last_call(member: TracedRank, call: LastCall) -> tuple[str, str]:
 
 def sections(findings: Findings) -> Iterator[tuple[str, Lines]]:
     for name, figures in findings.operations.items():
-        yield f"{name}, {_count(figures.calls, 'call')}", list(_lines(figures))
+        yield f"{name}, {counted(figures.calls, 'call')}", list(_lines(figures))
     yield from _layer_sections(findings.layers)
     if shown := [each for each in findings.balancing if each.is_worth_showing]:
         yield "balancing", [(each.name, _describe_balancing(each)) for each in shown]
