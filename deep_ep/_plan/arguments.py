@@ -138,9 +138,9 @@ def signature(
 
 def is_aligned(rows: torch.Tensor) -> bool:
     """Whether each row is dense and aligned, as in a slice of a wider matrix."""
-    return not rows.data_ptr() % limits.ROW_ALIGNMENT and (
-        rows.is_contiguous() or (rows.stride(1) == 1 and not rows.stride(0) * rows.itemsize % limits.ROW_ALIGNMENT)
-    )
+    if rows.data_ptr() % limits.ROW_ALIGNMENT or rows.stride(1) != 1:  # Without rows, any strides count as contiguous.
+        return False
+    return rows.is_contiguous() or not rows.stride(0) * rows.itemsize % limits.ROW_ALIGNMENT
 
 
 def need_copies(rows: Iterable[torch.Tensor], others: Iterable[torch.Tensor | None]) -> bool:

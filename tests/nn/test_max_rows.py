@@ -83,6 +83,17 @@ def test_outputs_and_gradients(rank, dtype):
     layer.check()
 
 
+@pytest.mark.parametrize("max_rows", [None, 99])
+@on_ranks(2)
+def test_a_rank_without_tokens_may_take_a_sum_as_its_loss(rank, max_rows):
+    """The gradient of that sum is empty, and all its strides are 0."""
+    layer, gradients = gated_layer(rank, torch.float32, max_rows=max_rows), []
+    for loss_of in (torch.sum, lambda y: (y * torch.ones_like(y)).sum()):
+        y = layer(*batch(rank, rank.index, torch.float32, TOKENS * (rank.index == 0)))
+        gradients.append(torch.autograd.grad(loss_of(y), list(layer.parameters())))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 @on_ranks(2)
 def test_the_rows_in_use_are_those_without_a_bound(rank):
     bounded, plain = (Dispatcher(EXPERTS, rank.group, backend=rank.backend, max_rows=each) for each in (99, None))
