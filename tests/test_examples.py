@@ -42,7 +42,7 @@ def test_imbalance(tmp_path):
     text = report(tmp_path / "traces")[1]
     assert text.count("16 to 256, most on rank 0") == 8 and text.count("136 on each rank") == 2
     assert text.count("the busiest has 1.0 times the mean load") == 6
-    assert "the busiest rank goes from 2.00 times the mean to 1.00, with 1.0 copies in each of 1 call" in text
+    assert "the busiest rank goes from 2.00 times the mean to 1.00, with a mean of 1.0 copies in 1 call" in text
 
 
 @pytest.mark.skipif(

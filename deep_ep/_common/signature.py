@@ -18,9 +18,11 @@ _LAYER_SHIFT = 16
 MAX_TRACED_LAYER = (1 << 15) - 1  # The words of a signature are signed.
 
 _LAYER = "the deep_ep.nn layer that is called (all ranks must call the same one, and copy it equally often)"
-_MODE = (
-    "the code for the layer's options and mode (with max_rows and spare_slots, all ranks must change those in the same "
-    "call, and also which weights are trained)"
+# The two causes of a mismatch that no value shows.
+_OTHER_HANDLE = "the handles of ranks {} and {} come from different dispatches"
+_OTHER_MODE = (
+    "ranks {} and {} differ in the layer's spare_slots, min_rows, mode (train or eval) or trained weights. With "
+    "max_rows, all ranks must change those in the same call. Make the layer anew to go on"
 )
 
 
@@ -72,7 +74,8 @@ column_dtypes_code = {pair: code for code, pair in enumerate(_COLUMN_DTYPES)}
 class Signature(NamedTuple):
     """A call's operation, sizes and types, as ten 32-bit words. A field is 0 if the call has no such value.
 
-    The exchange of counts and the transfers of redundant experts use some fields otherwise, as `describe` shows.
+    The transfers of redundant experts use some fields otherwise, as `describe` shows. The exchange of counts has a
+    checksum of the layer's options in `capacity`.
     """
 
     # Kernels copy this word into a call's trace record. Its upper half is 0, unless `in_layer` has set it.
@@ -115,11 +118,7 @@ class Signature(NamedTuple):
                 "the checksum of redundancy_mapping": self.origin,
             }
         if self.operation == Operation.EXPERT_COUNTS:
-            return {
-                "num_experts": self.num_experts,
-                _LAYER: f"number {self.origin}",
-                _MODE: checksum((self.hidden - self.num_experts, self.capacity)),
-            }
+            return {"num_experts": self.num_experts, _LAYER: f"number {self.origin}"}
         index_dtype, scale_dtype = _COLUMN_DTYPES[self.column_dtypes]
         values = {
             "hidden": self.hidden,
@@ -146,7 +145,7 @@ class Signature(NamedTuple):
 
 
 def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -> MismatchError:
-    """Returns the error for two ranks whose call headers differ. If nothing else differs, their handles do."""
+    """Returns the error for two ranks whose call headers differ."""
     a, b = Signature(*ours), Signature(*theirs)
     if a.operation != b.operation:
         shares_counts = Operation.EXPERT_COUNTS in (a.operation, b.operation)
@@ -157,5 +156,6 @@ def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -
         for (name, x), y in zip(a.describe().items(), b.describe().values(), strict=True)
         if x != y
     ]
-    detail = "; ".join(differences) or f"the handles of ranks {rank} and {peer} come from different dispatches"
+    unnamed = _OTHER_MODE if a.operation == Operation.EXPERT_COUNTS else _OTHER_HANDLE
+    detail = "; ".join(differences) or unnamed.format(rank, peer)
     return MismatchError(f"ranks disagree in {a.name}: {detail}")

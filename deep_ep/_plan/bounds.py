@@ -46,12 +46,16 @@ def exchange(
     multiple: int = 1,
     has_bad_input: Tensor | None = None,
     layer: int = 0,
+    experts: int = 0,
 ) -> Loads:
-    """Shares this rank's int64 `counts` for each expert. Its own experts' rows are padded to `multiple`."""
-    ranks, experts = calls.endpoint.ranks, len(counts)
+    """Shares this rank's int64 `counts` for each expert. Its own experts' rows are padded to `multiple`.
+
+    The counts may also be for each rank. `experts` is then the number of experts, for the ranks to compare.
+    """
+    ranks = calls.endpoint.ranks
     flag = counts.new_zeros(1) if has_bad_input is None else has_bad_input[None]
     ours = torch.cat([counts, *(counts.new_full((1,), each) for each in (bound, multiple)), flag])
-    all_counts, rest = share(calls, when, ours, experts, layer).split([experts, 3], 1)
+    all_counts, rest = share(calls, when, ours, experts or len(counts), layer).split([len(counts), 3], 1)
     bounds, multiples, flags = rest.unbind(1)
     # A failed call returns -1 throughout, which must not be divided by or taken for an overflow.
     padded = pad_counts(all_counts.sum(0).view(ranks, -1), multiples.clamp(min=1)[:, None])

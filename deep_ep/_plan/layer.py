@@ -75,5 +75,5 @@ class LayerCalls:
     def _find_faults(self, batch: Batch, max_rows: int) -> Tensor:
         counts, bad_ids = count_ids(batch.indices, batch.experts)
         per_rank = counts.view(self.endpoint.ranks, -1).sum(1)
-        loads = bounds.exchange(self.calls.normal, self.when, per_rank, max_rows, 1, bad_ids, self.layer)
+        loads = bounds.exchange(self.calls.normal, self.when, per_rank, max_rows, 1, bad_ids, self.layer, batch.experts)
         return torch.stack([loads.rows() * loads.overflows(), loads.has_bad_input])

@@ -24,6 +24,7 @@ from deep_ep.nn.agreement import Agreement, Options, Status, agree, own_status
 from deep_ep.nn.copies import Copies
 from deep_ep.nn.copyable import Copyable, StackedExperts
 from deep_ep.nn.dispatcher import Dispatched, Dispatcher
+from deep_ep.nn.slot_check import check_runs_slots
 from deep_ep.nn.slots import JoinedSlots, UsedSlots
 
 RunExperts = Callable[[Any, Dispatched], Tensor]  # Runs experts on their rows.
@@ -51,9 +52,14 @@ def run_balanced(
         calls = dispatcher._balancing_calls(x, indices, weights)
     with torch_private.outside_torch_modes(), calls.failing_together():
         status = own_status(options, experts, dispatcher.max_rows, calls.endpoint.has_nvlink)
-        agreement, plan = (_plan_on_device if stays_on_device else _plan_on_host)(
-            calls, dispatcher, indices, status, experts
-        )
+        if stays_on_device and status not in _agreements.setdefault(dispatcher, {}):
+            _prepare_for_device(calls, dispatcher, status, experts, run, x, indices)
+        if stays_on_device:
+            agreement = _agreements[dispatcher][status]
+            plan = _plan_on_device(calls, dispatcher.num_experts, indices, agreement)
+        else:
+            agreement, counts = _share_on_host(calls, dispatcher.num_experts, indices, status, experts)
+            plan = None if counts is None else _plan_on_host(calls, counts, agreement)
 
     if plan is None:
         dispatched = dispatcher.dispatch(x, indices, weights)
@@ -74,36 +80,40 @@ def run_balanced(
     return dispatcher.combine(results, dispatched.handle, dispatched.weights if weighs else None)
 
 
-def _plan_on_host(
-    calls: BalancingCalls, dispatcher: Dispatcher, indices: Tensor, status: Status, experts: Copyable
-) -> tuple[Agreement, BalancePlan | None]:
-    """There is no plan if no row is to move, or if any rank has an invalid or repeated expert id."""
-    agreement, counts = _share_on_host(calls, dispatcher.num_experts, indices, status, experts)
-    if counts is None:
-        return agreement, None
+def _plan_on_host(calls: BalancingCalls, counts: Tensor, agreement: Agreement) -> BalancePlan | None:
+    """Returns None if no row is to move."""
     plan = _plan(calls, counts, agreement)
     copies = int(plan.rows.count_nonzero())
     calls.trace_loads(counts.sum(0).view(len(counts), -1).sum(1).tolist(), copies)
-    return agreement, plan if copies else None
+    return plan if copies else None
 
 
-def _plan_on_device(
-    calls: BalancingCalls, dispatcher: Dispatcher, indices: Tensor, status: Status, experts: Copyable
-) -> tuple[Agreement, BalancePlan | None]:
-    """The host waits only the first time that it has this status. After that, the call's signature proves agreement."""
-    known = _agreements.setdefault(dispatcher, {})
-    if status not in known:
-        if is_capturing(indices.device):
-            raise DeepEPError(
-                "a layer with spare_slots must run once outside a CUDA graph before one captures it, with the same "
-                "options, in the same mode, and with the same need for gradients"
-            )
-        known[status], _ = _share_on_host(calls, dispatcher.num_experts, indices, status, experts)
-    agreement = known[status]
-    # A bad id is not counted, so it stays invalid when it is rerouted, and the dispatch reports it.
-    own_counts, _ = count_ids(indices, dispatcher.num_experts)
-    counts = calls.share(own_counts, dispatcher.num_experts, agreement.checksum)
-    return agreement, _plan(calls, counts, agreement) if agreement.spare_slots else None
+def _prepare_for_device(
+    calls: BalancingCalls, dispatcher: Dispatcher, status: Status, experts: Copyable, run: RunExperts, *batch: Tensor
+) -> None:
+    """Does what makes the host wait, once for each status. In later calls, the signature proves that ranks agree."""
+    x, indices = batch
+    if is_capturing(x.device):
+        raise DeepEPError(
+            "a layer with spare_slots must run once outside a CUDA graph before one captures it, with the same "
+            "options, in the same mode, and with the same need for gradients"
+        )
+    agreement, _ = _share_on_host(calls, dispatcher.num_experts, indices, status, experts)
+    if agreement.spare_slots and (size := dispatcher.max_rows):
+        weights, no_handle = torch.ones(size, dtype=torch.float32, device=x.device), (x.new_empty(0), 0)
+        check_runs_slots(
+            experts,
+            dispatcher.num_local_experts + agreement.spare_slots,
+            x.new_empty(size, x.size(1)),
+            lambda module, rows, counts: run(module, Dispatched(rows, weights, counts, no_handle)),
+        )
+    _agreements[dispatcher][status] = agreement
+
+
+def _plan_on_device(calls: BalancingCalls, experts: int, indices: Tensor, agreement: Agreement) -> BalancePlan | None:
+    """A bad expert id is not counted. So it stays invalid when it is rerouted, and the dispatch reports it."""
+    counts = calls.share(count_ids(indices, experts)[0], experts, agreement.checksum)
+    return _plan(calls, counts, agreement) if agreement.spare_slots else None
 
 
 def _share_on_host(

@@ -123,7 +123,8 @@ class ExpertParallel(torch.nn.Module):
         self.dispatcher.check()
 
     def extra_repr(self) -> str:
-        return "" if self.max_rows is None else f"max_rows={self.max_rows}"
+        options = {"spare_slots": self.spare_slots, "min_rows": self.min_rows, "max_rows": self.max_rows}
+        return ", ".join(f"{name}={value}" for name, value in options.items() if value)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Raises if a wrapper has mixed the experts, so that they are never saved in that state."""

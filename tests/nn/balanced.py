@@ -47,11 +47,15 @@ class Expert(nn.Module):
         return _feed_forward(rows, self.gate_up, self.down)
 
 
+def run_stacked(rows, counts, gate_up, down):
+    """Unused rows are returned as they are."""
+    *parts, unused = rows.split([*(sizes := counts.tolist()), len(rows) - sum(sizes)])
+    return torch.cat([*(_feed_forward(*each) for each in zip(parts, gate_up, down, strict=True)), unused])
+
+
 class Stacked(Expert):
     def forward(self, rows, counts):
-        pairs = zip(self.gate_up, self.down, strict=True)
-        *parts, unused = rows.split([*(sizes := counts.tolist()), len(rows) - sum(sizes)])
-        return torch.cat([*(_feed_forward(part, *pair) for part, pair in zip(parts, pairs, strict=True)), unused])
+        return run_stacked(rows, counts, self.gate_up, self.down)
 
 
 def own_part(tensor, group):

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn import functional
 
 from deep_ep import ExpertIdError, MaxRowsError, MismatchError
 from deep_ep._plan.balancing import BalancingCalls
@@ -71,6 +72,37 @@ def test_a_bound_that_is_too_small_for_any_copy_starts_no_transfer(rank):
     buffer, weights = balanced.new_buffer(rank), whole_weights(rank.device)
     assert_works(rank, make_layer(rank, "stacked with max_rows", weights, buffer, min_rows=None), weights)
     assert len(buffer._endpoints()) == 1
+
+
+class WithFixedLoop(balanced.Stacked):
+    def forward(self, rows, counts):
+        own = self.gate_up[:4], self.down[:4]
+        return functional.dropout(balanced.run_stacked(rows, counts[:4], *own), 0.5)
+
+
+class WithDropout(balanced.Stacked):
+    def forward(self, rows, counts):
+        return functional.dropout(super().forward(rows, counts), 0.5)
+
+
+@on_ranks(2)
+def test_a_module_that_never_reaches_the_slots_is_refused_on_all_ranks(rank):
+    def call(kind):
+        weights, wrap = whole_weights(rank.device), lambda each: kind(each.gate_up, each.down)
+        return make_layer(rank, "stacked with max_rows", weights, wrap=wrap)(*batch(rank, rank.index))
+
+    with pytest.raises(ValueError, match="must take their number from `counts`"):
+        call(WithFixedLoop)
+    assert call(WithDropout).isfinite().all()
+
+
+@on_ranks(2)
+def test_slots_on_only_one_rank(rank):
+    buffer, weights = balanced.new_buffer(rank), whole_weights(rank.device)
+    layer = make_layer(rank, "list with max_rows", weights, buffer, spare_slots=rank.index)
+    with pytest.raises(MismatchError, match="differ in the layer's spare_slots"):
+        layer(*batch(rank, rank.index))
+        layer.check()
 
 
 @on_ranks(2)

@@ -47,12 +47,13 @@ def test_the_estimate_is_what_a_layer_with_slots_then_measures(rank, tmp_path, s
     assert run["layers"][1]["load"]["busiest_over_mean"] == (3 if is_estimate else 1)
     assert run["layers"][1]["dispatches"]["calls"] == run["layers"][1]["combines"]["calls"] == 6
     line = (
-        "the busiest rank has 3.00 times the mean; with 2 spare slots it would have about 1.00"
+        "the busiest rank has 3.00 times the mean; with 2 spare slots it would have about 1.00 over NVLink"
         if is_estimate
-        else "the busiest rank goes from 3.00 times the mean to 1.00, with 2.0 copies in each of 3 calls"
+        else "the busiest rank goes from 3.00 times the mean to 1.00, with a mean of 2.0 copies in 3 calls"
     )
     status, text, warnings = report(tmp_path / "traces", "--html", tmp_path / "page", "--perfetto", tmp_path / "events")
     assert (status, text.count("the busiest rank")) == (0, 1 if is_estimate else 2), warnings
+    assert is_estimate or "has 1.00 times the mean; nothing moved, since no copy would have gained min_rows" in text
     assert line in text and line in (tmp_path / "page").read_text()
 
     for path in [path for path in (tmp_path / "traces").iterdir() if "rank3" in path.name]:

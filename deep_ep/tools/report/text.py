@@ -81,8 +81,12 @@ def _describe_balancing(balancing: Balancing) -> str:
         return f"the busiest rank has {balancing.after:.2f} times the mean after balancing on the device"
     before, after = f"{balancing.before:.2f} times the mean", f"{balancing.after:.2f}"
     if balancing.is_estimate:
-        return f"the busiest rank has {before}; with {ESTIMATED_SLOTS} spare slots it would have about {after}"
-    copies = f"{balancing.copies:.1f} copies in each of {counted(balancing.calls, 'call')}"
+        return (
+            f"the busiest rank has {before}; with {ESTIMATED_SLOTS} spare slots it would have about {after} over NVLink"
+        )
+    if not balancing.copies:
+        return f"the busiest rank has {before}; nothing moved, since no copy would have gained min_rows"
+    copies = f"a mean of {balancing.copies:.1f} copies in {counted(balancing.calls, 'call')}"
     return f"the busiest rank goes from {before} to {after}, with {copies}"
 
 
