@@ -1,27 +1,19 @@
-"""This rank's window: the memory that its peers access. Also turns what its kernels report into exceptions."""
+"""This rank's window: the memory that its peers access."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from deep_ep import errors
 from deep_ep._backends.base import Options
-from deep_ep._backends.native import loader, nvml
+from deep_ep._backends.native import failures, loader, nvml
 from deep_ep._backends.native.memory import keep_for
-from deep_ep._common.signature import Signature, mismatch
 from deep_ep._common.streams import await_stream, current_stream, is_capturing
 
 _ELEMENTS = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
-# The error for each `BadInput::Kind` in csrc/layout/status.hpp, in the same order.
-_BAD_INPUTS: tuple[Callable[[int, int, int], Exception], ...] = (
-    errors.bad_expert,
-    lambda expert, token, _: errors.repeated_expert(expert, token),
-    errors.no_such_row,
-    errors.too_many_rows,
-)
 
 
 def drain_network(module: Any, gpu: int, seconds: float) -> bool:
@@ -122,31 +114,11 @@ class Window:
         if not is_capturing(self.device):
             await_stream(torch.cuda.current_stream(self.device))
             self.native.take_bad_input()
-        raise _BAD_INPUTS[record.kind](record.value, record.row, record.limit)
+        raise failures.explain_bad_input(record)
 
     def failure(self) -> errors.DeepEPError | None:
         """Returns normal mode's failure as an exception, or None if it has not failed."""
         return None if (record := self.native.failure()) is None else self.explain(record)
 
     def explain(self, record: Any) -> errors.DeepEPError:
-        """Turns a kernel's `Failure` record (csrc/layout/status.hpp) into the exception to raise."""
-        causes, operation, ranks = self.module.Cause, Signature(*record.ours).name, record.ranks
-        if record.cause == causes.MISMATCH:
-            return mismatch(self.rank, record.ours, ranks[0], record.theirs)
-        if record.cause == causes.OVERWRITTEN:
-            return errors.DeepEPError(
-                f"{operation} found the low-latency region overwritten; call clean_low_latency_buffer on all ranks"
-            )
-        if record.reporter == self.rank:
-            if record.cause == causes.TIMEOUT:
-                return errors.timed_out(operation, ranks, self.timeout)
-            if record.cause == causes.OVERFLOW:
-                return errors.overflowed(self.rank, record.rows, record.output_rows)
-
-        if record.cause == causes.TIMEOUT:
-            return errors.timed_out_elsewhere(operation, record.reporter, ranks, self.timeout)
-        if record.cause == causes.OVERFLOW:
-            stopped = f"{operation} stopped because rank {record.reporter}"
-            return errors.DeepEPError(f"{stopped} was sent more rows than its num_worst_tokens")
-        error = errors.broken_off(operation, record.reporter, out_of_memory=record.cause == causes.OUT_OF_MEMORY)
-        return errors.DeepEPError(str(error)) if record.reporter == self.rank else error
+        return failures.explain_failure(record, self.module.Cause, self.rank, self.timeout)
