@@ -147,7 +147,10 @@ def test_a_kernel_without_tma_and_with_too_many_registers(wheel):
 
     assert problems(kernels.uses_tma_from_sm90, wheel) == "core's dispatch kernel for sm90 has no TMA instruction"
     found = problems(kernels.launches_fit, wheel)
-    assert "registers, too many for 1 x" in found and "kernels and launches for sm90 differ in ['break_off'" in found
+    assert (
+        "registers, too many for 1 x" in found
+        and "kernels and launches for sm90 differ in ['add', 'break_off'" in found
+    )
 
 
 def test_a_launch_that_needs_too_much_shared_memory(wheel, monkeypatch):
