@@ -71,7 +71,8 @@ class EventOverlap:
         """
         if self.event is None:
             raise DeepEPError(
-                "there is no event to wait for: only a call with async_finish or async_with_compute_stream returns one"
+                "there is no event to wait for: only a call with async_finish=True or async_with_compute_stream=True "
+                "returns one"
             )
         self.event.current_stream_wait()
         if not self._hooks and not release_handle:
