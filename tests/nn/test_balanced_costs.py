@@ -51,7 +51,8 @@ def test_an_expert_crosses_each_link_twice_and_its_gradient_once(rank, tmp_path,
         chosen = (call for call in calls if call["operation"] == operation)
         return sum(call["peers"]["rows"].astype(int) * (int(call[unit]) if unit else 1) for call in chosen).tolist()
 
-    assert calls[0]["peers"]["rows"].tolist() == [1] * 4 and calls[0]["row_bytes"] <= 8 * EXPERTS + 80
+    header_words = 0 if layer.max_rows else 10  # The status, the number of bad ids, and padding.
+    assert calls[0]["peers"]["rows"].tolist() == [1] * 4 and calls[0]["row_bytes"] == 8 * (EXPERTS + header_words)
     # Each rank's 40 tokens stay at home, where the expert or a copy of it is.
     assert sent(Operation.BALANCED_DISPATCH, None) == [40 * (peer == rank.index) for peer in range(4)]
     assert sent(Operation.LB_PREFETCH_DISPATCH) == [0, *[2 * EXPERT_BYTES * (rank.index == 0)] * 3]
