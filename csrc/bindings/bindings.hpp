@@ -25,7 +25,7 @@ T* pointer(Address address) {
 
 inline cudaStream_t as_stream(Address handle) { return reinterpret_cast<cudaStream_t>(handle); }
 
-// The caller must keep the tuple alive while it uses the result.
+// Reads a `Streams` of deep_ep/_common/streams.py. The caller must keep that tuple alive while it uses the result.
 inline Streams as_streams(const py::tuple& fields) {
   const py::object after = fields[1], done = fields[2];
   return {as_stream(fields[0].cast<Address>()),

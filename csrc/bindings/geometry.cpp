@@ -1,4 +1,4 @@
-// Binds the launch geometry of normal mode. Only the tests and the model of the network ask for it.
+// Binds the launch geometry of normal mode. Only the tests, the wheel audit and the network model ask for it.
 #include "host/geometry.hpp"
 
 #include "bindings/bindings.hpp"

@@ -43,11 +43,11 @@ void fill(LowLatencyCombineParams& p, Addresses addresses) {
 // Launches a call's send, its receive, or both. To keep the host's time short, that takes a single call from Python and
 // creates no Python object.
 template <class Params>
-void launch(const Plan<Params>& plan, const py::tuple& tensors, uint64_t call, const py::tuple& where, bool send,
+void launch(const Plan<Params>& plan, const py::tuple& tensors, uint64_t request_id, const py::tuple& where, bool send,
             bool receive) {
   const bool is_one_kernel = send && receive && !plan.params.context.trace;
   Params params = is_one_kernel ? plan.params_of_both : plan.params;
-  params.request_id = call % LowLatencyState::kRequests;
+  params.request_id = request_id % LowLatencyState::kRequests;
   fill(params, Addresses(tensors));
 
   const Streams streams = as_streams(where);

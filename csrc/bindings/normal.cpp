@@ -7,7 +7,7 @@ namespace deep_ep {
 
 using namespace pybind11::literals;
 
-// A `Call` of deep_ep/_backends/base.py. A plain tuple takes a fraction of the time of a bound object.
+// A `Call` of deep_ep/_backends/normal.py. A plain tuple takes a fraction of the time of a bound object.
 using CallFields = std::tuple<SignatureWords, int, py::tuple>;
 
 // Calls `launches(request)` on the call's stream, without the GIL.
@@ -72,8 +72,8 @@ static void weigh(const NormalMode& mode, const py::tuple& where, Element elemen
 
 using RouteFields = std::tuple<RouteShape, py::tuple, py::tuple, py::object, int, int>;  // For read_route.
 
-// Reads the tensors of a new route. `inputs` is a `RouteInputs` of base.py. `outputs` is empty, or has the copy of the
-// ids and the tensors of ExpertGroups that a handle shows.
+// Reads the tensors of a new route. `inputs` is a `RouteInputs` of deep_ep/_backends/normal.py. `outputs` is empty, or
+// has the copy of the ids and the tensors of ExpertGroups that a handle holds.
 static std::pair<RouteArrays, RouteInputs> read_route(const RouteShape& shape, const py::tuple& inputs,
                                                       const py::tuple& outputs, py::handle allocation, int rows,
                                                       int entries) {
@@ -157,12 +157,12 @@ static void combine(const NormalMode& mode, const CallFields& call, const RouteA
                     const py::tuple& out, const py::sequence& biases, Element element, RowForm form,
                     py::handle metadata, py::handle factors, int rows) {
   const Payload inputs = payload_of(in), outputs = outputs_of(out, inputs, false);
-  std::vector<Matrix> terms;
-  for (const py::handle bias : biases) terms.push_back(matrix_of(bias));
+  std::vector<Matrix> bias_matrices;
+  for (const py::handle bias : biases) bias_matrices.push_back(matrix_of(bias));
   const RowLayout row_layout{rows, form, with_metadata(arrays, metadata)};
   const float* factors_data = data_of<float>(factors);
   run(mode, call, [&](const Request& request) {
-    mode.combine(request, arrays, inputs, outputs, row_layout, terms, factors_data, element);
+    mode.combine(request, arrays, inputs, outputs, row_layout, bias_matrices, factors_data, element);
   });
 }
 

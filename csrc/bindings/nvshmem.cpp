@@ -23,11 +23,12 @@ PYBIND11_MODULE(_nvshmem, module) {
   module.attr("nvshmem_version") =
       py::make_tuple(NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION, NVSHMEM_VENDOR_PATCH_VERSION);
   // These two come from the table in wheels/variants.py: the first release of NVSHMEM with each layout of IBGDA's
-  // queues, and the newest release that we know.
+  // queues, and the newest release in that table.
   module.attr("ibgda_layouts") = DEEP_EP_IBGDA_LAYOUTS;
   module.attr("newest_nvshmem") = DEEP_EP_NEWEST_NVSHMEM;
   module.def("join_network", &join_network, kReleaseGil);
   module.def("launch_drain", &launch_drain, "device"_a, "stream"_a, kReleaseGil);
+  // For benchmarks/network_model.py: the sizes of normal mode's small puts.
   module.def("message_bytes", [](int ranks, int local_experts) {
     return py::dict("header"_a = sizeof(CallHeader), "counts"_a = Handshake::bytes_with_counts(ranks, local_experts),
                     "bitmap"_a = sizeof(LinkControl::NodeBitmaps) / kWarpSize, "bitmap_tokens"_a = Numbering::kTokens);

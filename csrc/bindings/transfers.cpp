@@ -7,9 +7,9 @@ namespace deep_ep {
 
 namespace {
 
-// The streams, the signature, the mapping's tensor, its slots, the local experts and the number of blocks.
+// The streams, the signature, the mapping's tensor, and the numbers of slots, local experts and blocks.
 using TransferFields = std::tuple<py::tuple, SignatureWords, py::object, int, int, int>;
-// Those of SlotTensors.
+// The fields of SlotTensors.
 using TensorFields = std::tuple<py::object, py::object, int64_t, size_t>;
 
 SlotTensors as_slot_tensors(const TensorFields& fields) {
@@ -34,9 +34,9 @@ void copy_weights(const Window& window, const TransferFields& fields, const std:
   run(window, fields, [&](const ExpertTransfer& transfer) { transfer.copy_weights(all); });
 }
 
-void add_gradients(const Window& window, const TransferFields& fields, const TensorFields& pair, Element of_slots,
-                   Element of_experts) {
-  const SlotTensors tensors = as_slot_tensors(pair);
+void add_gradients(const Window& window, const TransferFields& fields, const TensorFields& tensor_fields,
+                   Element of_slots, Element of_experts) {
+  const SlotTensors tensors = as_slot_tensors(tensor_fields);
   run(window, fields, [&](const ExpertTransfer& transfer) { transfer.add_gradients(tensors, of_slots, of_experts); });
 }
 

@@ -45,8 +45,8 @@ inline int stages_that_fit(const Packet& packet, int shared_bytes) {
   return StageLayout::how_many_fit(shared_bytes - kStaticSharedBytes, packet.stride());
 }
 
-// A longer ring absorbs more jitter between ranks, but helps only while it stays in L2. So the ring takes at most
-// `cached_bytes` of the `window_bytes` available to it, but at least one slot.
+// A longer ring absorbs more jitter between ranks, but helps only while it stays in L2. So of the `window_bytes` that
+// the window has for it, the ring takes at most `cached_bytes`, but at least one slot.
 inline Ring fit_ring(const Packet& packet, int parts, size_t window_bytes, size_t cached_bytes) {
   const size_t slot_bytes = size_t(parts) * packet.stride();
   if (window_bytes < slot_bytes) {

@@ -87,7 +87,7 @@ struct BreakOffParams {
 
 struct ProbeParams {
   Context context;
-  bool checks;
+  bool checks;  // False for the launch that writes the patterns, and true for the one that checks them.
 };
 
 extern const Kernel<ProbeParams> kProbeKernel;

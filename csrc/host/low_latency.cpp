@@ -21,7 +21,7 @@ Grid grid_for_items(size_t items, int sms, int most_workers) {
 
 // A receive's blocks wait for peers, and leave no room on their SMs. If they took all of them, another buffer's send on
 // another stream could not start, and a peer that runs the two calls in the opposite order would wait for it for ever.
-// Under MPS, where `blocks` equals `sms`, a rank has only a share of the SMs anyway.
+// Under MPS, where `blocks` equals `sms`, a rank has only a fraction of the SMs anyway.
 int receive_sms(const Limits& limits) { return std::max(limits.sms - (limits.blocks > limits.sms), 1); }
 
 int workers_of(const Grid& grid) { return grid.threads / kWarpSize - 1; }
@@ -49,12 +49,12 @@ Grid divide_send(LowLatencyCombineParams& p, int most, int least_workers = 0) {
       grid_for_items(rows * p.send_chunking.chunks_per_row, most, LowLatencyCombineParams::kMaxSendWorkers);
   const size_t workers = std::max(workers_of(grid), least_workers), staged = p.region.staged_rows();
   p.shares = grid.blocks.x, p.packed_rows = p.most_pairs;
-  // The staging area has at least 32 rows for each token. Packs get all but a quarter of them, and each worker warp
-  // needs a row of its own from the rest. If the area holds the worst case, that is of no concern.
+  // The staging area has at least 32 rows for each token. If it cannot hold all pairs, about a quarter of its rows are
+  // kept for the pairs that travel one by one (Packs::RowSink), and each worker warp needs at least one of those.
   if (kAcrossNodes && staged < p.most_pairs) {
-    const size_t spare = std::max(staged / 4, workers);
-    p.shares = std::min<size_t>(p.shares, spare / workers);
-    p.staged_rows_per_warp = spare / (p.shares * workers);
+    const size_t unpacked_rows = std::max(staged / 4, workers);
+    p.shares = std::min<size_t>(p.shares, unpacked_rows / workers);
+    p.staged_rows_per_warp = unpacked_rows / (p.shares * workers);
     p.packed_rows = staged - size_t{p.staged_rows_per_warp} * p.shares * workers;
   }
   return grid_of(p.shares, workers);
@@ -66,7 +66,7 @@ LowLatencyMode::LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bo
                                bool peer_atomics)
     : window_(std::move(window)), limits_(limits), shrink_(shrink), isolated_(isolated), peer_atomics_(peer_atomics) {
   // Every block reads the same flags and counts. In host memory those reads cross PCIe one after another, and a few
-  // blocks are enough to fill that link with rows.
+  // blocks are enough to use all of its bandwidth.
   constexpr int kMostBlocksForHostMemory = 4;
   if (window_->is_in_host_memory() && receive_sms(limits) > kMostBlocksForHostMemory)
     limits_.sms = limits_.blocks = kMostBlocksForHostMemory;
@@ -89,9 +89,9 @@ Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape,
   const Grid send = divide_send(params, std::max(limits_.blocks, 2)),
              both = covering(divide_send(of_both, sms), receive);
 
-  const auto& [sender, receiver, caller] =
+  const auto& kernels =
       shape.cast == Cast::kNone ? kLowLatencyKernels.dispatch : kLowLatencyKernels.dispatch_fp8[int(shape.element)];
-  return {window_->device(), {sender, send}, {receiver, receive}, {caller, both}, params, of_both};
+  return {window_->device(), {kernels.send, send}, {kernels.receive, receive}, {kernels.both, both}, params, of_both};
 }
 
 Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, const Signature& signature,
@@ -109,8 +109,8 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
   const Grid send = divide_send(params, limits_.sms),
              both = covering(divide_send(of_both, sms, workers_of(receive)), receive);
 
-  const auto& [sender, receiver, caller] = kLowLatencyKernels.combine[int(shape.element)];
-  return {window_->device(), {sender, send}, {receiver, receive}, {caller, both}, params, of_both};
+  const auto& kernels = kLowLatencyKernels.combine[int(shape.element)];
+  return {window_->device(), {kernels.send, send}, {kernels.receive, receive}, {kernels.both, both}, params, of_both};
 }
 
 void LowLatencyMode::clean(cudaStream_t stream, const Signature& signature) const {

@@ -18,7 +18,7 @@ struct Plan {
   };
 
   int device;
-  Launch send, receive, both;
+  Launch send, receive, both;     // `both` is the one kernel that does both halves.
   Params params, params_of_both;  // They differ in how the send is divided.
 };
 

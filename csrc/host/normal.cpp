@@ -85,8 +85,8 @@ const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::
 void NormalMode::dispatch(const Request& request, RouteArrays& arrays, Payload in, const Payload& out,
                           const RowLayout& row_layout, bool zeroes_padding) const {
   const bool is_expanded = row_layout.form != RowForm::kCompact, is_mapped = arrays.shape.is_mapped;
-  // Indices travel only if they are those that the route was made from. With expanded rows, its choices or
-  // ordinals do instead.
+  // Any expert ids in `in` are those that the route was made from. An expanded dispatch sends the route's choices or
+  // ordinals in their place.
   Experts experts = arrays.shape.experts;
   if (is_expanded) {
     const int row_bytes =

@@ -23,7 +23,7 @@ struct Request {
 // What a route is made from.
 struct RouteInputs {
   const byte* ids;  // [tokens][topk]. With a layout they are only checked, and may be null.
-  // The layout, for a route without ExpertGroups. For one that is mapped, `membership` is the routing map.
+  // The layout, for a route without ExpertGroups. With `RouteShape::is_mapped`, `membership` is the routing map.
   const bool* membership;
   int32_t* per_expert;
   byte* copy_of_ids;  // Where to copy the ids, or null.

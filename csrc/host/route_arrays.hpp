@@ -11,7 +11,7 @@
 
 namespace deep_ep {
 
-// Everything but the number of received tokens that the sizes depend on.
+// All that the arrays' sizes depend on, apart from the numbers of rows and entries.
 struct RouteShape {
   int ranks;
   int tokens;
@@ -21,7 +21,7 @@ struct RouteShape {
   bool expanded;
   int alignment;
   int capacity;
-  bool is_mapped;  // Whether the route is from a routing map. The ids of `experts` are then only checked.
+  bool is_mapped;  // Whether the route is from a routing map. Any expert ids are then only checked.
 };
 
 class RouteArrays {

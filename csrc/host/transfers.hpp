@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "host/device.hpp"
 #include "host/kernels.hpp"
 #include "host/window.hpp"
 
@@ -15,7 +14,7 @@ namespace deep_ep {
 struct SlotTensors {
   byte *slots, *experts;
   int64_t slot_bytes;
-  size_t offset;  // Where the slots lie in the ring, or are staged.
+  size_t offset;  // Where in the ring's memory the slots lie, or are staged if `slots` points elsewhere.
 };
 
 class ExpertTransfer {

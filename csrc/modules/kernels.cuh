@@ -27,7 +27,7 @@ static Kernel<Params> kernel(void (*plain)(Params), void (*traced)(Params) = nul
 // Instantiates a kernel twice: without and with tracing, which is its first template parameter.
 #define DEEP_EP_TRACEABLE(name, ...) kernel(name<false, ##__VA_ARGS__>, name<true, ##__VA_ARGS__>)
 
-// To keep the wheels small, the rarer types have only the kernel that can trace, which also serves without a trace.
+// To keep the wheels small, fp16 and fp32 have only the kernel that can trace, which also runs without a trace.
 template <class Placement>
 static CombineKernels combine_kernels() {
   return {{DEEP_EP_TRACEABLE(combine_kernel, __nv_bfloat16, Placement, DataPath::SumSink),

@@ -157,8 +157,8 @@ class MessageChunk {
   }
 
  private:
-  // The word of the token's scales that this lane copies. A chunk has at most 32 scale groups, so one word for each
-  // lane is enough.
+  // The word of the token's scales that this lane copies. A row has at most 32 scale groups for each of its chunks, so
+  // one word for each lane is enough.
   __device__ unsigned scale_word() const { return work_.chunk_in_row * kWarpSize + lane(); }
 
   ReceiveItem work_;
@@ -195,8 +195,8 @@ __device__ void summarize(const LowLatencyDispatchParams& p, const LowLatencyCal
 
 }  // namespace detail
 
-// A half for halves.cuh. The last block writes the counts, and all other blocks copy rows. Delivery is described in
-// fixed_places.cuh.
+// A dispatch's `Receive` for halves.cuh. The last block writes the counts, and all other blocks copy rows. Delivery is
+// described in fixed_places.cuh.
 template <class Delivery>
 struct DispatchReceive {
   using Params = LowLatencyDispatchParams;

@@ -3,7 +3,7 @@
 //
 //   - The first `p.routers` shares are routers. They write each target's token counts and routing records, from which
 //     the target computes the output rows of every token.
-//   - The other shares cast each token once, and write it once to each rank that has any of its experts.
+//   - The other shares load each token once, and write it once to each rank that has any of its experts.
 //
 // The template parameter Delivery says where those writes go (fixed_places.cuh).
 #pragma once
@@ -23,7 +23,7 @@ namespace detail {
 // token's ordinal is the number of bits before its own, which does not depend on thread timing, and which counts a
 // token once even if it names an expert twice.
 //
-// All worker warps of a router block call prefetch, clear, mark and write_routing together.
+// All worker warps of a router call prefetch, clear, mark and write_routing together.
 class Router {
   static constexpr int kWords = LowLatencyDispatchParams::kBitmapWords, kTokens = kWords * kWarpSize;
 
@@ -130,7 +130,7 @@ class TokenVector {
     at_ = chunk_index % chunking.chunks_per_row * chunking.per_chunk + threadIdx.x;
     in_row_ = threadIdx.x < chunking.per_chunk && at_ < chunking.vectors;
 
-    constexpr int kReads = std::is_void_v<T> ? 1 : 2;  // Two 16-bit vectors make one FP8 vector.
+    constexpr int kReads = std::is_void_v<T> ? 1 : 2;  // Two vectors of 16-bit values make one of FP8.
     uint4 read[kReads] = {};
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
@@ -175,11 +175,11 @@ class TokenVector {
     store_vector(reinterpret_cast<uint4*>(message) + at_, value_.vector);
     if (std::is_void_v<T> || at_ % Quantized::kLanesPerGroup != 0) return;
     byte* scales = message + p.region.row_bytes;
-    const unsigned group = at_ / Quantized::kLanesPerGroup;
+    const unsigned scale_group = at_ / Quantized::kLanesPerGroup;
     if (p.shape.cast == Cast::kFp8Ue8m0) {
-      scales[group] = byte(__float_as_uint(value_.scale) >> 23);  // The biased exponent.
+      scales[scale_group] = byte(__float_as_uint(value_.scale) >> 23);  // The biased exponent.
     } else {
-      reinterpret_cast<float*>(scales)[group] = value_.scale;
+      reinterpret_cast<float*>(scales)[scale_group] = value_.scale;
     }
   }
 
@@ -235,7 +235,7 @@ __device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChan
 
 }  // namespace detail
 
-// A half for halves.cuh. `T` is as in TokenVector.
+// A dispatch's `Send` for halves.cuh. `T` is as in TokenVector.
 template <class T, class Delivery>
 struct DispatchSend {
   using Params = LowLatencyDispatchParams;

@@ -3,10 +3,10 @@
 // Each source has a flag in the target's LowLatencyState. The flag reaches call_number << kCountBits only once all of
 // the send's data has arrived. It gets there in one of three ways:
 //
-//   - On one node, each share of the send adds an increment after its own data, and the increments sum to 1 <<
-//   kCountBits.
-//   - If the GPUs lack atomics on each other's memory, the last share to finish stores the whole value. A group that
-//     spans nodes also does this for the ranks within a node.
+//   - On one node, each share of the send adds an increment after its own data. The increments sum to
+//     1 << kCountBits.
+//   - Without atomics on a peer's memory, the last share to finish stores the whole value. A group that spans nodes
+//     always does this for the ranks within a node.
 //   - The network does not order a flag after earlier puts, and a fence would keep the kernel running until they had
 //     all landed. So each put adds 1 to the flag as it lands, and a final signal adds the remainder. In whichever order
 //     they land, the flag reaches its value only with the last of them.

@@ -26,14 +26,14 @@ __global__ void __launch_bounds__((Receive::kMaxWorkers + 1) * kWarpSize, Receiv
 
 namespace detail {
 
-// Both counters of call_kernel count once for each share and once for each block, and then wrap around to 0 for the
-// next call. Returns the count before this one. Called by one thread.
+// Adds 1 to `claimed_shares` or `sent_shares`, and returns the old value. A call_kernel adds to each once for every
+// share and once for every block, which wraps it around to 0 for the next call. Called by one thread.
 __device__ inline unsigned count_share_or_block(const Exchange& p, uint32_t* counter) {
   return atomicInc(counter, p.shares + gridDim.x - 1);
 }
 
-// Returns the next share that no block has taken. Called by the whole block, which must pass a barrier before it calls
-// this again.
+// Returns the next share that no block has taken, whose index is `p.shares` or more if none is left. Called by the
+// whole block, which must pass a barrier before it calls this again.
 __device__ inline Share claim_share(const Exchange& p) {
   __shared__ unsigned claimed;
   if (threadIdx.x == 0) claimed = count_share_or_block(p, &p.context.group.own->claimed_shares);

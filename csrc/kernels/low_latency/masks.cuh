@@ -38,8 +38,8 @@ __global__ void mask_kernel(const __grid_constant__ MaskParams p) {
     if (!to_unmask.any()) continue;
 
     if (lane() == 0) atomicAnd(&group.own->masked.rank_blocks[rank_block].bits, ~to_unmask.bits);
-    // An unmasked rank that has kept making calls is at the same call number, but got no flags from this rank while it
-    // was masked. Its next send waits for the flag of the latest call, so raise that flag.
+    // A rank that kept making calls while it was masked is at the same call number, but got no flags from this rank.
+    // Its next send waits for the flag of the latest call, so raise that flag.
     if (to_unmask.has(lane())) raise_flag(group, *p.state, p.state->calls, lane_rank(rank_block));
     network::fence();  // An earlier eviction must land before the signal that clears it.
     signal(group, masks.evicted, rank_block, to_unmask, 0);
@@ -77,7 +77,7 @@ __device__ inline bool clean_barrier(const Context& context, GroupFlags& words, 
           if ((abandoned = abandoned || abandoned_because(context) != Cause::kNone)) return true;
           send_heartbeat(context, since_ns, rank_block, late);
           timed_out = overdue(context, late, lane_rank(rank_block), since_ns);
-          // With masks, the wait goes on for the ranks that are only held up. Without, one time-out fails the clean.
+          // With `shrink`, the wait goes on until every late rank has timed out. Without, one time-out ends it.
           return context.shrink ? !(late - timed_out).any() : timed_out.any() || !complete;
         });
     if (!absent.any()) continue;

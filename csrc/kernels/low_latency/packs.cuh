@@ -19,8 +19,8 @@ namespace deep_ep {
 
 namespace detail {
 
-// Counts one of the `parts` of the pack for `target` as written, and after the last puts its `bytes`. Called by a whole
-// warp.
+// Counts one of the `parts` of the pack for `target` as written. If it was the last, this puts the pack's `bytes`.
+// Called by a whole warp.
 __device__ inline void finish_part(const Exchange& p, const LowLatencyCall& call, int target, unsigned parts, void* to,
                                    const void* from, size_t bytes) {
   if (is_last_written(&link_control(p.context.group).packed[target], parts))
@@ -32,7 +32,7 @@ __device__ inline void finish_part(const Exchange& p, const LowLatencyCall& call
 struct PackTable {
   uint32_t messages[kMaxRanks];  // This rank's tokens that go to each rank.
   uint32_t earlier[kMaxRanks];   // Those of them before the token that the block is sending.
-  uint32_t pairs[kMaxRanks];     // The pairs for each rank at first, and in the end those for all lower ranks.
+  uint32_t pairs[kMaxRanks];     // The pairs for all lower ranks. Before sum_over_ranks, those for the rank itself.
   size_t offsets[kMaxRanks];     // Where a remote rank's pack starts in the staging area.
 
   __device__ void fill(const Exchange& p) {
@@ -51,8 +51,8 @@ struct PackTable {
   }
 
  private:
-  // One thread calls `visit(rank, columns)` for each rank that one of these tokens goes to, with the number of the
-  // token's columns that name it. The workers then synchronize.
+  // For each of these tokens and each rank that it goes to, one thread calls `visit(rank, columns)` with the number of
+  // the token's columns that name that rank. The workers then synchronize.
   template <class Visit>
   __device__ static void visit_ranks(const Exchange& p, unsigned begin, unsigned end, Visit visit) {
 #pragma unroll 4
@@ -160,7 +160,7 @@ struct Packs {
     unsigned token_ = 0;  // The token up to which PackTable::earlier has counted.
   };
 
-  // A warp may read a segment before it knows that the source is accepted. The limits keep stale numbers inside it.
+  // A warp may read a segment before it knows that the source is accepted. Clamping keeps stale numbers inside it.
   __device__ static const byte* received_message(const Exchange& p, int phase, int source, unsigned token,
                                                  unsigned tokens) {
     int32_t* segment = p.region.counts(phase, source);
@@ -185,8 +185,8 @@ struct Packs {
   // area.
   //
   // A rank with hot experts can have more rows than the staging area holds. The pairs from `packed_rows` on therefore
-  // travel one by one, through the rest of the area: of W worker warps in all shares, warp w owns its rows w, w + W,
-  // ...
+  // travel one by one, through the rest of the area. With W worker warps in all shares, warp w owns rows w, w + W and
+  // so on of that rest.
   class RowSink {
    public:
     __device__ explicit RowSink(Share share) : share_(share) {}
@@ -225,7 +225,7 @@ struct Packs {
     unsigned rows_used_ = 0;  // How many of this warp's own rows a put may still be reading.
   };
 
-  // A column that named no expert in the dispatch has no return row. The limit keeps its stale number inside the phase.
+  // A column that named no expert in the dispatch has no return row. Clamping keeps its stale number inside the phase.
   class ReturnRows {
    public:
     __device__ ReturnRows(const Exchange& p, unsigned token) {
@@ -240,7 +240,7 @@ struct Packs {
     }
 
    private:
-    unsigned row_ = 0;  // That of this lane's column.
+    unsigned row_ = 0;  // The return row of this lane's column.
     const byte* first_;
   };
 };

@@ -1,7 +1,7 @@
 // The parameter structs of the low-latency kernels, which host/low_latency.cpp plans.
 //
 // A dispatch or combine has two halves: a send that writes into the peers' regions, and a receive that reads this
-// rank's region (halves.cuh). Each lasts a few microseconds, so that every instruction before the first load is
+// rank's region (halves.cuh). Each lasts a few microseconds, so every instruction before the first load is
 // measurable. The host therefore precomputes whatever it can.
 #pragma once
 
@@ -24,7 +24,7 @@ struct Chunking {
 
 // The part of a send's work that one block does at a time.
 struct Share {
-  unsigned index, count;
+  unsigned index, count;  // This share's number, and how many the send has.
 };
 
 // The number of vector loads that a lane has in flight when it copies or sums rows.
@@ -57,7 +57,7 @@ struct LowLatencyDispatchParams : Exchange {
   static constexpr int kMaxSendWorkers = 15;  // Warps besides the control warp. Two such blocks fit an SM.
   static constexpr int kMaxReceiveWorkers = 19;
 
-  int routers;             // How many of the send's shares, from share 0 on, are routers.
+  int routers;             // How many of the send's shares, from share 0 on, are routers (dispatch_send.cuh).
   byte* out;               // [local experts][rows][row bytes]
   uint32_t* scales;        // [local experts][scale words][rows]
   int32_t* counts;         // [local experts]: the rows that each expert received.
@@ -75,7 +75,7 @@ struct LowLatencyCombineParams : Exchange {
 
   unsigned most_pairs;            // The number of pairs that the return list has room for.
   unsigned packed_rows;           // Across nodes, the rows at the start of the staging area that packs use.
-  unsigned staged_rows_per_warp;  // How many of its other rows each worker warp owns.
+  unsigned staged_rows_per_warp;  // How many of the area's other rows each worker warp owns.
   const float* weights;           // [tokens][topk]
   byte* out;                      // [tokens][row bytes]
 };

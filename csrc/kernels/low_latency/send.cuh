@@ -95,7 +95,7 @@ __device__ inline void put_header(const Exchange& p, const LowLatencyCall& call,
 __device__ inline void advance_state(const Exchange& p, const LowLatencyCall& call, uint64_t record_number) {
   LowLatencyState& state = p.region.state();
   state.calls = state.number_by_request[p.request_id] = call.number;
-  // The region has been reset, and a decision from before must not pass for that of a call with the same number.
+  // Call 1 follows a reset. An older Decision (receive.cuh) must not pass for that of a new call with the same number.
   for (int rank_block = 0; call.number == 1 && rank_block < kRankBlocks; ++rank_block)
     p.context.group.own->decisions[rank_block] = 0;
   if (call.record)
@@ -140,7 +140,7 @@ __device__ inline void close_by_last_share(const Exchange& p, const LowLatencyCa
     const RankSet ranks = total >> 32 ? call.ranks.rank_blocks[rank_block] & still_reachable(p.context, rank_block)
                                       : call.ranks.rank_blocks[rank_block];
     const int target = lane_rank(rank_block);
-    // If only some shares gave up on a rank, its pack is left partly counted.
+    // If only some shares gave up on a rank, the counter of its pack (packs.cuh) has not returned to 0.
     if (total >> 32 && target < group.size() && !group.is_mapped(target)) link_control(group).packed[target] = 0;
     if (ranks.has(lane())) {
       group.is_mapped(target) ? raise_flag(group, p.region.state(), call.number, target)

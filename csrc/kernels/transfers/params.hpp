@@ -19,16 +19,16 @@ struct SlotParams {
   SlotMapping mapping;
   int64_t slot_bytes;
   byte* slots;  // [slots][slot_bytes], in this rank's window. Peers have theirs at the same place.
-  byte* other;  // Each kernel says what this is.
+  byte* other;  // The caller's tensor, for the experts or for the slots, as each kernel says.
   Element slot_element, expert_element;  // Only for add_kernel.
 };
 
 struct MeetParams {
   Context context;
-  bool is_first;  // Whether it opens the transfer, and not closes it.
-  // For the trace.
+  bool is_first;  // True for the handshake that opens a transfer, and false for the one that closes it.
+  // The rest is only for the trace, which counts a slot as one row.
   SlotMapping mapping;
-  bool sends_slots;  // Whether this rank's slots travel, and not its experts.
+  bool sends_slots;  // Whether this rank's slots travel, rather than its experts.
   uint32_t row_bytes;
 };
 

@@ -1,12 +1,12 @@
 // The kernels that copy experts into other ranks' spare slots, and add the slots' gradients to the experts'. The slots
 // lie in a window of their own, and ranks reach those of their node directly:
 //
-//   weights:    meet | push_kernel writes the peers' slots | meet | unstage_kernel
-//   gradients:  stage_kernel | meet | add_kernel reads the peers' slots | meet
+//   weights:    meet_kernel | push_kernel writes the peers' slots | meet_kernel | unstage_kernel
+//   gradients:  stage_kernel | meet_kernel | add_kernel reads the peers' slots | meet_kernel
 //
-// The first meeting proves that the peers' slots are free, or filled. The second proves that all ranks are done with
-// this rank's. Only meet_kernel waits, and it is one warp, so a transfer cannot keep a dispatch on another stream off
-// the SMs.
+// meet_kernel is a handshake. The first proves that the peers' slots are free for weights, or hold their gradients. The
+// second proves that all ranks are done with this rank's slots. No other kernel waits, and this one is a single warp,
+// so a transfer cannot keep a dispatch on another stream off the SMs.
 #pragma once
 
 #include "device/sum.cuh"
@@ -91,22 +91,22 @@ struct Eight {
   }
 };
 
-// Returns the first entry of the mapping from `first` on that holds one of this rank's experts, or the number of
-// entries. Called by a whole warp.
+// Numbers the node's slots by local rank and then slot. Returns the first from `first` on that holds this rank's local
+// `expert`, or the number of slots if none does. Called by a whole warp.
 __device__ inline int next_holder(const SlotParams& p, int expert, int first) {
   const Peers& peers = p.context.group.peers;
-  const int entries = peers.size * p.mapping.slots, number = peers.rank * p.mapping.local_experts + expert;
+  const int node_slots = peers.size * p.mapping.slots, number = peers.rank * p.mapping.local_experts + expert;
 #pragma unroll 1
-  for (; first < entries; first += kWarpSize) {
-    if (const unsigned found = lanes_where(first + lane() < entries && p.mapping.experts[first + lane()] == number))
+  for (; first < node_slots; first += kWarpSize) {
+    if (const unsigned found = lanes_where(first + lane() < node_slots && p.mapping.experts[first + lane()] == number))
       return first + lowest_bit(found);
   }
-  return entries;
+  return node_slots;
 }
 
 }  // namespace detail
 
-// A handshake of all ranks. Launched as one warp. The two of a transfer share one trace record.
+// A handshake of all ranks. Launched as one warp. A transfer's two handshakes share one trace record.
 __global__ void meet_kernel(const __grid_constant__ MeetParams p) {
   const Group& group = p.context.group;
   const bool traced = p.context.trace;
@@ -119,7 +119,8 @@ __global__ void meet_kernel(const __grid_constant__ MeetParams p) {
     current_record(p.context).row_bytes = p.row_bytes;
     current_record(p.context).with(group.neighbours().rank_at(peer)).rows = rows;
   }
-  (void)close_call(p.context, call, traced && !p.is_first, 0, kSecondSpan);  // The next kernel poisons the outputs.
+  // After a failure, add_kernel or unstage_kernel poisons the outputs, if it is still to come.
+  (void)close_call(p.context, call, traced && !p.is_first, 0, kSecondSpan);
 }
 
 // `other` has this rank's experts. Each is written to all slots that hold it.
@@ -127,9 +128,9 @@ __global__ void __launch_bounds__(SlotParams::kThreads, 1) push_kernel(const __g
   const Peers& peers = p.context.group.peers;
   if (has_failed(p.context)) return;
 #pragma unroll 1
-  for (int entry = 0; entry < peers.size * p.mapping.slots; ++entry) {
+  for (int i = 0; i < peers.size * p.mapping.slots; ++i) {
     // Each rank starts with its successor, so that they do not all write to the same one.
-    const int holder = (peers.rank + 1 + entry / p.mapping.slots) % peers.size, slot = entry % p.mapping.slots;
+    const int holder = (peers.rank + 1 + i / p.mapping.slots) % peers.size, slot = i % p.mapping.slots;
     if (const int expert = detail::held_expert(p.mapping, holder, slot, peers.rank); expert >= 0)
       detail::copy_by_grid(peers.at(holder, p.slots) + slot * p.slot_bytes, p.other + expert * p.slot_bytes,
                            p.slot_bytes);
@@ -155,12 +156,12 @@ __global__ void __launch_bounds__(SlotParams::kThreads, 1) unstage_kernel(const 
   }
 }
 
-// `other` has the gradients of this rank's experts. Those of the slots that hold an expert are added to its own in
+// `other` has the gradients of this rank's experts. To each, the kernel adds the gradients of the expert's copies in
 // fp32, by rank and then slot. An expert without copies is not touched.
 __global__ void __launch_bounds__(SlotParams::kThreads, 1) add_kernel(const __grid_constant__ SlotParams p) {
   using detail::Eight;
   const Peers& peers = p.context.group.peers;
-  const int entries = peers.size * p.mapping.slots;
+  const int node_slots = peers.size * p.mapping.slots;
   const int slot_step = Eight::bytes(p.slot_element), expert_step = Eight::bytes(p.expert_element);
   const int64_t count = p.slot_bytes / slot_step;
   const bool failed = lanes_where(has_failed(p.context));
@@ -168,16 +169,16 @@ __global__ void __launch_bounds__(SlotParams::kThreads, 1) add_kernel(const __gr
   for (int expert = 0; expert < p.mapping.local_experts; ++expert) {
     const int first = detail::next_holder(p, expert, 0);
     byte* own = p.other + expert * count * expert_step;
-    if (first != entries && failed) detail::poison_by_grid(own, count * expert_step);
-    if (first == entries || failed) continue;
+    if (first != node_slots && failed) detail::poison_by_grid(own, count * expert_step);
+    if (first == node_slots || failed) continue;
     // All lanes stay in the loop together, as next_holder requires.
 #pragma unroll 1
     for (int64_t index = detail::grid_thread(); index - lane() < count; index += detail::grid_threads()) {
       const int64_t at = min(index, count - 1);
       Eight sum = Eight::load(own + at * expert_step, p.expert_element);
 #pragma unroll 1
-      for (int entry = first; entry != entries; entry = detail::next_holder(p, expert, entry + 1)) {
-        const byte* slot = peers.at(entry / p.mapping.slots, p.slots) + entry % p.mapping.slots * p.slot_bytes;
+      for (int node_slot = first; node_slot != node_slots; node_slot = detail::next_holder(p, expert, node_slot + 1)) {
+        const byte* slot = peers.at(node_slot / p.mapping.slots, p.slots) + node_slot % p.mapping.slots * p.slot_bytes;
         sum.add(Eight::load(slot + at * slot_step, p.slot_element));
       }
       if (index < count) sum.store(own + at * expert_step, p.expert_element);
