@@ -10,14 +10,14 @@ namespace deep_ep {
 // Calls `work(index)` for each item of [0, count) that this warp claims, in ascending order, and stops early if `work`
 // returns false. Called by a whole warp. `counter` must be 0 when the kernel starts.
 //
-// `position` numbers the warps of a block that share the counter. A few items need only the first of them in each
-// block. Otherwise the block that starts first would claim them all, and one SM would have to move their bytes.
+// `position` numbers the warps of a block that share the counter. Only count / gridDim.x of them, rounded up, take
+// part. Otherwise the block that starts first could claim all of a small count, and one SM would move all the bytes.
 template <class Work>
 __device__ void for_each_claim(uint32_t* counter, unsigned count, int position, Work work) {
   if (position * gridDim.x >= count) return;
   const auto claim = [counter] { return lane() == 0 ? fetch_increment(counter) : 0; };
-  // Claiming one item ahead hides the atomic's latency behind the work. But of a few items, it would give one warp two
-  // while another has none.
+  // Claiming one item ahead hides the atomic's latency behind the work. With few items, though, it would give one warp
+  // two while another has none.
   const bool claims_ahead = count > kWarpSize * gridDim.x;
   for (unsigned index = from_lane(0, claim()); index < count;) {
     unsigned next = claims_ahead ? claim() : 0;

@@ -1,7 +1,7 @@
 // Row copies between global and shared memory. Every function is called by a whole warp.
 //
-// sm90 hands a row to the copy engine (TMA) in one instruction. sm80 and sm86 load it with cp.async and store it in
-// 16-byte vectors. On both, loads are asynchronous and use no registers for the data, and the interface is the same:
+// sm90 copies a row with one TMA instruction. sm80 and sm86 load it with cp.async and store it in 16-byte vectors.
+// On both, loads are asynchronous and use no registers for the data, and the interface is the same:
 //
 //   copy_in        starts a load into shared memory. The barrier `landed` completes once the row, and any words
 //                  requested before it with copy_words_in, have arrived.

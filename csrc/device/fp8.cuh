@@ -40,8 +40,8 @@ struct Quantized {
   float scale;
 };
 
-// Quantizes 16 channels of type T in each lane, given as two vectors. Called by a whole warp, in which each run of
-// kLanesPerGroup lanes shares a scale. `power_of_two` rounds the scale up to a power of two.
+// Quantizes 16 channels of type T in each lane, given as two vectors. Called by a whole warp, in which
+// kLanesPerGroup consecutive lanes share a scale. `power_of_two` rounds the scale up to a power of two.
 template <class T>
 __device__ Quantized quantize(uint4 low, uint4 high, bool power_of_two) {
   const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};

@@ -3,7 +3,8 @@
 // whole warp.
 #pragma once
 
-#include "device/stage.cuh"
+#include "device/copy.cuh"
+#include "layout/ring.hpp"
 
 namespace deep_ep {
 

@@ -1,8 +1,8 @@
 // How a kernel fails without trapping, so that the CUDA context stays usable. It writes a record that the host turns
 // into an exception, signals its peers, and poisons its outputs so that they cannot pass for valid results.
 //
-// A failure stays set on the device until the mode is reset. Kernels that are already queued therefore do not wait out
-// another time-out, and do not announce stale data. Functions are called by a whole warp unless they say otherwise.
+// A failure stays set on the device, and only low-latency mode can be reset. Kernels that are already queued therefore
+// do not wait out another time-out, and do not announce stale data.
 #pragma once
 
 #include "kernels/context.hpp"
@@ -33,8 +33,8 @@ __device__ inline Cause abandoned_because(const Context& context) {
 
 namespace detail {
 
-// Sets the mode's failure word, and returns whether this thread was the first to. An atomic exchange would do, but the
-// word may be in host memory.
+// Sets the mode's failure word, and returns whether this thread was the first to. Called by one thread. It takes a lock
+// because the word may be in host memory, where an atomic exchange may not work.
 __device__ __noinline__ inline bool set_failed(const Context& context) {
   uint32_t *failed = &context.health->failed, *lock = &context.group.own->failure_lock;
   do {

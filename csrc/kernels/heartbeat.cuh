@@ -14,7 +14,7 @@
 namespace deep_ep {
 
 constexpr int kHeartbeatsPerTimeout = 16;
-constexpr int kMaxTimeouts = 3;  // The longest wait for a peer, however many heartbeats it sends.
+constexpr int kMaxTimeouts = 3;  // The longest wait for a peer in time-outs, however many heartbeats it sends.
 
 // Sends a heartbeat, if the wait that began at `since_ns` has lasted long enough and no warp of this rank has just sent
 // one. `skipped` are the ranks of `rank_block` that get none. In low-latency mode, masked ranks get none either.

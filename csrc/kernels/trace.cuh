@@ -1,8 +1,8 @@
 // Fills in a call's trace record, whose layout is in layout/trace.hpp. To disturb the call as little as possible, this
 // uses only stores and reductions, which a thread does not wait for.
 //
-// Kernels that move rows are compiled twice, with and without `kTraced`, because even unused tracing code would cost
-// them registers and instruction fetches.
+// Most kernels that move tokens are compiled twice, with and without `kTraced`, because even unused tracing code would
+// cost them registers and instruction fetches.
 #pragma once
 
 #include "device/memory.cuh"

@@ -1,5 +1,5 @@
-// Waiting for other ranks. Every such wait goes through `spin`, and is bounded by a time-out. A whole warp calls these
-// functions, and each lane polls the flag of one rank. Flags are always in the waiting rank's own window.
+// Waiting for other ranks. Any wait that does not end quickly polls in `spin`, where a time-out bounds it. A whole warp
+// calls these functions, and each lane polls one rank's flag, which is always in the waiting rank's own window.
 #pragma once
 
 #include "kernels/failure.cuh"
@@ -71,8 +71,8 @@ enum class WaitKind {
   // For peers to begin the call. The late ones get no heartbeat: if they are waiting too, then they are in a different
   // call, and both sides should time out as soon as possible.
   kOpening,
-  // For a slot, once all ranks are known to be in the same call. A late peer may be waiting for another of this rank's
-  // warps, so all get heartbeats.
+  // For a slot or for bitmaps, once all ranks are known to be in the same call. A late peer may be waiting for another
+  // of this rank's warps, so all get heartbeats.
   kTransfer,
 };
 
@@ -111,7 +111,7 @@ __device__ __noinline__ inline bool should_give_up(const Context& context, RankS
 // Waits until the flag of every lane in `lanes` is at least `target`. The loads acquire, so the warp then sees the data
 // that was released before those flags. `lane_ranks` gives the rank behind each lane, for errors and traces.
 //
-// Returns false if the mode has failed. The caller must then send no more signals, which would announce stale data.
+// Returns false if it gave up, and the mode has then failed. The caller must not go on to announce stale data.
 template <class Watch>
 [[nodiscard]] __device__ bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
                                    LaneRanks lane_ranks, WaitKind kind, Watch&& watch) {
@@ -134,8 +134,8 @@ namespace detail {
 
 }  // namespace detail
 
-// The same for a slot, within a transfer. Such waits stand in the main loops of kernels that barely fit in the
-// instruction cache, so the code for a long wait is kept out of line.
+// The same for WaitKind::kTransfer. Such waits are in main loops that barely fit in the instruction cache, so only the
+// first kPollsPerCheck polls are inline. The time-out does not count those.
 [[nodiscard]] __device__ inline bool wait(const Context& context, const Flags& flags, RankSet lanes, uint64_t target,
                                           LaneRanks lane_ranks) {
   uint64_t value = lanes.has(lane()) ? 0 : target;

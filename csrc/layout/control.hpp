@@ -96,7 +96,7 @@ struct Control {
   // in order even when no peer handles them.
   Flags filled[kMaxSlots];
   Flags vacated[kMaxSlots];
-  // In an expanded combine: the parts of the slot that the writer has stored. Its `filled` flag publishes them.
+  // For the Expanded placement: the parts of a combine's slot that the writer has stored. `filled` publishes them.
   RankSet parts[kMaxSlots][kWarpSize];
 
   // Signs of life from ranks that are waiting for others (kernels/heartbeat.cuh), in either mode. A value only has to

@@ -1,5 +1,5 @@
-// What ElasticBuffer adds to a route: how the received tokens group by expert, and where each came from. Buffer uses
-// none of it.
+// What ElasticBuffer and HybridEPBuffer add to a route: how the received tokens group by expert, and where each came
+// from. Buffer uses none of it.
 //
 // Compact outputs have one row for each received token. Expanded outputs have one row for each of a token's local
 // experts, sorted by expert and then by source:

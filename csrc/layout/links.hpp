@@ -11,8 +11,8 @@ namespace deep_ep {
 // The buffers for packets that cross the network in normal mode.
 //
 // A source's chunks are cut into spans of consecutive chunks. The chunks of a span that go to one node are a run. A run
-// lies packed in one slot, crosses in one put, and gets one answer. Each link has an outgoing and an incoming ring of
-// slots, and span s uses slot s mod slots, both on the source and on all of its gateways.
+// lies packed in one slot, crosses in one put, and is answered by one `released` flag. Each link has an outgoing and an
+// incoming ring of slots, and span s uses slot s mod slots, both on the source and on all of its gateways.
 //
 //             in a dispatch                          in a combine
 //   out(i)    this rank's packets for node i         this node's sums for the source of link i
@@ -51,8 +51,8 @@ struct Links {
 struct LinkControl {
   using NodeBitmaps = uint32_t[kWarpSize][kBitmapWords];  // One source's bitmaps for a node, by local rank.
 
-  // A put can only read from the symmetric heap, so handshakes and low-latency call headers are first written here. The
-  // last index is the target rank.
+  // A put can only read from the window, so handshakes and low-latency call headers are first written here. The last
+  // index is the target rank.
   Handshake handshakes_out[2][kMaxRanks];
   CallHeader headers_out[kPhases][kMaxRanks];
 

@@ -16,9 +16,9 @@ struct alignas(kVectorBytes) RouteSummary {
   int32_t rows;             // The tokens received from all ranks, including this one.
   int32_t receive_entries;  // How many of those come through another rank's ring.
   int32_t entries;          // Across nodes only: the entries of this rank's ring.
-  // Whether the first dispatch makes a handshake of its own, which is the same on all ranks. The route's has already
-  // proved all that it needs. But only a second one finds a rank whose host was slow after its wait for the counts, or
-  // whose rows did not fit, and only that one is timed in a trace.
+  // Whether the first dispatch has a handshake of its own, on which all ranks agree. The route's is enough, unless on
+  // some rank the host waits for the counts, the rows do not fit, or the call is traced. The second handshake then
+  // names a rank that is late or has failed, and is the wait that a trace times.
   bool dispatch_shakes_hands;
 };
 

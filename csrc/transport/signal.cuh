@@ -32,7 +32,7 @@ __device__ inline void release_writes() {
 // These functions reach any rank, and take ranks of the group.
 
 // Must be called between a wait for a put's signal and a read of its bytes, by a whole warp. Before Hopper, a running
-// kernel may see a NIC's writes out of order, and this takes a round trip to the host. Otherwise it does nothing.
+// kernel may see a NIC's writes out of order. The call then takes a round trip to the host, and otherwise does nothing.
 __device__ inline void acquire_puts(const Group& group) {
   if (group.sees_puts_late()) network::acquire(group.control().arrived[0].from(0));
 }

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(WarpRoles::kMaxWarps* kWarpSize, 1)
   const RouteSummary summary = *p.route.summary;
   const unsigned total_chunks = p.route.entries(summary) * p.packet.chunks_per_row;
   const int warp_offset = warp() - roles.producers - 1;  // From the first warp group; negative for the other roles.
-  // Where producers write to pipelines, they are dealt out to the warp groups in turn.
+  // With the Summed placement, producer i writes to the pipeline of warp group i mod warp_groups.
   const int warp_group =
       Placement::kSummed && warp_offset < 0 ? warp() % roles.warp_groups : warp_offset / roles.warps_per_group();
   const int writers = 1 + (roles.producers + roles.warp_groups - 1 - warp_group) / roles.warp_groups;

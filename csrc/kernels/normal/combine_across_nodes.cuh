@@ -24,7 +24,7 @@ namespace detail {
 //
 // A total must come after the last sum of its span, so the lag is at least span - 1. It must come before the first sum
 // that needs its slot, so the lag is at most (slots - 1) x span. With one slot a span is one chunk. A quarter of the
-// ring is 20 microseconds at 50 GB/s, which covers the latency of a network.
+// link's slots takes 20 microseconds at 50 GB/s, which covers the latency of a network.
 __device__ inline unsigned total_lag(const Transfer& p) { return max(p.links.packets / 4, p.links.span() - 1); }
 
 // A gateway's permission to write one sum into a link slot and send it. Used by the loader warp. The constructor

@@ -66,20 +66,20 @@ __device__ void check_expert_ids(const RouteParams& p) {
   const Id* ids = reinterpret_cast<const Id*>(p.ids);
   Id* copy = reinterpret_cast<Id*>(p.copy_of_ids);
   const int experts = p.context.group.size() * p.experts.per_rank;
-  const int64_t entries = int64_t{p.route.tokens} * p.experts.topk;
+  const int64_t count = int64_t{p.route.tokens} * p.experts.topk;
   // A single block can hide the latency of DRAM only by keeping many loads in flight in each thread.
   constexpr int kBatch = 64 / sizeof(Id);
-  for (int64_t first = threadIdx.x; first < entries; first += kBatch * kRoutingThreads) {
+  for (int64_t first = threadIdx.x; first < count; first += kBatch * kRoutingThreads) {
     Id batch[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) batch[i] = ids[min(first + i * kRoutingThreads, entries - 1)];
+    for (int i = 0; i < kBatch; ++i) batch[i] = ids[min(first + i * kRoutingThreads, count - 1)];
     int bad = -1;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (batch[i] < -1 || batch[i] >= experts) bad = i;
-      if (const int64_t at = first + i * kRoutingThreads; copy && at < entries) copy[at] = batch[i];
+      if (const int64_t at = first + i * kRoutingThreads; copy && at < count) copy[at] = batch[i];
     }
-    const int64_t at = min(first + bad * kRoutingThreads, entries - 1);
+    const int64_t at = min(first + bad * kRoutingThreads, count - 1);
     if (bad >= 0) report_bad_input(p.context, {BadInput::kNoSuchExpert, int(at / p.experts.topk), experts, ids[at]});
   }
 }
@@ -114,16 +114,16 @@ __device__ bool sum_over_sources(const RouteParams& p, const Call& call, Handsha
   int bad_input_rank = kMaxRanks;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
     const int source = lane_rank(rank_block);
-    const bool counts = call.ok && source < group.size();
-    const int rows = counts ? handshakes[source].counts.per_rank()[target] : 0;
-    if (counts && handshakes[source].counts.has_bad_input) bad_input_rank = min(bad_input_rank, source);
+    const bool is_counted = call.ok && source < group.size();
+    const int rows = is_counted ? handshakes[source].counts.per_rank()[target] : 0;
+    if (is_counted && handshakes[source].counts.has_bad_input) bad_input_rank = min(bad_input_rank, source);
     const int prefix = summary.rows + inclusive_sum(rows);
     if (source < group.size()) p.route.rank_prefix[source * group.size() + target] = prefix;
     if (source < group.size() && target == group.rank() && p.groups.present()) p.groups.source_prefix[source] = prefix;
     summary.rows = from_lane(kWarpSize - 1, prefix);
 
     // Rows from a source that this rank is the gateway of, including itself, do not come from another rank's ring.
-    const bool is_link = counts && group.gateway_local_rank(source) == group.peers.rank;
+    const bool is_link = is_counted && group.gateway_local_rank(source) == group.peers.rank;
     summary.receive_entries += __reduce_add_sync(kAllLanes, is_link ? 0 : rows);
     summary.entries += Routing::sum_entries(is_link, handshakes[source].counts);
   }
@@ -185,7 +185,7 @@ __device__ Call exchange_counts(const RouteParams& p, ChoiceCounts& scratch) {
     }
   }
 
-  // After a failure, a peer may still be reading the buffers of an earlier call.
+  // Nothing is sent after a failure, because a peer may still be reading the buffers of an earlier call.
   if (!failed) {
     for_each_rank(group, [&](int peer) { write_counts<Routing>(p, own, call_number, peer); });
     Routing::send_first_bitmaps(p, call_number);

@@ -45,7 +45,7 @@ class FromLinks {
 
   __device__ void load(const Transfer& p, Stage& stage, unsigned /*entry*/, unsigned chunk_in_row) const {
     if (!is_own(p)) return stage.load_packet(p.packet, p.links.in(link_, place_), chunk_in_row, Cache::stream());
-    const int token = place_ / p.packet.chunks_per_row;  // The own link's runs have all chunks, so a place is an index.
+    const int token = place_ / p.packet.chunks_per_row;  // On the own link, a place is a chunk index.
     stage.load_token(p.packet, p.in, token, chunk_in_row);
   }
 

@@ -6,7 +6,7 @@
 
 namespace deep_ep {
 
-// Pushes one chunk of a token's row of the first `count` biases. They are the first terms of its sum.
+// Pushes one chunk of the token's row in each of the first `count` biases. They are the first terms of its sum.
 template <class AnyPipeline>
 __device__ void push_biases(const CombineParams& p, AnyPipeline& pipeline, int count, int token, int chunk_in_row) {
 #pragma unroll 1
@@ -49,7 +49,7 @@ template <class Placement, class SumSink>
     if (own_kind >= Term::kInStage)
       push_rank_sum(p, pipeline, own_rows, send_entry.own_row, chunk_in_row, pipeline.layout().end);
   }
-  // Unless every expanded row travels, a rank sends one row, and lane r finds that of local rank r before the wait.
+  // Except with the Expanded placement, a rank sends one row. Lane r computes the address of local rank r's.
   const byte* own_row = own_rows.first(p) + offset;
   const byte* row_of_lane =
       lane() == peers.rank ? own_row : p.ring.part(slot, Compact::Rows::part_of(lane(), peers.rank));

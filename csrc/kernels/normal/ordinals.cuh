@@ -1,4 +1,4 @@
-// For each expert, this numbers this rank's tokens that chose the expert, in token order. In an expanded dispatch that
+// ordinal_kernel, which numbers this rank's tokens for each expert, in token order. In an expanded dispatch that
 // ordinal travels with the expert id, and the receiver computes the output row from it (layout/expert_groups.hpp).
 // Nothing here communicates.
 #pragma once

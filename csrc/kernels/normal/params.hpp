@@ -64,8 +64,8 @@ struct RouteParams : OrdinalParams {
   bool numbers_choices;    // Whether to do the work of ordinal_kernel.
   // Nonzero if the host waits for the counts. It has then sized the route's arrays by a guess.
   uint64_t request_id;
-  bool resumes;  // Whether an earlier launch has exchanged the counts, and then stopped because that guess was too
-                 // small.
+  // Whether an earlier launch has exchanged the counts, and then stopped because that guess was too small.
+  bool resumes;
 };
 
 // Chooses the Placement of a kernel (placement.cuh). A dispatch has only the first two, and Mapped in place of the
@@ -94,7 +94,7 @@ struct DispatchParams : Transfer {
   Experts experts;
   int out_rows;         // The number of rows in `out`.
   bool zeroes_padding;  // Whether an expanded dispatch zeroes the padding after each expert's rows.
-  bool follows_route;   // Whether the buffer's previous normal-mode kernel made the route.
+  bool follows_route;   // Whether this is the route's first dispatch, which directly follows route_kernel.
 };
 
 // How the warps of a combine_kernel block divide the work. Producers send rows, and warp groups add them up:
@@ -138,7 +138,7 @@ struct WeighParams {
   int count;                // The number of rows.
   Matrix rows;              // The rows before they were multiplied.
   const float* factors;     // [count]
-  Matrix gradients;         // Those of the products, which the kernel turns into those of `rows`.
+  Matrix gradients;         // The gradients of the multiplied rows, overwritten with those of `rows`.
   float* factor_gradients;  // [count]: the other output.
 };
 

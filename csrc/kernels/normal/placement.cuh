@@ -207,7 +207,7 @@ struct Expanded {
 };
 
 // A token's packet has an ordinal for every expert of the group, or -1 (map.cuh), and a weight for each if there are
-// weights. So a token may name any number of experts. Its source metadata lists its rows by expert, and then has -1.
+// weights. So a token may name any number of experts. Its source metadata lists its rows by expert, padded with -1.
 struct Mapped : Expanded {
   __device__ static void deliver(const DispatchParams& p, const Stage& stage, const ReceivedToken& received,
                                  int chunk_in_row) {
@@ -232,8 +232,8 @@ struct Mapped : Expanded {
   }
 };
 
-// Like Compact, a rank sends one row for each token. That row is the sum of the token's expanded rows, each times its
-// factor, added in fp32 in column order and then rounded (rank_sum.cuh).
+// As with Compact, a rank sends one row for each token. That row is the sum of the token's expanded rows, each times
+// its factor, added in fp32 in column order and then rounded (rank_sum.cuh).
 struct Summed {
   static constexpr bool kExpanded = false, kSummed = true;
 

@@ -23,7 +23,7 @@ using TermPipeline = Pipeline<Term, Placement::kSummed>;
 
 namespace detail {
 
-// Producers and loaders share one copy of this code, to save room in the instruction cache.
+// The body of push_rank_sum below. Producers and loaders share one copy, to save room in the instruction cache.
 __device__ __noinline__ inline void push_rank_sum(PipelineLayout layout, RankSet columns, const byte* chunk,
                                                   float factor, int bytes, int stage) {
   TermPipeline<Summed> pipeline(layout);
@@ -41,7 +41,7 @@ __device__ __noinline__ inline void push_rank_sum(PipelineLayout layout, RankSet
   pipeline.end_writing();
 }
 
-// The same for a token with more rows than a warp has lanes, which only a routing map can give it.
+// The same for a token of a routing map, which can have more rows than a warp has lanes. It applies no factors.
 __device__ __noinline__ inline void push_long_rank_sum(const CombineParams& p, PipelineLayout layout, int token_row,
                                                        int chunk_in_row, int stage) {
   const int32_t* rows = p.source_metadata.metadata_of(token_row) + SourceMetadata::kLeadingColumns;

@@ -10,7 +10,7 @@ namespace deep_ep {
 // One chunk of one of this rank's own tokens, in the input tensor. Its methods are called by a whole producer warp.
 class FromInput {
  public:
-  static constexpr float kProducerCost = 1.5f;  // The time to produce a chunk, over the time to consume one.
+  static constexpr float kProducerCost = 1.5f;  // The time to produce a chunk, divided by that to consume one.
 
   // `exists` is false in the producers' extra pass through the ring, which has no chunks to read.
   __device__ FromInput(const Transfer&, unsigned /*entry*/, unsigned /*chunk_in_row*/, bool /*exists*/) {}

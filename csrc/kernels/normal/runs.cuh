@@ -1,9 +1,8 @@
 // What dispatch and combine share for sending runs of chunks across nodes (layout/links.hpp).
 //
 // Warps work on single chunks, and the one that finishes a run's last chunk sends the run, or answers it. A run ends
-// with its span, so it never waits for tokens that only a peer's progress would let it have. Every wait is therefore
-// still for something earlier in the order of (token, source). tests/nodes/link_model.py checks that under random
-// schedules.
+// with its span however short it is, and never waits for later tokens. Every wait is therefore still for something
+// earlier in the order of (token, source). tests/nodes/link_model.py checks that under random schedules.
 #pragma once
 
 #include "kernels/normal/handshake.cuh"
@@ -12,7 +11,7 @@ namespace deep_ep {
 
 // A chunk's run to one node.
 struct Run {
-  unsigned place;  // The chunk's place, if it is in the run.
+  unsigned place;  // The chunk's place in the link, if it is in the run.
   int length;      // The number of chunks in the run.
   bool has_chunk;
 
