@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from deep_ep._backends.background import Helpers
 from deep_ep._backends.status import PeerStatus
-from deep_ep._backends.transfers import PROBE_TAG, finish, post
+from deep_ep._backends.transfers import PROBE_TAG, finish, post, post_receive
 
 _EXIT_GRACE_SECONDS = 0.02
 
@@ -66,7 +66,7 @@ class Connections:
 
         It posts a receive that is never matched, and so can be dropped.
         """
-        self._probes[peer] = self.group.recv([torch.empty(1, device="cpu")], peer, PROBE_TAG)
+        self._probes[peer] = post_receive(self.group, peer, PROBE_TAG, torch.empty(1, device="cpu"))
 
     def stop_helpers(self) -> None:
         """Ends the helper threads. If any still waits for a peer, this closes all of the group's connections."""

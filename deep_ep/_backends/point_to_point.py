@@ -23,7 +23,7 @@ from deep_ep._backends import nccl, waiting
 from deep_ep._backends.connections import Connections, connections_of
 from deep_ep._backends.nccl import TensorsByPeer
 from deep_ep._backends.status import Cause, Notice
-from deep_ep._backends.transfers import FOREVER, finish, post
+from deep_ep._backends.transfers import FOREVER, finish, post, post_receive
 from deep_ep._backends.waiting import Step, Transfers
 from deep_ep._common import torch_private
 from deep_ep._common.tensors import upload
@@ -197,10 +197,10 @@ class PointToPoint:
         group, frame = self._connections.group, self._new_frame()  # The thread must not keep the group alive.
 
         def receive() -> Message:
-            group.recv([frame], peer, tag).wait(FOREVER)
+            post_receive(group, peer, tag, frame).wait(FOREVER)
             message, rest = _unpack(frame, header_words, frame.device)
             if rest.numel():
-                group.recv([rest], peer, tag).wait(FOREVER)
+                post_receive(group, peer, tag, rest).wait(FOREVER)
             return message
 
         return self._connections.helpers.submit(receive)

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from deep_ep._common import torch_private
+
 FOREVER = datetime.timedelta(days=365)
 
 # A tag has 31 bits: | 1 | channel | number |. Each buffer has its own channels, and the number tells a channel's calls
@@ -42,9 +44,22 @@ def post(
 
     Sends go first, because gloo is faster that way. No Python code runs from the first transfer until the last is in
     `works`, so Ctrl-C can neither come between two of them nor drop one.
+
+    torch's profiler must not see them. It notes a transfer's end in the profile's memory, even if that has been freed
+    by then, and probes and status messages stay posted for as long as the group lives.
     """
     sending, receiving = ([([tensor], peer, tag) for tensor in tensors] for tensors in (sends, receives))
-    works.extend(itertools.chain(itertools.starmap(group.send, sending), itertools.starmap(group.recv, receiving)))
+    try:
+        torch_private.show_to_profiler(False)
+        works.extend(itertools.chain(itertools.starmap(group.send, sending), itertools.starmap(group.recv, receiving)))
+    finally:
+        torch_private.show_to_profiler(True)
+
+
+def post_receive(group: dist.ProcessGroup, peer: int, tag: int, tensor: torch.Tensor) -> dist.Work:
+    works: list[dist.Work] = []
+    post(works, group, peer, tag, (), [tensor])
+    return works[0]
 
 
 def finish(works: Sequence[dist.Work]) -> None:

@@ -3,7 +3,7 @@
 Most of them are faster forms of public calls, the ones that torch's own compiler generates. A low-latency call has only
 a few microseconds of host time, and `torch.empty` or `torch.cuda.current_stream` alone would use them up.
 
-The others let `deep_ep.nn` work with torch's compiler, autograd, DDP and FSDP.
+The others let the package work with torch's compiler, profiler, autograd, DDP and FSDP.
 
 Any release of torch may drop a private name. So each is looked up when it is first used, and a public call takes its
 place if it is missing. Where there is none, only the feature that needs the name is lost. Write
@@ -34,6 +34,7 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
 keep_gpu_busy: Callable[[int], None]  # For this many clock cycles.
 without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[object]]
 without_function_modes: Callable[[], contextlib.AbstractContextManager[object]]
+show_to_profiler: Callable[[bool], object]  # Whether torch's profiler sees the operations of this thread.
 norm_of_each: Callable[..., list[torch.Tensor]]  # Tensors, the order of the norm, and `dtype=`.
 multiply_each: Callable[[list[torch.Tensor], torch.Tensor], object]  # In place.
 view_as_new_tensor: Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor]  # Autograd does not take it for a view.
@@ -64,6 +65,8 @@ _NAMES: dict[str, tuple[str, Callable[..., Any]]] = {
     # There are no public forms of these two either. Without them, the caller's modes see our own operations.
     "without_dispatch_modes": ("utils._python_dispatch._disable_current_modes", contextlib.nullcontext),
     "without_function_modes": ("_C.DisableTorchFunction", contextlib.nullcontext),
+    # Without this, torch's profiler records gloo transfers, which is safe only if they all end before it does.
+    "show_to_profiler": ("autograd._enable_record_function", lambda shown: None),
     "norm_of_each": (
         "_foreach_norm",
         lambda tensors, order, dtype: [torch.linalg.vector_norm(each, order, dtype=dtype) for each in tensors],
