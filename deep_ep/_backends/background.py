@@ -73,7 +73,7 @@ class Helpers:
             except Exception as caught:
                 result, error = None, caught.with_traceback(None)
             del item, job  # Free the job's tensors before the future wakes the caller, which may then exit.
-            self._idle.append(None)
             self.unfinished.discard(future)
             future.set_exception(error) if error else future.set_result(result)
+            self._idle.append(None)  # Not earlier: if Ctrl-C has left the future locked, this thread never gets here.
             del future, result, error
