@@ -108,8 +108,14 @@ def destroyed() -> DeepEPError:
     return DeepEPError("this buffer has been destroyed")
 
 
-def overflowed(rank: int, rows: int, fixed_rows: int) -> DeepEPError:
-    return DeepEPError(f"dispatch brings {rows} rows to rank {rank}, whose num_worst_tokens is only {fixed_rows}")
+def overflowed(rank: int, rows: int, fixed_rows: int, has_gateways: bool = False) -> DeepEPError:
+    message = f"dispatch brings {rows} rows to rank {rank}, whose num_worst_tokens is only {fixed_rows}"
+    if has_gateways:
+        message += (
+            ". On several nodes, these may be rows that it passes on to its node. Give all ranks of a node the same "
+            "num_worst_tokens, max_rows or num_permuted_tokens"
+        )
+    return DeepEPError(message)
 
 
 def bad_expert(expert: int, token: int, experts: int) -> ExpertIdError:

@@ -34,6 +34,18 @@ def test_a_failure_ends_the_wait_for_counts_and_refuses_later_calls(gpu, cause, 
         assert "dispatch" not in kernels and ("route" in kernels) == is_first
 
 
+@pytest.mark.parametrize("node_of", [[0, 0], [0, 1]])
+@on_mock_gpus
+def test_an_overflow_names_the_gateway_only_on_several_nodes(gpu, node_of):
+    buffer, rank = gpu.elastic_buffer(), gpu.rank.index
+    buffer.dispatch(*gpu.batch(), num_experts=EXPERTS, do_cpu_sync=False)
+    gpu.report_failure(gpu.take()[0], "OVERFLOW", rank, rank)
+    buffer._endpoint.backend.normal._window.node_of = node_of
+    with pytest.raises(DeepEPError, match=f"rows to rank {rank}, whose num_worst_tokens") as raised:
+        buffer.check()
+    assert ("Give all ranks of a node the same" in str(raised.value)) == (node_of == [0, 1])
+
+
 @on_mock_gpus
 def test_a_low_latency_failure_lasts_until_the_buffer_is_cleaned(gpu):
     buffer, arguments = gpu.buffer(), (*gpu.batch()[:2], 8, EXPERTS)

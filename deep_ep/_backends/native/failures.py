@@ -21,7 +21,7 @@ def explain_bad_input(record: Any) -> Exception:
     return _BAD_INPUTS[record.kind](record.value, record.row, record.limit)
 
 
-def explain_failure(record: Any, causes: Any, rank: int, timeout: float) -> errors.DeepEPError:
+def explain_failure(record: Any, causes: Any, rank: int, timeout: float, has_gateways: bool) -> errors.DeepEPError:
     """`causes` is the native module's `Cause`."""
     operation, ranks = Signature(*record.ours).name, record.ranks
     if record.cause == causes.MISMATCH:
@@ -34,7 +34,7 @@ def explain_failure(record: Any, causes: Any, rank: int, timeout: float) -> erro
         if record.cause == causes.TIMEOUT:
             return errors.timed_out(operation, ranks, timeout)
         if record.cause == causes.OVERFLOW:
-            return errors.overflowed(rank, record.rows, record.output_rows)
+            return errors.overflowed(rank, record.rows, record.output_rows, has_gateways)
 
     if record.cause == causes.TIMEOUT:
         return errors.timed_out_elsewhere(operation, record.reporter, ranks, timeout)

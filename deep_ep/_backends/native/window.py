@@ -121,4 +121,4 @@ class Window:
         return None if (record := self.native.failure()) is None else self.explain(record)
 
     def explain(self, record: Any) -> errors.DeepEPError:
-        return failures.explain_failure(record, self.module.Cause, self.rank, self.timeout)
+        return failures.explain_failure(record, self.module.Cause, self.rank, self.timeout, any(self.node_of))
