@@ -9,18 +9,17 @@ namespace deep_ep {
 static py::dict launch_bounds() {
   using Dispatch = LowLatencyDispatchParams;
   using Combine = LowLatencyCombineParams;
-  const auto with_control_warp = [](int workers) { return (workers + 1) * kWarpSize; };
   py::dict bounds;
   const auto add = [&](const char* kernel, int threads, int shared_bytes = 0, int blocks = 1) {
     bounds[kernel] = py::make_tuple(threads, shared_bytes, blocks);
   };
   add("layout", LayoutParams::kThreads);
-  for (const char* kernel : {"push", "stage", "unstage", "add"}) add(kernel, SlotParams::kThreads);
+  for (const char* kernel : {"push", "stage", "unstage", "add", "poison_sums"}) add(kernel, SlotParams::kThreads);
   add("probe", kBitmapWords);
   add("weigh", WeighParams::kThreads);
   for (const char* kernel : {"ordinal", "map", "route"}) add(kernel, kRoutingThreads);
   add("dispatch_send", with_control_warp(Dispatch::kMaxSendWorkers), Dispatch::router_shared_bytes(kMaxLocalExperts),
-      2);
+      Dispatch::kSendBlocksPerSm);
   add("dispatch_receive", with_control_warp(Dispatch::kMaxReceiveWorkers));
   add("dispatch_call", with_control_warp(Dispatch::kMaxReceiveWorkers),
       Dispatch::router_shared_bytes(kMaxLocalExperts));

@@ -44,18 +44,18 @@ void fill(LowLatencyCombineParams& p, Addresses addresses) {
 // creates no Python object.
 template <class Params>
 void launch(const Plan<Params>& plan, const py::tuple& tensors, uint64_t request_id, const py::tuple& where, bool send,
-            bool receive) {
-  const bool is_one_kernel = send && receive && !plan.params.context.trace;
-  Params params = is_one_kernel ? plan.params_of_both : plan.params;
+            bool receive, bool send_may_wait) {
+  const bool is_one_kernel = send && receive && !plan.both.params.context.trace;
+  const auto& first = is_one_kernel ? plan.both : !send ? plan.receive : send_may_wait ? plan.waiting_send : plan.send;
+  Params params = first.params;
   params.request_id = request_id % LowLatencyState::kRequests;
   fill(params, Addresses(tensors));
 
   const Streams streams = as_streams(where);
   const py::gil_scoped_release unlocked;
   streams.run(plan.device, [&](cudaStream_t stream) {
-    if (is_one_kernel) return plan.both.kernel.launch(plan.both.grid, stream, params);
-    if (send) plan.send.kernel.launch(plan.send.grid, stream, params);
-    if (receive) plan.receive.kernel.launch(plan.receive.grid, stream, params);
+    first.kernel.launch(first.grid, stream, params);
+    if (send && receive && !is_one_kernel) plan.receive.kernel.launch(plan.receive.grid, stream, params);
   });
 }
 
@@ -63,7 +63,7 @@ template <class Params>
 void bind_plan(py::module_& module, const char* name) {
   local_class<Plan<Params>>(module, name)
       .def_property_readonly("return_list_bytes",
-                             [](const Plan<Params>& plan) { return ReturnList::bytes(plan.params.shape); })
+                             [](const Plan<Params>& plan) { return ReturnList::bytes(plan.both.params.shape); })
       .def("launch", &launch<Params>);
 }
 

@@ -10,13 +10,13 @@ using namespace pybind11::literals;
 // A `Call` of deep_ep/_backends/normal.py. A plain tuple takes a fraction of the time of a bound object.
 using CallFields = std::tuple<SignatureWords, int, py::tuple>;
 
-// Calls `launches(request)` on the call's stream, without the GIL.
+// Calls `launches(call)` on the call's stream, without the GIL.
 template <class Launches>
-static void run(const NormalMode& mode, const CallFields& call, Launches launches) {
-  const Streams streams = as_streams(std::get<2>(call));
-  const Request request{streams.launch, as_signature(std::get<0>(call)), std::get<1>(call)};
+static void run(const NormalMode& mode, const CallFields& call_fields, Launches launches) {
+  const Streams streams = as_streams(std::get<2>(call_fields));
+  const CallArguments call{streams.launch, as_signature(std::get<0>(call_fields)), std::get<1>(call_fields)};
   const py::gil_scoped_release unlocked;
-  streams.run(mode.device(), [&](cudaStream_t) { launches(request); });
+  streams.run(mode.device(), [&](cudaStream_t) { launches(call); });
 }
 
 template <class Launches>
@@ -88,17 +88,17 @@ static std::pair<RouteArrays, RouteInputs> read_route(const RouteShape& shape, c
   return {arrays, addresses};
 }
 
-static RouteArrays route(const NormalMode& mode, const CallFields& call, const RouteFields& fields,
+static RouteArrays route(const NormalMode& mode, const CallFields& call_fields, const RouteFields& fields,
                          uint64_t request_id) {
   auto read = std::apply(read_route, fields);
-  run(mode, call, [&](const Request& request) { mode.route(request, read.first, read.second, request_id); });
+  run(mode, call_fields, [&](const CallArguments& call) { mode.route(call, read.first, read.second, request_id); });
   return read.first;
 }
 
-static void resume_route(const NormalMode& mode, const CallFields& call, RouteArrays& arrays, py::handle inbound,
+static void resume_route(const NormalMode& mode, const CallFields& call_fields, RouteArrays& arrays, py::handle inbound,
                          int rows, int entries, uint64_t request_id) {
   arrays.set_inbound(data_of(inbound), rows, entries);
-  run(mode, call, [&](const Request& request) { mode.resume_route(request, arrays, request_id); });
+  run(mode, call_fields, [&](const CallArguments& call) { mode.resume_route(call, arrays, request_id); });
 }
 
 // Waits for the route kernel, and returns (rows, entries, tokens of each local expert, the lowest rank with bad input
@@ -133,36 +133,36 @@ static auto read_dispatch(const NormalMode& mode, RouteArrays& arrays, const Dis
   const Payload inputs = payload_of(in), outputs = outputs_of(out, inputs, is_expanded);
   const RowLayout row_layout{rows, is_expanded ? RowForm::kExpanded : RowForm::kCompact,
                              with_metadata(arrays, metadata)};
-  return [&mode, &arrays, inputs, outputs, row_layout, zeroes_padding = zeroes](const Request& request) {
-    mode.dispatch(request, arrays, inputs, outputs, row_layout, zeroes_padding);
+  return [&mode, &arrays, inputs, outputs, row_layout, zeroes_padding = zeroes](const CallArguments& call) {
+    mode.dispatch(call, arrays, inputs, outputs, row_layout, zeroes_padding);
   };
 }
 
-static void dispatch(const NormalMode& mode, const CallFields& call, RouteArrays& arrays,
+static void dispatch(const NormalMode& mode, const CallFields& call_fields, RouteArrays& arrays,
                      const DispatchFields& fields) {
-  run(mode, call, read_dispatch(mode, arrays, fields));
+  run(mode, call_fields, read_dispatch(mode, arrays, fields));
 }
 
 // Both launches of a dispatch for whose counts the host does not wait.
-static RouteArrays route_and_dispatch(const NormalMode& mode, const CallFields& call, const RouteFields& route_fields,
-                                      const DispatchFields& fields) {
+static RouteArrays route_and_dispatch(const NormalMode& mode, const CallFields& call_fields,
+                                      const RouteFields& route_fields, const DispatchFields& fields) {
   auto read = std::apply(read_route, route_fields);
   const auto launch_dispatch = read_dispatch(mode, read.first, fields);
-  run(mode, call,
-      [&](const Request& request) { mode.route(request, read.first, read.second, 0), launch_dispatch(request); });
+  run(mode, call_fields,
+      [&](const CallArguments& call) { mode.route(call, read.first, read.second, 0), launch_dispatch(call); });
   return read.first;
 }
 
-static void combine(const NormalMode& mode, const CallFields& call, const RouteArrays& arrays, const py::tuple& in,
-                    const py::tuple& out, const py::sequence& biases, Element element, RowForm form,
-                    py::handle metadata, py::handle factors, int rows) {
+static void combine(const NormalMode& mode, const CallFields& call_fields, const RouteArrays& arrays,
+                    const py::tuple& in, const py::tuple& out, const py::sequence& biases, Element element,
+                    RowForm form, py::handle metadata, py::handle factors, int rows) {
   const Payload inputs = payload_of(in), outputs = outputs_of(out, inputs, false);
   std::vector<Matrix> bias_matrices;
   for (const py::handle bias : biases) bias_matrices.push_back(matrix_of(bias));
   const RowLayout row_layout{rows, form, with_metadata(arrays, metadata)};
   const float* factors_data = data_of<float>(factors);
-  run(mode, call, [&](const Request& request) {
-    mode.combine(request, arrays, inputs, outputs, row_layout, bias_matrices, factors_data, element);
+  run(mode, call_fields, [&](const CallArguments& call) {
+    mode.combine(call, arrays, inputs, outputs, row_layout, bias_matrices, factors_data, element);
   });
 }
 

@@ -71,7 +71,8 @@ void load_kernels(int device) {
 
   const TransferKernels& transfers = kTransferKernels;
   transfers.meet.load();
-  for (const auto& kernel : {transfers.push, transfers.stage, transfers.unstage, transfers.add}) kernel.load();
+  for (const auto& kernel : {transfers.push, transfers.stage, transfers.unstage, transfers.add, transfers.poison_sums})
+    kernel.load();
   kBreakOffKernel.load();
   kDrainKernel.load();
   kProbeKernel.load();

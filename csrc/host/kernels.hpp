@@ -73,7 +73,7 @@ struct LowLatencyKernels {
 
 struct TransferKernels {
   Kernel<MeetParams> meet;
-  Kernel<SlotParams> push, stage, unstage, add;
+  Kernel<SlotParams> push, stage, unstage, add, poison_sums;
 };
 
 struct DrainParams {

@@ -6,9 +6,8 @@ namespace deep_ep {
 
 namespace {
 
-// Every block has a control warp besides its `workers` worker warps.
 Grid grid_of(int blocks, int workers, int shared_bytes = 0) {
-  return {dim3(blocks), (workers + 1) * kWarpSize, shared_bytes};
+  return {dim3(blocks), with_control_warp(workers), shared_bytes};
 }
 
 // Gives each work item its own warp if the SMs have room. A small number of items is spread over many SMs, because a
@@ -19,10 +18,10 @@ Grid grid_for_items(size_t items, int sms, int most_workers) {
   return grid_of(std::clamp<size_t>(ceil_div<size_t>(items, workers), 1, sms), workers);
 }
 
-// A receive's blocks wait for peers, and leave no room on their SMs. If they took all of them, another buffer's send on
-// another stream could not start, and a peer that runs the two calls in the opposite order would wait for it for ever.
-// Under MPS, where `blocks` equals `sms`, a rank has only a fraction of the SMs anyway.
-int receive_sms(const Limits& limits) { return std::max(limits.sms - (limits.blocks > limits.sms), 1); }
+// The most blocks of a kernel that waits for peers. If it had a block on every SM, another buffer's send on another
+// stream might not start, and a peer that runs the two calls in the opposite order would wait for it for ever. Under
+// MPS, where `blocks` equals `sms`, a rank has only a fraction of the SMs anyway.
+int waiting_blocks(const Limits& limits) { return std::max(limits.sms - (limits.blocks > limits.sms), 1); }
 
 int workers_of(const Grid& grid) { return grid.threads / kWarpSize - 1; }
 
@@ -68,7 +67,7 @@ LowLatencyMode::LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bo
   // Every block reads the same flags and counts. In host memory those reads cross PCIe one after another, and a few
   // blocks are enough to use all of its bandwidth.
   constexpr int kMostBlocksForHostMemory = 4;
-  if (window_->is_in_host_memory() && receive_sms(limits) > kMostBlocksForHostMemory)
+  if (window_->is_in_host_memory() && waiting_blocks(limits) > kMostBlocksForHostMemory)
     limits_.sms = limits_.blocks = kMostBlocksForHostMemory;
 }
 
@@ -81,24 +80,27 @@ Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape,
 
   // Each half needs at least two blocks, because it has two kinds of work. The send has shares that write the routing
   // and shares that send tokens. The receive has blocks that copy rows, and a last block that writes the counts.
-  const int sms = std::max(receive_sms(limits_), 2);
+  const int sms = std::max(waiting_blocks(limits_), 2);
   Grid receive = grid_for_items(size_t(shape.capacity) * shape.ranks * params.receive_chunking.chunks_per_row, sms - 1,
                                 Params::kMaxReceiveWorkers);
   ++receive.blocks.x;
-  Params of_both = params;
-  const Grid send = divide_send(params, std::max(limits_.blocks, 2)),
-             both = covering(divide_send(of_both, sms), receive);
+  Params of_waiting = params;
+  const Grid send = divide_send(params, std::max(limits_.blocks, 2)), waiting_send = divide_send(of_waiting, sms);
 
   const auto& kernels =
       shape.cast == Cast::kNone ? kLowLatencyKernels.dispatch : kLowLatencyKernels.dispatch_fp8[int(shape.element)];
-  return {window_->device(), {kernels.send, send}, {kernels.receive, receive}, {kernels.both, both}, params, of_both};
+  return {window_->device(),
+          {kernels.send, send, params},
+          {kernels.receive, receive, params},
+          {kernels.send, waiting_send, of_waiting},
+          {kernels.both, covering(waiting_send, receive), of_waiting}};
 }
 
 Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, const Signature& signature,
                                                            int tokens) const {
   using Params = LowLatencyCombineParams;
   Params params{exchange(shape, signature, tokens)};
-  const int row_bytes = params.region.row_bytes, sms = receive_sms(limits_);
+  const int row_bytes = params.region.row_bytes, sms = waiting_blocks(limits_);
   params.send_chunking = Chunking::of(row_bytes, kAcrossNodes ? row_bytes / kVectorBytes : kVectorsPerLane * kWarpSize);
   params.receive_chunking = Chunking::of(row_bytes, kWarpSize);
   params.most_pairs = ReturnList::most_pairs(shape);
@@ -106,11 +108,14 @@ Plan<LowLatencyCombineParams> LowLatencyMode::plan_combine(const Shape& shape, c
   const Grid receive =
       grid_for_items(size_t(tokens) * params.receive_chunking.chunks_per_row, sms, Params::kMaxReceiveWorkers);
   Params of_both = params;
-  const Grid send = divide_send(params, limits_.sms),
-             both = covering(divide_send(of_both, sms, workers_of(receive)), receive);
+  const Grid send = divide_send(params, sms), both = covering(divide_send(of_both, sms, workers_of(receive)), receive);
 
   const auto& kernels = kLowLatencyKernels.combine[int(shape.element)];
-  return {window_->device(), {kernels.send, send}, {kernels.receive, receive}, {kernels.both, both}, params, of_both};
+  return {window_->device(),
+          {kernels.send, send, params},
+          {kernels.receive, receive, params},
+          {kernels.send, send, params},
+          {kernels.both, both, of_both}};
 }
 
 void LowLatencyMode::clean(cudaStream_t stream, const Signature& signature) const {

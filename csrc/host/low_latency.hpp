@@ -15,11 +15,13 @@ struct Plan {
   struct Launch {
     Kernel<Params> kernel;
     Grid grid;
+    Params params;  // Those of two launches differ only in how the send is divided.
   };
 
   int device;
-  Launch send, receive, both;     // `both` is the one kernel that does both halves.
-  Params params, params_of_both;  // They differ in how the send is divided.
+  Launch send, receive;
+  Launch waiting_send;  // For a send that may have to wait for peers, and so must not take all SMs.
+  Launch both;          // The one kernel that does both halves.
 };
 
 class LowLatencyMode {

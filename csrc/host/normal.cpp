@@ -35,10 +35,10 @@ void NormalMode::weigh(cudaStream_t stream, Element element, WeighParams params)
   kNormalKernels.weigh[int(element)].launch({blocks, WeighParams::kThreads}, stream, params);
 }
 
-void NormalMode::route(const Request& request, const RouteArrays& arrays, const RouteInputs& inputs,
+void NormalMode::route(const CallArguments& call, const RouteArrays& arrays, const RouteInputs& inputs,
                        uint64_t request_id) const {
   const RouteShape& shape = arrays.shape;
-  RouteParams params{{window_->context(request.signature), shape.tokens, shape.experts, inputs.ids, arrays.choices,
+  RouteParams params{{window_->context(call.signature), shape.tokens, shape.experts, inputs.ids, arrays.choices,
                       shape.has_groups ? arrays.per_expert : inputs.per_expert},
                      arrays.route,
                      arrays.groups,
@@ -47,24 +47,23 @@ void NormalMode::route(const Request& request, const RouteArrays& arrays, const 
   params.request_id = request_id;
   if (shape.is_mapped) {
     params.membership = arrays.membership;
-    check(cudaMemsetAsync(arrays.membership, 0, size_t(shape.tokens) * shape.ranks, request.stream),
-          "clear the layout");
+    check(cudaMemsetAsync(arrays.membership, 0, size_t(shape.tokens) * shape.ranks, call.stream), "clear the layout");
     const dim3 blocks(ceil_div(shape.ranks * shape.experts.per_rank, kWarpSize));
-    kNormalKernels.map.launch({blocks, kRoutingThreads}, request.stream,
+    kNormalKernels.map.launch({blocks, kRoutingThreads}, call.stream,
                               {params.context, shape.tokens, Divisor(shape.experts.per_rank), inputs.membership,
                                arrays.ordinals, arrays.per_expert, arrays.membership});
   } else if (shape.has_groups) {
     params.numbers_choices = shape.ranks * shape.experts.per_rank <= RouteParams::kMostExpertsToNumber;
-    if (!params.numbers_choices) assign_ordinals(request.stream, arrays, inputs.ids, arrays.per_expert);
+    if (!params.numbers_choices) assign_ordinals(call.stream, arrays, inputs.ids, arrays.per_expert);
   }
-  kNormalKernels.route.launch({1, kRoutingThreads}, request.stream, params);
+  kNormalKernels.route.launch({1, kRoutingThreads}, call.stream, params);
 }
 
-void NormalMode::resume_route(const Request& request, const RouteArrays& arrays, uint64_t request_id) const {
-  RouteParams params{{window_->context(request.signature)}, arrays.route};
+void NormalMode::resume_route(const CallArguments& call, const RouteArrays& arrays, uint64_t request_id) const {
+  RouteParams params{{window_->context(call.signature)}, arrays.route};
   params.request_id = request_id;
   params.resumes = true;
-  kNormalKernels.route.launch({1, kRoutingThreads}, request.stream, params);
+  kNormalKernels.route.launch({1, kRoutingThreads}, call.stream, params);
 }
 
 const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::duration<double> max_wait) const {
@@ -82,7 +81,7 @@ const ReceiveCounts* NormalMode::await_counts(uint64_t request_id, std::chrono::
   return nullptr;
 }
 
-void NormalMode::dispatch(const Request& request, RouteArrays& arrays, Payload in, const Payload& out,
+void NormalMode::dispatch(const CallArguments& call, RouteArrays& arrays, Payload in, const Payload& out,
                           const RowLayout& row_layout, bool zeroes_padding) const {
   const bool is_expanded = row_layout.form != RowForm::kCompact, is_mapped = arrays.shape.is_mapped;
   // Any expert ids in `in` are those that the route was made from. An expanded dispatch sends the route's choices or
@@ -97,30 +96,30 @@ void NormalMode::dispatch(const Request& request, RouteArrays& arrays, Payload i
   if (!in.indices.present()) experts.topk = 0;
 
   const Geometry geometry =
-      dispatch_geometry(in, row_layout.form, link_shape_, blocks(request), window_->layout().ring_bytes, limits_);
-  const DispatchParams params{transfer(request, arrays, in, out, geometry, row_layout), experts, row_layout.rows,
+      dispatch_geometry(in, row_layout.form, link_shape_, blocks(call), window_->layout().ring_bytes, limits_);
+  const DispatchParams params{transfer(call, arrays, in, out, geometry, row_layout), experts, row_layout.rows,
                               zeroes_padding, !std::exchange(arrays.is_dispatched, true)};
   const auto& kernel = is_mapped ? kNormalKernels.mapped_dispatch : kNormalKernels.dispatch[is_expanded];
-  kernel.launch(grid(request, geometry), request.stream, params);
+  kernel.launch(grid(call, geometry), call.stream, params);
 }
 
-void NormalMode::combine(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
+void NormalMode::combine(const CallArguments& call, const RouteArrays& arrays, const Payload& in, const Payload& out,
                          const RowLayout& row_layout, const std::vector<Matrix>& biases, const float* factors,
                          Element element) const {
   const Group& group = window_->group();
   const int parts = row_layout.form == RowForm::kExpanded ? row_layout.source_metadata.topk : group.largest_node() - 1;
   const Geometry geometry = combine_geometry(in, parts, link_shape_, window_->layout().ring_bytes, limits_);
-  CombineParams params{transfer(request, arrays, in, out, geometry, row_layout), geometry.roles, row_layout.rows,
+  CombineParams params{transfer(call, arrays, in, out, geometry, row_layout), geometry.roles, row_layout.rows,
                        int(biases.size())};
   std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
   params.factors = factors;
   const auto& kernel = kNormalKernels.combine[int(row_layout.form)].by_element[int(element)];
-  kernel.launch(grid(request, geometry), request.stream, params);
+  kernel.launch(grid(call, geometry), call.stream, params);
 }
 
-Transfer NormalMode::transfer(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
-                              const Geometry& geometry, const RowLayout& row_layout) const {
-  Transfer transfer{window_->context(request.signature),
+Transfer NormalMode::transfer(const CallArguments& call, const RouteArrays& arrays, const Payload& in,
+                              const Payload& out, const Geometry& geometry, const RowLayout& row_layout) const {
+  Transfer transfer{window_->context(call.signature),
                     arrays.route,
                     in,
                     out,
@@ -135,8 +134,8 @@ Transfer NormalMode::transfer(const Request& request, const RouteArrays& arrays,
   return transfer;
 }
 
-Grid NormalMode::grid(const Request& request, const Geometry& geometry) const {
-  return {dim3(blocks(request)), geometry.threads, geometry.shared_bytes};
+Grid NormalMode::grid(const CallArguments& call, const Geometry& geometry) const {
+  return {dim3(blocks(call)), geometry.threads, geometry.shared_bytes};
 }
 
 }  // namespace deep_ep

@@ -14,7 +14,7 @@
 namespace deep_ep {
 
 // The arguments that all launches of one call share.
-struct Request {
+struct CallArguments {
   cudaStream_t stream;
   Signature signature;
   int num_sms;
@@ -54,24 +54,25 @@ class NormalMode {
 
   // A nonzero `request_id` says that the host will wait for the counts, and has guessed the route's room. If that turns
   // out too small, the caller must give it more and call resume_route.
-  void route(const Request& request, const RouteArrays& arrays, const RouteInputs& inputs, uint64_t request_id) const;
-  void resume_route(const Request& request, const RouteArrays& arrays, uint64_t request_id) const;
+  void route(const CallArguments& call, const RouteArrays& arrays, const RouteInputs& inputs,
+             uint64_t request_id) const;
+  void resume_route(const CallArguments& call, const RouteArrays& arrays, uint64_t request_id) const;
 
   // Polls the host status until the route kernel has written the counts for `request_id`. Returns null if normal mode
   // fails or `max_wait` passes first.
   const ReceiveCounts* await_counts(uint64_t request_id, std::chrono::duration<double> max_wait) const;
 
-  void dispatch(const Request& request, RouteArrays& arrays, Payload in, const Payload& out,
+  void dispatch(const CallArguments& call, RouteArrays& arrays, Payload in, const Payload& out,
                 const RowLayout& row_layout, bool zeroes_padding) const;
-  void combine(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
+  void combine(const CallArguments& call, const RouteArrays& arrays, const Payload& in, const Payload& out,
                const RowLayout& row_layout, const std::vector<Matrix>& biases, const float* factors,
                Element element) const;
 
  private:
-  Transfer transfer(const Request& request, const RouteArrays& arrays, const Payload& in, const Payload& out,
+  Transfer transfer(const CallArguments& call, const RouteArrays& arrays, const Payload& in, const Payload& out,
                     const Geometry& geometry, const RowLayout& row_layout) const;
-  int blocks(const Request& request) const { return std::clamp(request.num_sms, 1, limits_.sms); }
-  Grid grid(const Request& request, const Geometry& geometry) const;
+  int blocks(const CallArguments& call) const { return std::clamp(call.num_sms, 1, limits_.sms); }
+  Grid grid(const CallArguments& call, const Geometry& geometry) const;
 
   std::shared_ptr<Window> window_;
   Limits limits_;

@@ -40,6 +40,7 @@ class ExpertTransfer {
     meet(true, true, tensors.slot_bytes);
     launch(kTransferKernels.add, tensors, tensors.experts, of_slots, of_experts);
     meet(false);
+    launch(kTransferKernels.poison_sums, tensors, tensors.experts, of_slots, of_experts);
   }
 
  private:

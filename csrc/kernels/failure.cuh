@@ -82,8 +82,7 @@ __device__ __noinline__ inline void fail_and_tell(const Context& context, Failur
             [&](Failure& failure) { failure.rows = rows, failure.output_rows = output_rows; }))
     return;
   for (int rank_block = 0; rank_block < group.rank_blocks(); ++rank_block) {
-    const RankSet others = group.everyone_in(rank_block) & RankSet{lanes_where(lane_rank(rank_block) != group.rank())};
-    signal(group, context.health->peer_failures, rank_block, others, failure_signal.pack());
+    signal(group, context.health->peer_failures, rank_block, peers_in(group, rank_block), failure_signal.pack());
   }
 }
 

@@ -28,7 +28,7 @@ __device__ inline void send_heartbeat(const Context& context, uint64_t since_ns,
 
 #pragma unroll 1
   for (int each = 0; each < group.rank_blocks(); ++each) {
-    RankSet targets = group.everyone_in(each) & RankSet{lanes_where(lane_rank(each) != group.rank())};
+    RankSet targets = peers_in(group, each);
     if (each == rank_block) targets = targets - skipped;
     if (context.shrink) targets = targets - RankSet{load_relaxed(&group.own->masked.rank_blocks[each].bits)};
     signal(group, group.control().heartbeats, each, targets, now);  // It announces no data, so it needs no fence.

@@ -50,7 +50,8 @@ struct Handshake {
 
   // The size of the part that is in use, which is all that a put has to carry.
   __host__ __device__ static int bytes_with_counts(int ranks, int local_experts) {
-    return round_up<int>(sizeof(CallHeader) + sizeof(int32_t) * (3 + ranks + local_experts), kVectorBytes);
+    const int unused = kMaxRanks - ranks + kMaxLocalExperts - local_experts;
+    return round_up<int>(sizeof(CallHeader) + sizeof(TokenCounts) - sizeof(int32_t) * unused, kVectorBytes);
   }
 };
 

@@ -74,7 +74,8 @@ const LowLatencyKernels kLowLatencyKernels = {
 #undef DEEP_EP_TRACEABLE
 
 const TransferKernels kTransferKernels = {
-    kernel(meet_kernel), kernel(push_kernel), kernel(stage_kernel), kernel(unstage_kernel), kernel(add_kernel),
+    kernel(meet_kernel),    kernel(push_kernel), kernel(stage_kernel),
+    kernel(unstage_kernel), kernel(add_kernel),  kernel(poison_sums_kernel),
 };
 
 // Waits until this rank's puts have landed. Launched as one warp.

@@ -40,6 +40,11 @@ __device__ inline void acquire_puts(const Group& group) {
 // The rank that this lane stands for in a rank block.
 __device__ inline int lane_rank(int rank_block) { return rank_block * kWarpSize + lane(); }
 
+// The ranks of a rank block other than this one. Called by a whole warp.
+__device__ inline RankSet peers_in(const Group& group, int rank_block) {
+  return group.everyone_in(rank_block) & RankSet{lanes_where(lane_rank(rank_block) != group.rank())};
+}
+
 // Calls `work(rank)` for every rank of the group, with one warp for each rank. Called by a whole block of 32 warps.
 template <class Work>
 __device__ void for_each_rank(const Group& group, Work work) {

@@ -87,12 +87,15 @@ class Received(NamedTuple):
 
 
 class Launch(Protocol):
-    def __call__(self, call: Any, request_id: int, streams: Streams, send: bool, receive: bool, /) -> None:
+    def __call__(
+        self, call: Any, request_id: int, streams: Streams, send: bool, receive: bool, send_may_wait: bool, /
+    ) -> None:
         """Runs the send of a started call, its receive, or both. `request_id` numbers the host's low-latency calls.
 
         The caller must keep the call's tensors alive, and must receive call n - 2 before it sends call n. A send does
-        not wait for the peers to make the same call. If the mode has been reset since the send, the receive does not
-        wait, and gives counts of 0 in a dispatch or rows of NaN in a combine.
+        not wait for the peers to make the same call. It may wait for them to make call n - 1 if that has not been
+        received, and `send_may_wait` says so. If the mode has been reset since the send, the receive does not wait, and
+        gives counts of 0 in a dispatch or rows of NaN in a combine.
         """
 
 

@@ -37,7 +37,7 @@ class Hook:
             (launch, call, request_id, streams, _keep), self.pending = self.pending, None
             if streams.launch is not scheduler.last:
                 scheduler.continue_on(streams.launch)
-            launch(call, request_id, streams, False, True)
+            launch(call, request_id, streams, False, True, False)
 
 
 class OpenCalls:
@@ -67,7 +67,7 @@ class OpenCalls:
         The caller must hold the scheduler's lock. `keep` is everything that must stay alive until the receive has been
         launched.
         """
-        scheduler, older = self._scheduler, self._older
+        scheduler, older, newer = self._scheduler, self._older, self._newer
         if async_finish and return_hook:
             raise ValueError("async_finish and return_recv_hook are both True; at most one may be")
         if older is not None and older.pending is not None:
@@ -75,8 +75,8 @@ class OpenCalls:
         streams = scheduler.streams_for(gpu, async_finish)
 
         self._requests += 1
-        self._older, self._newer = self._newer, None
-        launch(call, self._requests, streams, True, not return_hook)
+        self._older, self._newer = newer, None
+        launch(call, self._requests, streams, True, not return_hook, newer is not None and newer.pending is not None)
         if return_hook:
             self._newer = Hook(scheduler, (launch, call, self._requests, streams, keep))
             return EventOverlap(), self._newer

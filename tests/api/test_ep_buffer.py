@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import deep_ep
 from deep_ep import BufferAllocator, EPBuffer, EventOverlap
+from deep_ep._backends.native.window import Window
 from deep_ep._common.signature import Operation
 from tests.cases import Case
 from tests.elastic_cases import Batch
 from tests.nn.balanced import traced_calls
 from tests.oracle import assert_identical
-from tests.pool import PEER_TIMEOUT, on_kernels, on_ranks
+from tests.pool import PEER_TIMEOUT, needs_overlap, on_kernels, on_ranks
 
 DEFERRED = {"async_with_compute_stream": True, "defer_epilogue": True}
 LOCAL, SLOTS = 3, 2
@@ -261,6 +264,27 @@ def test_a_transfer_names_an_absent_rank(rank, transfer):
             getattr(buffer, transfer)(slots, own, torch.tensor([[LOCAL], [0]], device=rank.device)).wait()
             buffer.check()
         assert not rank.on_kernels or (slots if transfer == "lb_prefetch_weights" else own[0]).isnan().all()
+    rank.barrier()
+
+
+@pytest.mark.needs_peer_access
+@pytest.mark.platforms("native")
+@needs_overlap(2)
+@on_ranks(2)
+def test_a_rank_that_adds_gradients_after_its_peer_has_given_up_fails_too(rank):
+    """Rank 1 adds rank 0's slot on one SM, which takes longer than rank 0 waits. Rank 0 may then reuse the slot."""
+    slots = (plan := BufferAllocator()).allocate((1, 1 << 28), torch.float32)
+    seconds = PEER_TIMEOUT if rank.index else 0.01  # It is only for the kernels, since construction takes longer.
+    make = Window.__init__
+    with mock.patch.object(Window, "__init__", lambda *arguments: make(*arguments[:-1], seconds)):
+        buffer = new_buffer(rank, lb_allocation_plan_or_num_bytes=plan)
+    own, mapping = torch.ones_like(slots), torch.tensor([[1], [-1]], dtype=torch.int32, device=rank.device)
+    rank.barrier()
+    time.sleep(0.5 * (rank.index == 0))
+    buffer.lb_reduce_grads(slots, own, mapping, num_sms=1).wait()
+    with pytest.raises(deep_ep.PeerTimeoutError, match="gave up on rank 1"):
+        buffer.check()
+    assert own.isnan().all() if rank.index == 1 else (own == 1).all()
     rank.barrier()
 
 

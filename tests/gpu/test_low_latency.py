@@ -194,3 +194,26 @@ def test_two_buffers_on_two_streams_may_start_in_opposite_orders(rank):
     for which, result in results.items():
         buffers[which].check()
         steps[which].check_dispatched(result)
+
+
+@pytest.mark.platforms("native")
+@pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" in os.environ, reason="under MPS a rank cannot fill the GPU")
+@on_ranks(2)
+def test_two_buffers_with_two_open_calls_each_may_start_in_opposite_orders(rank):
+    """A buffer's second send waits for the peer's first, and has enough tokens for two blocks on every SM."""
+    buffers = [make_buffer(rank, 512, 7168, timeout=3) for _ in range(2)]
+    step, streams = Step(rank, Case(tokens=512, hidden=7168), 512, "plain"), [torch.cuda.Stream() for _ in range(2)]
+    results = []
+    torch.cuda.synchronize()
+    for which in (rank.index, 1 - rank.index):
+        with torch.cuda.stream(streams[which]):
+            for _ in range(2):
+                results.append(buffers[which].low_latency_dispatch(**step.dispatch_arguments(), return_recv_hook=True))
+        time.sleep(0.2)
+    for *_, hook in results:
+        hook()
+    torch.cuda.synchronize()
+    for buffer in buffers:
+        buffer.check()
+    for result in results:
+        step.check_dispatched(result)

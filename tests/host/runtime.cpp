@@ -170,7 +170,8 @@ const LowLatencyKernels kLowLatencyKernels{
     Named{"clean"},
     Named{"mask"}};
 
-const TransferKernels kTransferKernels{Named{"meet"}, Named{"push"}, Named{"stage"}, Named{"unstage"}, Named{"add"}};
+const TransferKernels kTransferKernels{Named{"meet"},    Named{"push"}, Named{"stage"},
+                                       Named{"unstage"}, Named{"add"},  Named{"poison_sums"}};
 
 EXPORTED void listen_to_launches(void (*function)(const char*)) { listener = function; }
 

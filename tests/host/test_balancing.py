@@ -20,7 +20,10 @@ from deep_ep.nn.slots import JoinedSlots, UsedSlots
 from tests.host.mock_gpu import EXPERTS, HIDDEN, LOCAL_EXPERTS, RANKS, on_mock_gpus
 
 SLOTS = 2
-FETCH, RETURN = ("meet", "push", "push", "meet", "unstage", "unstage"), ("stage", "meet", "add", "meet") * 2
+FETCH, RETURN = (
+    ("meet", "push", "push", "meet", "unstage", "unstage"),
+    ("stage", "meet", "add", "meet", "poison_sums") * 2,
+)
 
 
 @pytest.mark.parametrize("on_device", [False, True])

@@ -43,7 +43,7 @@ def test_a_deferred_dispatch_launches_its_route_at_once_and_its_rows_later(gpu, 
 @on_mock_gpus
 def test_the_transfers_overlap_with_the_caller_on_a_stream_of_their_own(gpu):
     buffer, mapping = ep_buffer(gpu), torch.zeros(RANKS, 2, dtype=torch.int32, device="cuda")
-    kernels = ["meet", "push", "meet", "unstage"], ["stage", "meet", "add", "meet"]
+    kernels = ["meet", "push", "meet", "unstage"], ["stage", "meet", "add", "meet", "poison_sums"]
     for transfer, expected in zip((buffer.lb_prefetch_weights, buffer.lb_reduce_grads), kernels, strict=True):
         slots, own = (torch.zeros(each, 8192, device="cuda") for each in (2, LOCAL_EXPERTS))
         producer = gpu.work(slots, own)

@@ -120,6 +120,22 @@ def test_a_hook_receives_once_and_a_third_call_receives_the_first(gpu):
         assert received.stream is gpu.stream and all(received[name] == sent[name] for name in ("request_id", "&out"))
 
 
+@on_mock_gpus
+def test_a_kernel_that_may_wait_for_peers_leaves_an_sm_free(gpu):
+    buffer, sms = gpu.buffer(), gpu.module.query_limits(0, 1, 0).sms
+    x, indices, weights = (each[:1].repeat(128, 1) for each in gpu.batch())
+
+    def dispatch(**options):
+        return buffer.low_latency_dispatch(x, indices, 128, EXPERTS, use_fp8=False, **options)
+
+    rows, _, handle, _, _ = dispatch()
+    dispatch(return_recv_hook=True), dispatch(return_recv_hook=True)
+    buffer.low_latency_combine(rows, indices, weights, handle, return_recv_hook=True)
+    whole, first_send, *others = gpu.take()
+    assert first_send["blocks"] > sms  # No earlier call was open.
+    assert max(each["blocks"] for each in (whole, *others)) == sms - 1
+
+
 @contextlib.contextmanager
 def capturing():
     stream = torch.cuda.Stream()

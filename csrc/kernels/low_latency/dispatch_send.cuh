@@ -239,7 +239,7 @@ __device__ void send_tokens(const LowLatencyDispatchParams& p, const ControlChan
 template <class T, class Delivery>
 struct DispatchSend {
   using Params = LowLatencyDispatchParams;
-  static constexpr int kMaxWorkers = Params::kMaxSendWorkers, kBlocksPerSm = 2;
+  static constexpr int kMaxWorkers = Params::kMaxSendWorkers, kBlocksPerSm = Params::kSendBlocksPerSm;
 
   template <bool kTraced>
   __device__ static void run(const Params& p, ControlChannel& channel, Share share) {

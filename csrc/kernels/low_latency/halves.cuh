@@ -11,14 +11,14 @@ namespace deep_ep {
 
 // Each block does one share.
 template <bool kTraced, class Send>
-__global__ void __launch_bounds__((Send::kMaxWorkers + 1) * kWarpSize, Send::kBlocksPerSm)
+__global__ void __launch_bounds__(with_control_warp(Send::kMaxWorkers), Send::kBlocksPerSm)
     send_kernel(const __grid_constant__ typename Send::Params p) {
   __shared__ ControlChannel channel;
   Send::template run<kTraced>(p, channel, {blockIdx.x, gridDim.x});
 }
 
 template <bool kTraced, class Receive>
-__global__ void __launch_bounds__((Receive::kMaxWorkers + 1) * kWarpSize, Receive::kBlocksPerSm)
+__global__ void __launch_bounds__(with_control_warp(Receive::kMaxWorkers), Receive::kBlocksPerSm)
     receive_kernel(const __grid_constant__ typename Receive::Params p) {
   __shared__ ControlChannel channel;
   Receive::template run<kTraced>(p, channel);
@@ -57,7 +57,7 @@ __device__ inline void await_shares(const Exchange& p) {
 // Blocks claim the shares of the send, and wait for peers only when none is left. So one resident block is enough to
 // finish the send, as it must be when another buffer's call is waiting on the other SMs.
 template <class Send, class Receive>
-__global__ void __launch_bounds__((Receive::kMaxWorkers + 1) * kWarpSize, 1)
+__global__ void __launch_bounds__(with_control_warp(Receive::kMaxWorkers), 1)
     call_kernel(const __grid_constant__ typename Send::Params p) {
   static_assert(Send::kMaxWorkers <= Receive::kMaxWorkers);
   __shared__ ControlChannel channel;

@@ -30,6 +30,9 @@ struct Share {
 // The number of vector loads that a lane has in flight when it copies or sums rows.
 constexpr int kVectorsPerLane = 8;
 
+// The threads of a block that has a control warp and `workers` worker warps.
+__host__ __device__ constexpr int with_control_warp(int workers) { return (workers + 1) * kWarpSize; }
+
 // The parameters that dispatch and combine have in common. A call's send and receive get the same values.
 struct Exchange {
   Context context;
@@ -54,7 +57,8 @@ struct Exchange {
 // In the shapes below, `rows` is ranks x capacity: the most rows that one expert can receive.
 struct LowLatencyDispatchParams : Exchange {
   static constexpr int kBitmapWords = 8;      // A router numbers 32 x this many tokens at a time.
-  static constexpr int kMaxSendWorkers = 15;  // Warps besides the control warp. Two such blocks fit an SM.
+  static constexpr int kMaxSendWorkers = 15;  // Warps besides the control warp.
+  static constexpr int kSendBlocksPerSm = 2;
   static constexpr int kMaxReceiveWorkers = 19;
 
   int routers;             // How many of the send's shares, from share 0 on, are routers (dispatch_send.cuh).

@@ -38,8 +38,8 @@ struct WaitResult {
   }
 };
 
-// Decides for a wait that ended in a time-out, a failure or a reset of the region. It proposes the ranks that did
-// arrive.
+// Decides for a wait that ended before all ranks had arrived: in a time-out, a failure, a reset of the region or
+// another block's decision. It proposes the ranks that did arrive.
 __device__ __noinline__ inline Decision force_decision(const Exchange& p, int rank_block, WaitResult waited,
                                                        RankSet late) {
   if (waited.number == 0) return Decision::of(0, false, {});
@@ -47,7 +47,9 @@ __device__ __noinline__ inline Decision force_decision(const Exchange& p, int ra
   const Decision proposal = Decision::of(waited.number, !lanes_where(has_failed(p.context)), waited.awaited - late);
   const Decision decision = waited.decide(&p.context.group.own->decisions[rank_block], proposal);
   // Another block's decision may include ranks that arrived after this block stopped polling. Reading their flags again
-  // acquires their data, and the __syncwarp extends that to all lanes.
+  // acquires their data. The fence puts that read after that of the decision, and the __syncwarp extends it to all
+  // lanes.
+  fence_gpu();
   latest_send(state, waited.number, lane_rank(rank_block));
   __syncwarp();
   return decision;
@@ -88,7 +90,8 @@ __device__ inline WaitResult await_senders(const Exchange& p, int rank_block, in
 
   WaitResult waited{number, group.everyone_in(rank_block) - from_lane(0, masked), {from_lane(0, decision)}};
   if (p.wait_cycles) add_wait_cycles(p, rank_block, waited.awaited, end - start);
-  if (lanes_where(failed != 0 || number == 0) || late.any()) waited.seen = force_decision(p, rank_block, waited, late);
+  if (lanes_where(failed != 0 || number == 0 || (waited.awaited.has(lane()) && !arrived)))
+    waited.seen = force_decision(p, rank_block, waited, late);
   return waited;
 }
 

@@ -20,7 +20,7 @@ struct SlotParams {
   int64_t slot_bytes;
   byte* slots;  // [slots][slot_bytes], in this rank's window. Peers have theirs at the same place.
   byte* other;  // The caller's tensor, for the experts or for the slots, as each kernel says.
-  Element slot_element, expert_element;  // Only for add_kernel.
+  Element slot_element, expert_element;  // Only for gradients.
 };
 
 struct MeetParams {

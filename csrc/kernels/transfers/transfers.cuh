@@ -2,7 +2,7 @@
 // lie in a window of their own, and ranks reach those of their node directly:
 //
 //   weights:    meet_kernel | push_kernel writes the peers' slots | meet_kernel | unstage_kernel
-//   gradients:  stage_kernel | meet_kernel | add_kernel reads the peers' slots | meet_kernel
+//   gradients:  stage_kernel | meet_kernel | add_kernel reads the peers' slots | meet_kernel | poison_sums_kernel
 //
 // meet_kernel is a handshake. The first proves that the peers' slots are free for weights, or hold their gradients. The
 // second proves that all ranks are done with this rank's slots. No other kernel waits, and this one is a single warp,
@@ -119,7 +119,9 @@ __global__ void meet_kernel(const __grid_constant__ MeetParams p) {
     current_record(p.context).row_bytes = p.row_bytes;
     current_record(p.context).with(group.neighbours().rank_at(peer)).rows = rows;
   }
-  // After a failure, add_kernel or unstage_kernel poisons the outputs, if it is still to come.
+  // A peer that has given up on this rank no longer keeps its slots for it, although its header has arrived.
+  if (!p.is_first && call.ok) detail::adopt_peer_failure(p.context);
+  // After a failure, unstage_kernel or poison_sums_kernel poisons the outputs.
   (void)close_call(p.context, call, traced && !p.is_first, 0, kSecondSpan);
 }
 
@@ -164,13 +166,12 @@ __global__ void __launch_bounds__(SlotParams::kThreads, 1) add_kernel(const __gr
   const int node_slots = peers.size * p.mapping.slots;
   const int slot_step = Eight::bytes(p.slot_element), expert_step = Eight::bytes(p.expert_element);
   const int64_t count = p.slot_bytes / slot_step;
-  const bool failed = lanes_where(has_failed(p.context));
+  if (lanes_where(has_failed(p.context))) return;
 #pragma unroll 1
   for (int expert = 0; expert < p.mapping.local_experts; ++expert) {
     const int first = detail::next_holder(p, expert, 0);
     byte* own = p.other + expert * count * expert_step;
-    if (first != node_slots && failed) detail::poison_by_grid(own, count * expert_step);
-    if (first == node_slots || failed) continue;
+    if (first == node_slots) continue;
     // All lanes stay in the loop together, as next_holder requires.
 #pragma unroll 1
     for (int64_t index = detail::grid_thread(); index - lane() < count; index += detail::grid_threads()) {
@@ -183,6 +184,19 @@ __global__ void __launch_bounds__(SlotParams::kThreads, 1) add_kernel(const __gr
       }
       if (index < count) sum.store(own + at * expert_step, p.expert_element);
     }
+  }
+}
+
+// If the transfer has failed, this poisons the gradients that add_kernel adds to. It comes after the second handshake,
+// because only that one shows whether the peers' slots stayed as they were while add_kernel read them.
+__global__ void __launch_bounds__(SlotParams::kThreads, 1) poison_sums_kernel(const __grid_constant__ SlotParams p) {
+  using detail::Eight;
+  if (!lanes_where(has_failed(p.context))) return;
+  const int64_t bytes = p.slot_bytes / Eight::bytes(p.slot_element) * Eight::bytes(p.expert_element);
+#pragma unroll 1
+  for (int expert = 0; expert < p.mapping.local_experts; ++expert) {
+    if (detail::next_holder(p, expert, 0) != p.context.group.peers.size * p.mapping.slots)
+      detail::poison_by_grid(p.other + expert * bytes, bytes);
   }
 }
 

@@ -65,7 +65,7 @@ class _Call(abc.ABC):
         self.route = returns.id  # In a combine, the call number of its dispatch. In a dispatch it is 0.
         self.has_begun_to_send = False
 
-    def launch(self, number: int, streams: Streams, send: bool, receive: bool) -> None:
+    def launch(self, number: int, streams: Streams, send: bool, receive: bool, send_may_wait: bool) -> None:
         # A hook receives on the stream of its send, which may not be the current one.
         on_stream = contextlib.nullcontext() if streams.launch is None else torch.cuda.stream(streams.launch.stream)
         try:
