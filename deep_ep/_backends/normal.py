@@ -139,13 +139,13 @@ class Route:
     # The lowest rank whose expert ids were invalid. It is the same on all ranks, and known only with `per_expert`.
     bad_input_rank: int | None = None
     rank_prefix: torch.Tensor  # int32 [ranks, ranks]: (i, j) counts the tokens that ranks 0 to i send to rank j.
+    source_prefix: torch.Tensor  # int32 [ranks]: this rank's column of `rank_prefix`.
     source_tokens: torch.Tensor  # int32 [rows]: each row's token index on the rank that sent it.
 
     # Only a route with a grouping has the rest. csrc/layout/expert_groups.hpp defines it in full.
     indices: torch.Tensor  # This rank's `topk_idx`.
     counts: torch.Tensor  # int32 [local experts]: the tokens received, without padding.
     prefix: torch.Tensor  # int32 [local experts]: where each expert's rows end.
-    source_prefix: torch.Tensor  # int32 [ranks]: the compact rows from all sources up to and including this one.
     # The source metadata, which the first dispatch writes.
     metadata: torch.Tensor  # int32 [rows, 2 + `row_columns`]: DeepEP's `recv_src_metadata`.
     local: torch.Tensor  # bool [rows, top-k]: whether the column's expert is on this rank. Not for a routing map.

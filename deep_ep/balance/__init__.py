@@ -16,6 +16,7 @@ from deep_ep.balance.search import choose_moves
 # Copying an expert takes as long as training it on this many rows. Both times grow with the expert's size, so the
 # number is the GPU's FLOP/s over the link's bytes/s, for any expert.
 MIN_ROWS_ON_NVLINK, MIN_ROWS_ON_PCIE = 1500, 12_000
+_NUMBERS_PER_EXPERT = 1 << 32  # More than any rank has tokens.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,29 +59,28 @@ class BalancePlan:
         """
         checks.tensor("topk_idx", topk_idx, ("tokens", "top-k"), checks.INDEX_TYPES)
         checks.integer("rank", rank, 0, len(self.nodes) - 1)
-        # All ranks' pairs of a token and an expert are put in one line, by expert. Each holder, which is an
-        # own expert or a slot, serves one range of it.
-        holders = torch.cat([self._own_experts(), self.experts], 1).flatten().argsort(stable=True)
-        ends, totals = self._rows_by_holder().flatten()[holders].cumsum(0), self.counts.sum(0)
-        own_starts = totals.cumsum(0) - totals + self.counts[:rank].sum(0)
-        tables = holders, ends, own_starts, self.counts[rank]
-        holders, ends, own_starts, own_counts = (
-            each.to(topk_idx.device, non_blocking=not topk_idx.is_cpu) for each in tables
-        )
-
-        experts, order = topk_idx.flatten().sort(stable=True)
-        known = experts.clamp(0, len(totals) - 1)
+        ends, targets = self._ranges(rank).to(topk_idx.device, non_blocking=not topk_idx.is_cpu)
+        experts, order = topk_idx.flatten().clamp(-1, self.counts.size(1)).int().sort(stable=True)
         ordinals = torch.arange(len(experts), device=experts.device) - torch.searchsorted(experts, experts)
-        targets = holders[
-            torch.searchsorted(ends, own_starts[known] + ordinals, right=True).clamp(max=len(holders) - 1)
-        ]
-        # An invalid id stays invalid, and a pair that was not counted becomes so. The dispatch then reports them.
-        is_counted = (experts < len(totals)) & (ordinals < own_counts[known])
-        targets = targets.where(is_counted, len(holders)).where(experts >= 0, experts)
-        return torch.empty_like(experts).scatter_(0, order, targets.to(experts.dtype)).view(topk_idx.shape)
+        found = torch.searchsorted(ends[:-1], ordinals.add_(experts, alpha=_NUMBERS_PER_EXPERT), right=True)
+        rerouted = torch.empty_like(found).scatter_(0, order, targets[found]).view(topk_idx.shape)
+        return rerouted.to(topk_idx.dtype).where(topk_idx >= 0, topk_idx)
 
-    def _own_experts(self) -> Tensor:
-        return torch.arange(self.counts.size(1), device=self.counts.device).view(len(self.nodes), -1)
+    def _ranges(self, rank: int) -> Tensor:
+        """Returns which of a rank's tokens go to each holder of an expert, which is its owner or a slot.
+
+        The rank's token number i for expert e gets the number e * `_NUMBERS_PER_EXPERT` + i. The first line of the
+        result has the ascending ends of ranges of those numbers, and the second each range's new index. An expert's
+        last range is for tokens that were not counted. Its index is out of range, so that the dispatch reports them.
+        """
+        totals, ids = self.counts.sum(0), torch.arange(self.counts.size(1), device=self.counts.device)
+        held = torch.cat([ids.view(len(self.nodes), -1), self.experts.clamp(min=0)], 1).flatten()
+        experts, holders = held.sort(stable=True)
+        own_starts = totals.cumsum(0) - totals + self.counts[:rank].sum(0)
+        ends = self._rows_by_holder().flatten()[holders].cumsum(0) - own_starts[experts]
+        ends = ends.clamp(min=0).minimum(self.counts[rank, experts]).add(experts, alpha=_NUMBERS_PER_EXPERT)
+        ends, order = torch.cat([ends, (ids + 1) * _NUMBERS_PER_EXPERT - 1]).sort(stable=True)
+        return torch.stack([ends, torch.cat([holders, torch.full_like(ids, len(held))])[order]])
 
     def _rows_by_holder(self) -> Tensor:
         """`[ranks, local experts + spare slots]`. An unused slot has no rows, so it takes none from expert 0."""

@@ -230,8 +230,9 @@ class Buffer:
         out, route, event = self._normal.dispatch(x, tensors, num_worst_tokens, when)
         assert is_token_in_rank is not None
         counts = [*route.per_expert] if alignment == 1 else [limits.round_up(n, alignment) for n in route.per_expert]
-        prefix, buffer_id = route.rank_prefix, self._endpoint.id
-        handle = Handle(prefix, route, prefix.select(1, self.rank), route.source_tokens, is_token_in_rank, buffer_id)
+        handle = Handle(
+            route.rank_prefix, route, route.source_prefix, route.source_tokens, is_token_in_rank, self._endpoint.id
+        )
         return self._endpoint.finish((arguments.rows_of(out), out.indices, out.weights, counts, handle, event))
 
     @never_compiled

@@ -71,7 +71,7 @@ def agree(statuses: Sequence[Status], experts: Copyable) -> Agreement:
     for rank, theirs in enumerate(statuses):
         _check_alike(statuses[0], theirs, rank)
     bits = functools.reduce(operator.or_, (each.trained for each in statuses))
-    kinds = enumerate(each.dtype for each in experts.tensors_of(0))
+    kinds = enumerate(each.dtype for each in experts.tensors[: experts.positions])
     return Agreement(
         statuses[0].spare_slots * any(each.has_room for each in statuses),
         max(each.least_move for each in statuses),

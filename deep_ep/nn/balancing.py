@@ -19,6 +19,7 @@ from deep_ep._common.streams import is_capturing
 from deep_ep._plan.balancing import BalancingCalls
 from deep_ep._plan.counts import count_ids
 from deep_ep.balance import BalancePlan, plan_balance
+from deep_ep.balance.search import rows_by_rank
 from deep_ep.errors import DeepEPError
 from deep_ep.nn.agreement import Agreement, Options, Status, agree, own_status
 from deep_ep.nn.copies import Copies
@@ -81,10 +82,12 @@ def run_balanced(
 
 
 def _plan_on_host(calls: BalancingCalls, counts: Tensor, agreement: Agreement) -> BalancePlan | None:
-    """Returns None if no row is to move."""
-    plan = _plan(calls, counts, agreement)
-    copies = int(plan.rows.count_nonzero())
-    calls.trace_loads(counts.sum(0).view(len(counts), -1).sum(1).tolist(), copies)
+    """Returns None if no row is to move. The GPU is idle meanwhile, so an even batch skips the planner."""
+    loads = rows_by_rank(counts.sum(0).tolist(), len(counts))
+    is_even = max(loads) - agreement.min_rows < sum(loads) // len(loads)
+    plan = None if is_even else _plan(calls, counts, agreement)
+    copies = 0 if plan is None else int(plan.rows.count_nonzero())
+    calls.trace_loads(loads, copies)
     return plan if copies else None
 
 
@@ -123,8 +126,9 @@ def _share_on_host(
     own_counts, own_bad = count_ids(indices, num_experts)
     header = torch.tensor(status).to(indices.device, non_blocking=True)
     shared = calls.share_on_host(torch.cat([header, own_bad[None], own_counts]), num_experts)
-    headers, bad, counts = shared.split([len(status), 1, num_experts], 1)
-    return agree([Status(*each) for each in headers.tolist()], experts), None if bad.any() else counts
+    headers = shared[:, :-num_experts].tolist()
+    agreement = agree([Status(*each[:-1]) for each in headers], experts)
+    return agreement, None if any(each[-1] for each in headers) else shared[:, -num_experts:]
 
 
 def _plan(calls: BalancingCalls, counts: Tensor, agreement: Agreement) -> BalancePlan:

@@ -25,6 +25,7 @@ class Copyable(abc.ABC):
     """A rank's experts during one call."""
 
     tensors: list[Tensor]  # All their parameters and buffers, as plain tensors.
+    positions: int  # The length of one expert's list of tensors. So many of `tensors` hold the first expert.
     description: dict[str, object]  # What must be equal on all ranks.
 
     @abc.abstractmethod
@@ -50,6 +51,7 @@ class StackedExperts(Copyable):
     def __init__(self, module: Module, local_experts: int) -> None:
         self._module, self.description, named = module, describe(module), named_tensors(module)
         self._whole, self.tensors = list(named.values()), [sharding.local_part(each) for each in named.values()]
+        self.positions = len(self.tensors)
         for (name, whole), local in zip(named.items(), self.tensors, strict=True):
             if local.shape != (local_experts, *whole.shape[1:]):
                 raise cannot_copy(
@@ -85,7 +87,7 @@ class ListedExperts(Copyable):
 
     def __init__(self, modules: ExpertList) -> None:
         self._first, self.description = modules[0], describe(modules[0])
-        self._positions = len(named_tensors(self._first))
+        self.positions = len(named_tensors(self._first))
         self.tensors = []
         for index, module in enumerate(modules):
             if index and (theirs := describe(module)) != self.description:
@@ -99,16 +101,16 @@ class ListedExperts(Copyable):
             raise cannot_copy("they are a list of modules with DTensors, so this rank may not hold them whole")
 
     def tensors_of(self, expert: int) -> list[Tensor]:
-        return self.tensors[expert * self._positions : (expert + 1) * self._positions]
+        return self.tensors[expert * self.positions : (expert + 1) * self.positions]
 
     def needs_gradients(self) -> list[bool]:
         return [
-            any(each.requires_grad for each in self.tensors[position :: self._positions])
-            for position in range(self._positions)
+            any(each.requires_grad for each in self.tensors[position :: self.positions])
+            for position in range(self.positions)
         ]
 
     def gradients(self, position: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
-        return {expert * self._positions + position: value for expert, value in zip(experts, values, strict=True)}
+        return {expert * self.positions + position: value for expert, value in zip(experts, values, strict=True)}
 
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
         unstacked = [each.unbind() for each in copies]

@@ -96,7 +96,6 @@ class CollectiveNormalMode(NormalMode):
             indices.clone() if grouping.copies_indices else indices,
             upload(counts, shape.device),
         )
-        route.source_prefix = route.rank_prefix[:, channel.rank].contiguous()
         expansion.group_by_expert(route, grouping, total_counts)
         return route
 
@@ -150,6 +149,7 @@ class CollectiveNormalMode(NormalMode):
             sent_to=sent_to,
             received_from=source_tokens[: sum(received_counts)].split(received_counts),
         )
+        route.source_prefix = route.rank_prefix[:, channel.rank].contiguous()
         route.bad_input_rank = next((rank for rank, header in enumerate(headers) if header.has_bad_input), None)
         return route, counts
 

@@ -66,6 +66,9 @@ class NativeNormalMode(NormalMode):
         if shape.fixed_rows is None:
             route.request_id = next(self._request_ids)
         route.arrays = self._kernels.route(call, fields, route.request_id)
+        _ = (
+            route.source_prefix
+        )  # The handle needs this view, and making it now costs no time: the counts are not in yet.
         return route
 
     def dispatch(
@@ -130,7 +133,7 @@ class NativeNormalMode(NormalMode):
         # some rank of this node, which bounds their number.
         room = self._guess if rows is None else (rows, min(tokens + rows * self._node_size, limits.MAX_ROWS))
         native_shape, new = self._shape_of(shape), allocator_for(device)
-        route = NativeRoute(shape, new((native_shape.bytes(*room) // 4,), (1,), torch.int32))
+        route = NativeRoute(shape, self._window.rank, new((native_shape.bytes(*room) // 4,), (1,), torch.int32))
         if grouping is None:
             return route, (native_shape, inputs, (), route.outbound, *room)
 

@@ -24,14 +24,19 @@ class NativeRoute(Route):
     # What a later expanded dispatch sends, if the route was made for compact rows. See `Choice` in csrc.
     choices: torch.Tensor | None = None
 
-    def __init__(self, shape: RouteShape, memory: torch.Tensor) -> None:
-        self.shape, self.rows, self.per_expert = shape, shape.fixed_rows or 0, []
+    def __init__(self, shape: RouteShape, rank: int, memory: torch.Tensor) -> None:
+        self.shape, self._rank, self.rows, self.per_expert = shape, rank, shape.fixed_rows or 0, []
         self.outbound = self.inbound = memory
 
     @functools.cached_property
     def rank_prefix(self) -> torch.Tensor:  # type: ignore[override]
         ranks = len(self.shape.buffer_id.node_of)
         return _view(self.outbound, self.arrays.rank_prefix, ranks, ranks)
+
+    @functools.cached_property
+    def source_prefix(self) -> torch.Tensor:  # type: ignore[override]
+        """A route with a grouping has a tensor of its own instead."""
+        return self.rank_prefix.select(1, self._rank)
 
     @functools.cached_property
     def source_tokens(self) -> torch.Tensor:  # type: ignore[override]
