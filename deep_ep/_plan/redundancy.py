@@ -48,8 +48,9 @@ class RedundancyCalls:
 
     def memory_for_slots(self, size: int) -> Tensor:
         """Returns zeroed bytes for a `BufferAllocator`. All ranks must call it, with one size."""
-        # Experts would be slow to run from host memory.
         if not size or not self._uses_kernels or self._endpoint.uses_host_memory:
+            if size and self._uses_kernels:  # Experts would be slow to run from host memory, so the slots are staged.
+                self.reserve(size)
             return torch.zeros(size, dtype=torch.uint8, device=self._endpoint.backend.device)
         self._direct = self._open(size)
         memory = self._direct.backend.memory(False)

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
@@ -37,12 +36,24 @@ class Copyable(abc.ABC):
         """For each position in an expert's list of tensors, whether any local expert trains it."""
 
     @abc.abstractmethod
-    def gradients(self, position: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
-        """Turns the gradients of some experts' tensors at one position into gradients by index in `tensors`."""
+    def to_stack(self, needed: Sequence[int]) -> Sequence[int]:
+        """Returns the local experts that a rank stacks in order to send the `needed` ones. All ranks answer alike."""
+
+    @abc.abstractmethod
+    def stacks(self, experts: Sequence[int], length: int) -> list[Tensor]:
+        """Returns a tensor for each position, which has room for `length` experts and begins with these."""
+
+    @abc.abstractmethod
+    def gradients(self, position: int, experts: Sequence[int], stack: Tensor) -> dict[int, Tensor]:
+        """Turns the gradient of such a stack into gradients by index in `tensors`."""
 
     @abc.abstractmethod
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
         """Gives `apply` experts that consist of the copies. Each of those is stacked by slot."""
+
+    def empty_stacks(self, length: int) -> list[Tensor]:
+        """Returns a new tensor for each position, with room for `length` experts."""
+        return [each.new_empty(length, *each.shape) for each in self.tensors_of(0)]
 
 
 class StackedExperts(Copyable):
@@ -51,7 +62,7 @@ class StackedExperts(Copyable):
     def __init__(self, module: Module, local_experts: int) -> None:
         self._module, self.description, named = module, describe(module), named_tensors(module)
         self._whole, self.tensors = list(named.values()), [sharding.local_part(each) for each in named.values()]
-        self.positions = len(self.tensors)
+        self.positions, self._local_experts = len(self.tensors), local_experts
         for (name, whole), local in zip(named.items(), self.tensors, strict=True):
             if local.shape != (local_experts, *whole.shape[1:]):
                 raise cannot_copy(
@@ -65,11 +76,14 @@ class StackedExperts(Copyable):
     def needs_gradients(self) -> list[bool]:
         return [each.requires_grad for each in self.tensors]
 
-    def gradients(self, position: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
-        gradient = torch.zeros_like(self.tensors[position])
-        for expert, value in zip(experts, values, strict=True):
-            gradient[expert] = value
-        return {position: gradient}
+    def to_stack(self, needed: Sequence[int]) -> Sequence[int]:
+        return range(self._local_experts)  # They are stacked already, so they are sent from where they lie.
+
+    def stacks(self, experts: Sequence[int], length: int) -> list[Tensor]:
+        return self.tensors
+
+    def gradients(self, position: int, experts: Sequence[int], stack: Tensor) -> dict[int, Tensor]:
+        return {position: stack}
 
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
         pairs = zip(self._whole, copies, strict=True)
@@ -109,8 +123,18 @@ class ListedExperts(Copyable):
             for position in range(self.positions)
         ]
 
-    def gradients(self, position: int, experts: Sequence[int], values: Tensor) -> dict[int, Tensor]:
-        return {expert * self.positions + position: value for expert, value in zip(experts, values, strict=True)}
+    def to_stack(self, needed: Sequence[int]) -> Sequence[int]:
+        return needed
+
+    def stacks(self, experts: Sequence[int], length: int) -> list[Tensor]:
+        stacks = self.empty_stacks(length)
+        for index, expert in enumerate(experts):
+            for stack, tensor in zip(stacks, self.tensors_of(expert), strict=True):
+                stack[index] = tensor
+        return stacks
+
+    def gradients(self, position: int, experts: Sequence[int], stack: Tensor) -> dict[int, Tensor]:
+        return {expert * self.positions + position: stack[index] for index, expert in enumerate(experts)}
 
     def run_copies(self, copies: Sequence[Tensor], count: int, apply: Apply) -> Tensor:
         unstacked = [each.unbind() for each in copies]

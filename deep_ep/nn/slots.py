@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,33 +40,31 @@ class Slots(abc.ABC):
 
 
 class UsedSlots(Slots):
-    """For a plan on the host. Only the experts that have copies are stacked to be sent, and only used slots are run."""
+    """For a plan on the host. Only the used slots are run."""
 
     def __init__(self, calls: BalancingCalls, experts: Copyable, plan: BalancePlan, device: torch.device) -> None:
         self._calls, self._experts = calls, experts
         rank, held, local = calls.endpoint.rank, plan.experts.tolist(), plan.counts.size(1) // len(plan.nodes)
-        sent_by: list[list[int]] = [[] for _ in held]
+        needed: list[list[int]] = [[] for _ in held]
         for expert in sorted({expert for slots in held for expert in slots} - {-1}):
-            sent_by[expert // local].append(expert % local)
-        self._sent, self._most_sent = sent_by[rank], max(map(len, sent_by))
+            needed[expert // local].append(expert % local)
+        stacked = list(map(experts.to_stack, needed))
+        self._sends, self._stacked, self._length = bool(needed[rank]), stacked[rank], max(map(len, stacked))
         self.count = sum(expert >= 0 for expert in held[rank])
 
-        # To the transfers, each rank has `_most_sent` experts.
+        # To the transfers, each rank has `_length` experts.
         members = ranks_beside(plan.nodes, rank)
         numbers = {
             member * local + expert: number
             for index, member in enumerate(members)
-            for number, expert in enumerate(sent_by[member], index * self._most_sent)
+            for number, expert in enumerate(stacked[member], index * self._length)
         }
         mapping = [[numbers.get(expert, -1) for expert in held[member]] for member in members]
         self._mapping = torch.tensor(mapping, dtype=torch.int32).to(device, non_blocking=True)
 
     def fetch(self) -> Arriving:
-        like = self._experts.tensors_of(0)
-        stacks, slots = _empty_stacks(like, self._most_sent), _empty_stacks(like, self._mapping.size(1))
-        for index, expert in enumerate(self._sent):
-            for stack, tensor in zip(stacks, self._experts.tensors_of(expert), strict=True):
-                stack[index] = tensor
+        stacks = self._experts.stacks(self._stacked, self._length)
+        slots = self._experts.empty_stacks(self._mapping.size(1))
         return Arriving([each[: self.count] for each in slots], self._calls.copy_weights(slots, stacks, self._mapping))
 
     def return_gradient(self, position: int, gradient: Tensor) -> dict[int, Tensor]:
@@ -75,8 +72,9 @@ class UsedSlots(Slots):
         if self.count < self._mapping.size(1):
             slots = gradient.new_empty(self._mapping.size(1), *shape)
             slots[: self.count] = gradient
-        self._calls.add_gradients(slots, sums := gradient.new_zeros(self._most_sent, *shape), self._mapping)
-        return self._experts.gradients(position, self._sent, sums[: len(self._sent)]) if self._sent else {}
+        sums = (gradient.new_zeros if self._sends else gradient.new_empty)(self._length, *shape)
+        self._calls.add_gradients(slots, sums, self._mapping)
+        return self._experts.gradients(position, self._stacked, sums) if self._sends else {}
 
 
 class JoinedSlots(Slots):
@@ -92,7 +90,7 @@ class JoinedSlots(Slots):
         self.count = self._local + self._mapping.size(1)
 
     def fetch(self) -> Arriving:
-        joined = _empty_stacks(self._experts.tensors_of(0), self.count)
+        joined = self._experts.empty_stacks(self.count)
         own = [each[: self._local].copy_(tensor) for each, tensor in zip(joined, self._experts.tensors, strict=True)]
         slots = [each[self._local :].zero_() for each in joined]  # The experts see the unused ones too.
         return Arriving(joined, self._calls.copy_weights(slots, own, self._mapping))
@@ -101,7 +99,3 @@ class JoinedSlots(Slots):
         own = gradient[: self._local].clone(memory_format=torch.contiguous_format)  # Autograd may share `gradient`.
         self._calls.add_gradients(gradient[self._local :], own, self._mapping)
         return {position: own}
-
-
-def _empty_stacks(like: Sequence[Tensor], count: int) -> list[Tensor]:
-    return [each.new_empty(count, *each.shape) for each in like]

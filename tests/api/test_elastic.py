@@ -41,7 +41,9 @@ def test_without_multiple_reduction_no_sum_of_a_rank_is_rounded(rank):
         case = Case((70, 0, 33), (136, 9000)[seed % 2], topk=8, routing=routing, seed=seed)
         Batch(rank, case, do_expand=True).run(buffer, biases=seed % 3)
     batch = Batch(rank, Case(topk=8), do_expand=True)
-    assert not torch.equal(batch.combination(rounds_ranks=True)[1], batch.combination(rounds_ranks=False)[1])
+    ranks_are_nodes = rank.node_of == list(range(rank.size))  # A node's sum is always rounded.
+    same = torch.equal(batch.combination(rounds_ranks=True)[1], batch.combination(rounds_ranks=False)[1])
+    assert same == ranks_are_nodes
 
 
 @pytest.mark.platforms("collective_cpu", "native")

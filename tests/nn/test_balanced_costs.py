@@ -13,6 +13,7 @@ import deep_ep
 from deep_ep._common import torch_private
 from deep_ep._common.signature import Operation
 from deep_ep._plan.balancing import BalancingCalls
+from deep_ep.nn.sharding import local_part
 from tests.nn import balanced
 from tests.nn.balanced import EXPERTS, HIDDEN, KINDS, WIDTH, batch, make_layer, step, traced_calls, whole_weights
 from tests.pool import on_ranks
@@ -86,10 +87,11 @@ def test_frozen_experts_return_no_gradients(rank, tmp_path):
 @on_ranks(2)
 def test_copies_live_only_while_their_layer_runs(rank, kind, dtype):
     layer, memory = make_layer(rank, kind, whole_weights(rank.device)).to(dtype), []
-    copy_weights = BalancingCalls.copy_weights
+    copy_weights, own = BalancingCalls.copy_weights, {local_part(each).data_ptr() for each in layer.parameters()}
+    made = 2 if kind in ("stacked", "gated") else 4  # These are sent from where they lie, so only the slots are new.
 
     def watched(calls, slots, experts, mapping):
-        memory.extend(weakref.ref(each.untyped_storage()) for each in (*slots, *experts))
+        memory.extend(weakref.ref(each.untyped_storage()) for each in (*slots, *experts) if each.data_ptr() not in own)
         return copy_weights(calls, slots, experts, mapping)
 
     x, *routing = all_on_expert_0(rank)
@@ -97,9 +99,9 @@ def test_copies_live_only_while_their_layer_runs(rank, kind, dtype):
     try:
         with mock.patch.object(BalancingCalls, "copy_weights", watched):
             loss = layer(x.to(dtype), *routing).sum()
-            assert [each() for each in memory] == [None] * 4
+            assert [each() for each in memory] == [None] * made
             loss.backward()
-            assert [each() for each in memory] == [None] * 8
+            assert [each() for each in memory] == [None] * 2 * made
     finally:
         gc.enable()
 
