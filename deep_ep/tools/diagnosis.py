@@ -13,6 +13,7 @@ import torch
 
 from deep_ep._backends.native import driver, loader, remedies
 from deep_ep._bootstrap.nvshmem import ibgda, nics, world
+from deep_ep._common import settings
 from deep_ep.build import build_info
 from deep_ep.errors import SetupError
 from deep_ep.tools import variables
@@ -119,10 +120,12 @@ class _Features:
 
     def peer_access(self) -> None:
         self.cuda()
+        if "DEEP_EP_PEER_ACCESS" not in self._facts["unusable_variables"] and not settings.peer_access():
+            raise SetupError("DEEP_EP_PEER_ACCESS turns it off, so the kernels go through host memory", "unset it")
         for index, gpu in enumerate(gpus := self._facts["gpus"]):
             if len(gpu["peers"]) < len(gpus) - 1:
                 raise SetupError(
-                    f"GPU {index} cannot map all of the others, so groups with it go through host memory",
+                    f"GPU {index} cannot map all of the others, so with it the kernels go through host memory",
                     "choose connected GPUs with CUDA_VISIBLE_DEVICES (nvidia-smi topo -p2p r shows them)",
                 )
         if self._probe is not None and len(gpus) > 1:

@@ -35,6 +35,12 @@ def test_low_latency_mode(tmp_path):
     assert_passed(run(tmp_path, sys.executable, "-m", "deep_ep", "demo", "--mode", "low-latency", "--ranks", "3"), 3)
 
 
+@pytest.mark.gpu
+def test_it_says_when_tokens_go_through_host_memory(tmp_path):
+    result = run(tmp_path, sys.executable, "-m", "deep_ep", "demo", DEEP_EP_PEER_ACCESS="0")
+    assert result.returncode == 0 and "backend  cuda, through host memory" in result.stdout, result.stderr
+
+
 def test_under_torchrun_it_joins_the_job(tmp_path):
     assert_passed(run(tmp_path, *TORCHRUN, "-m", "deep_ep", "demo", GLOO_SOCKET_IFNAME="lo"), 2)
 

@@ -87,6 +87,14 @@ def test_other_machines(capsys, driver_cuda, torch_cuda, gpus, text):
     assert probe.call_args_list == [mock.call(2)] * (text == "yes  peer access")
 
 
+@pytest.mark.parametrize(("value", "text"), [("Off", "turns it off"), ("maybe", "GPU 0 cannot map")])
+def test_the_variable_for_peer_access(monkeypatch, value, text):
+    monkeypatch.setenv("DEEP_EP_PEER_ACCESS", value)
+    features = diagnosis._Features({"gpus": [A100] * 2, "unusable_variables": variables.unusable()}, None)
+    with mock.patch.object(features, "cuda"), pytest.raises(SetupError, match=text):
+        features.peer_access()
+
+
 def test_the_test_of_peer_access_starts_its_own_ranks(capfd):
     if torch.cuda.is_available():
         peer_probe.probe(2)

@@ -29,6 +29,7 @@ class Machine:
     free_bytes: int  # The memory available on this rank's device.
     sms: int | None = None  # The most SMs that a call may occupy, or None if that cannot be chosen.
     time_sliced: bool = False  # Whether ranks share a GPU without MPS, so that only one runs at a time.
+    uses_host_memory: bool = False
 
     @property
     def ranks(self) -> int:
@@ -80,7 +81,7 @@ def survey() -> Machine:
     gpu = torch.cuda.get_device_properties(device)
     machine = Machine(probe.backend, device, gpu.name, from_every_rank(str(gpu.uuid)), torch.cuda.mem_get_info()[0])
     if limits is not None:
-        machine.sms = limits.sms
+        machine.sms, machine.uses_host_memory = limits.sms, probe.uses_host_memory
         # Only under MPS is a rank held to one block for each of its SMs.
         machine.time_sliced = machine.ranks_per_device > 1 and limits.blocks > limits.sms
     return machine

@@ -111,6 +111,8 @@ class Bench:
                 "SMs, and say nothing of NVLink or a network. The baseline goes through the host, since NCCL refuses "
                 "such ranks."
             )
+        if machine.uses_host_memory:
+            yield "The kernels went through host memory, so PCIe limits these figures."
         if machine.time_sliced:
             yield (
                 "Those ranks take turns on the GPU, so most of each time is spent switching between them. To overlap "

@@ -28,7 +28,10 @@ def _show_step(step: Step) -> None:
 def _verdict(check: Check) -> str:
     if failures := check.record.failures:
         return f"FAILED in {len(failures)} of {len(check.record.steps)} steps"
-    return "OK: " + ", ".join(f"{backend} on {found.name}" for backend, found in check.tested.items())
+    return "OK: " + ", ".join(
+        f"{backend} on {found.name}" + " through host memory" * found.uses_host_memory
+        for backend, found in check.tested.items()
+    )
 
 
 def run_rank(options: argparse.Namespace) -> int:

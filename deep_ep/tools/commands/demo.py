@@ -142,7 +142,7 @@ def run_rank(options: argparse.Namespace) -> int:
             f"layer    {layer.experts} experts, top-{TOPK}, hidden {HIDDEN}, {TOKENS} bf16 tokens per rank",
             f"mode     {options.mode}",
             f"ranks    {ranks}, on {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}",
-            f"backend  {buffer.backend}",
+            f"backend  {buffer.backend}" + ", through host memory" * buffer.uses_host_memory,
             f"error    {max(errors):.2e} relative to one process (limit {TOLERANCE:.2e})",
             f"time     {statistics.median(seconds[1:]) * 1e3:.2f} ms per pass through the layer",
             "OK" if matches else "MISMATCH",
