@@ -44,7 +44,7 @@ def new_layer(rank, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@on_ranks(2)
+@on_ranks(2, exactly=True)
 def test_the_rows_are_the_rounded_tokens(rank, dtype):
     original = Dispatcher(EXPERTS, rank.group, backend=rank.backend, use_fp8_dispatch=True)
     for sizes in ((6, 9), (0, 4)):
@@ -65,7 +65,8 @@ def test_gradients_pass_through_the_cast(rank, how):
         "recomputed": lambda *inputs: checkpoint(layer, *inputs, use_reentrant=False),
         "compiled": torch.compile(layer, backend="aot_eager"),
     }[how]
-    gradient, scale = torch.randn_like(x), (weights * 2.0**indices).sum(1, keepdim=True)
+    gradient = torch.rand_like(x) * x.sign()  # The terms of a weight's gradient then do not cancel.
+    scale = (weights * 2.0**indices).sum(1, keepdim=True)
     (y := run(x.requires_grad_(), indices, weights.requires_grad_())).backward(gradient)
 
     seen = rounded(x.detach())

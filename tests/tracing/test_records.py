@@ -135,6 +135,8 @@ def test_files_are_written_at_intervals_on_an_error_and_when_dropped(rank, tmp_p
                 dispatch(buffer, inputs)
             assert len(own_files(rank, tmp_path)[0].calls) == 2
     rank.barrier()
+    if rank.on_kernels:
+        torch.cuda.synchronize()  # A buffer whose failed kernel is still running would be freed only later.
     del buffer
     gc.collect()
     eventually(lambda: own_files(rank, tmp_path)[0].closed)
