@@ -147,6 +147,7 @@ def test_scratch_without_a_clean_is_reported(rank):
 @pytest.mark.needs_peer_access
 @on_ranks(8)
 def test_a_full_size_step_needs_only_the_hinted_memory(rank):
+    make_buffer(rank).destroy()  # The first buffer also loads the kernels, and starts NCCL on an NCCL group.
     torch.cuda.synchronize()
     rank.barrier()
     free = torch.cuda.mem_get_info()[0]
@@ -154,7 +155,7 @@ def test_a_full_size_step_needs_only_the_hinted_memory(rank):
     taken = free - torch.cuda.mem_get_info()[0]
     rank.barrier()
     if rank.backend == "cuda":
-        assert taken <= rank.size * (buffer.num_rdma_bytes + (4 << 20))
+        assert taken <= rank.size * (buffer.num_rdma_bytes + (4 << 20)), (taken, buffer.num_rdma_bytes)
     else:  # NVSHMEM's heap grows in large steps.
         assert buffer._endpoint.backend.window.bytes <= 2 * buffer.num_rdma_bytes + (16 << 20)
     Step(rank, Case(128, 7168, 8, 32), 128).run(buffer)
