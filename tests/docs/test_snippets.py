@@ -98,6 +98,19 @@ def test_a_round_trip_with_a_routing_map(rank, snippet):
     assert torch.equal(found.y, case.expected)
 
 
+@snippets_with("low_latency_dispatch(")
+@on_ranks(2)
+def test_a_low_latency_round_trip(rank, snippet):
+    case = Scaling(rank)
+
+    def run_experts(rows, _):
+        return case.run_experts(rows.flatten(0, 1), rows.size(1)).view_as(rows).bfloat16()
+
+    inputs = {"x": case.x, "topk_idx": case.indices, "topk_weights": case.weights}
+    found = snippet.run(rank, hidden=128, num_experts=256, **inputs, run_experts=run_experts)
+    assert torch.equal(found.y, case.expected)
+
+
 @snippets_with("defer_epilogue=True")
 @on_ranks(2)
 def test_a_deferred_dispatch(rank, snippet):
