@@ -66,6 +66,8 @@ PLATFORMS = {
 }
 # These run only the tests that ask for them by name.
 PROXY_PLATFORMS = {f"proxy_{n}x{m}": Platform("nvshmem", "cuda", n, m) for n, m in [(2, 1), (2, 2), (4, 2)]}
+# For models of four experts. A group on a platform with nodes fills them, and the others have more ranks than that.
+on_up_to_four_ranks = pytest.mark.platforms("collective", "native", "nvshmem_2x2", "nvshmem_4x1", "strict")
 on_kernels = pytest.mark.platforms("native", "nvshmem", "strict")
 
 

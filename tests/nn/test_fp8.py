@@ -12,8 +12,9 @@ from deep_ep.nn import Dispatcher, ExpertParallel
 from deep_ep.tracing.format import read_contents
 from tests.nn import models
 from tests.nn.models import EXPERTS
-from tests.pool import on_ranks
+from tests.pool import on_ranks, on_up_to_four_ranks
 
+pytestmark = on_up_to_four_ranks
 HIDDEN = 256
 
 

@@ -12,8 +12,9 @@ from deep_ep.nn import Dispatcher, ExpertParallel, GatedExperts
 from tests.nn import models
 from tests.nn.balanced import new_buffer
 from tests.nn.models import EXPERTS, HIDDEN, TOPK
-from tests.pool import on_ranks
+from tests.pool import on_ranks, on_up_to_four_ranks
 
+pytestmark = on_up_to_four_ranks
 TOKENS, WIDTH = 6, 16
 ROOMY = 2 * TOKENS * TOPK
 on_kernels_only = pytest.mark.platforms("native", "nvshmem_2x2")
