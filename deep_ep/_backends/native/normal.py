@@ -66,9 +66,8 @@ class NativeNormalMode(NormalMode):
         if shape.fixed_rows is None:
             route.request_id = next(self._request_ids)
         route.arrays = self._kernels.route(call, fields, route.request_id)
-        _ = (
-            route.source_prefix
-        )  # The handle needs this view, and making it now costs no time: the counts are not in yet.
+        # The handle needs this view. Making it now costs no time, because the counts have not arrived yet.
+        _ = route.source_prefix
         return route
 
     def dispatch(
