@@ -22,8 +22,9 @@ def normal(buffer, x, indices, weights, experts):
     )
     with event:
         half = x / 2
+    y = rows * 4  # The combine waits only for `previous`, so its input must be made before that.
     previous = deep_ep.EventOverlap(deep_ep.EventHandle())
-    return buffer.combine(rows * 4, handle, config=deep_ep.Config(4), previous_event=previous)[0] - half
+    return buffer.combine(y, handle, config=deep_ep.Config(4), previous_event=previous)[0] - half
 
 
 def low_latency(buffer, x, indices, weights, experts):

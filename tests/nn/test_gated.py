@@ -250,7 +250,8 @@ def load_one_file(rank, file):
     step(rank, whole, new_optimizer(whole))
     state = torch.load(file, weights_only=False)["model"]
     network.load_state_dict(state)
-    trained.load_state_dict(deep_ep.nn.select_experts(state, trained), assign=True)
+    on_device = {name: value.to(rank.device) for name, value in state.items()}  # `assign` keeps the tensors' device.
+    trained.load_state_dict(deep_ep.nn.select_experts(on_device, trained), assign=True)
     for each in (network, trained):
         assert_alike(each, whole)
     with pytest.raises(RuntimeError, match=r"size mismatch for moe\.experts\.down_proj"):
