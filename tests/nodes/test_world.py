@@ -1,5 +1,6 @@
 """A process has one NVSHMEM world, which we may have to share."""
 
+import contextlib
 import os
 import sys
 from unittest import mock
@@ -98,6 +99,15 @@ def without_a_transport(rank):
     assert os.environ == before
 
 
+def with_a_full_gpu_on_one_rank(rank):
+    full = mock.patch.object(torch.cuda, "mem_get_info", lambda gpu: (MIB, 0))
+    with (
+        full if rank.index == 1 else contextlib.nullcontext(),
+        pytest.raises(NvshmemUnavailableError, match=f"on rank 1 there is too little GPU memory.*has {MIB} free"),
+    ):
+        rank.buffer()
+
+
 def on_one_node(rank):
     buffer = make_buffer(rank, num_nvl_bytes=MIB, allow_nvlink_for_low_latency_mode=False)
     round_trip(rank, buffer)
@@ -110,4 +120,5 @@ def on_one_node(rank):
 def test_nvshmem_is_left_alone_until_it_is_needed_and_can_work(platform):
     with Pool(2) as pool:
         pool.run(on_one_node, 2, Platform("auto", "cuda"))
+        pool.run(with_a_full_gpu_on_one_rank, 2, platform)
         pool.run(without_a_transport, 2, platform)

@@ -85,13 +85,19 @@ class Heap:
         if not self._step or size <= _largest_gap(self._blocks.values(), self._end):
             return
         growth = round_up(size + _ALIGNMENT, self._step) * sharers  # It grows by the whole request.
-        if growth > torch.cuda.mem_get_info(self._gpu)[0]:
-            torch.cuda.empty_cache()
-        if growth > (free := torch.cuda.mem_get_info(self._gpu)[0]):
-            raise DeepEPError(
-                f"could not allocate a window of {size} bytes: NVSHMEM's heap would grow by {growth}, and the GPU has "
-                f"{free} free"
-            )
+        _check_growth(self._gpu, growth, f"could not allocate a window of {size} bytes")
+
+
+def check_room_to_start(gpu: int, sharers: int) -> None:
+    """Raises unless the GPU has room for the heap's first step. NVSHMEM crashes if it runs out of memory there."""
+    _check_growth(gpu, _growth_step() * sharers, "there is too little GPU memory")
+
+
+def _check_growth(gpu: int, growth: int, problem: str) -> None:
+    if growth > torch.cuda.mem_get_info(gpu)[0]:
+        torch.cuda.empty_cache()
+    if growth > (free := torch.cuda.mem_get_info(gpu)[0]):
+        raise DeepEPError(f"{problem}: NVSHMEM's heap would grow by {growth}, and the GPU has {free} free")
 
 
 def _check_allocated(address: int, size: int) -> None:

@@ -20,7 +20,7 @@ from deep_ep._backends.native import loader
 from deep_ep._backends.native.window import drain_network
 from deep_ep._bootstrap.group import Bootstrap, Member
 from deep_ep._bootstrap.nvshmem import environment, ibgda, network, nics
-from deep_ep._bootstrap.nvshmem.heap import Block, Heap
+from deep_ep._bootstrap.nvshmem.heap import Block, Heap, check_room_to_start
 from deep_ep._common.streams import await_stream
 from deep_ep.errors import SetupError, not_delivered
 
@@ -70,6 +70,8 @@ class World:
             bootstrap.run_on_all(ibgda.warn_of_unknown_version)
             started_by_others = running[0] == "others"
             with environment.applied({} if started_by_others else network.start_settings(bootstrap)):
+                if not started_by_others:
+                    bootstrap.run_on_all(lambda: check_room_to_start(torch.cuda.current_device(), bootstrap.sharers))
                 _start(bootstrap, started_by_others)
                 bootstrap.run_on_all(lambda: setattr(cls, "_current", cls(bootstrap.members)))
         assert cls._current is not None
