@@ -124,6 +124,7 @@ __global__ void __launch_bounds__(WarpRoles::kMaxWarps* kWarpSize, 1)
   constexpr Term kStop{0, {}, Term::kStop, true};
   typename SumSink::Queue sum_queue(p.stages, warp_group, warp_in_group == 1);
   if (is_loader) pipeline.init(roles.reducers, writers), sum_queue.init(roles.reducers);
+  if constexpr (Placement::kSummed) SummingStage::init(p);
 
   // The block-wide barrier in open_call also publishes the shared memory that was initialized above.
   const bool traced = kTraced && p.context.trace;

@@ -77,9 +77,12 @@ __device__ inline void push_rank_sum(const CombineParams& p, const TermPipeline<
 // A producer's stage, in which it can also get a sum.
 class SummingStage : public Stage {
  public:
-  __device__ SummingStage(const CombineParams& p, int index) : Stage(p.stages, index), index_(index) {
-    if (lane() == 0) summed(p, index).init(p.roles.reducers * kWarpSize);
+  // Prepares the stages of all producers. Called by the whole block, which must then pass a __syncthreads.
+  __device__ static void init(const CombineParams& p) {
+    if (threadIdx.x < p.roles.producers) summed(p, threadIdx.x).init(p.roles.reducers * kWarpSize);
   }
+
+  __device__ SummingStage(const CombineParams& p, int index) : Stage(p.stages, index), index_(index) {}
 
   // Starts to fill the stage with the packet for one chunk of the token that has the compact row `token_row`.
   __device__ void start_sum(const CombineParams& p, const Summed::Rows& rows, int token_row, int chunk_in_row) {
