@@ -30,6 +30,16 @@ struct LowLatencyCall {
 // The last barrier of every warp is one that it waits at, so that no warp exits while its arrival is pending.
 class ControlChannel {
  public:
+  // Only call_kernel uses this, for the index of each share that the control warp has claimed.
+  __device__ void publish_share(unsigned index) {
+    if (lane() == 0) share_ = index;
+    wait_at(kShare, blockDim.x);
+  }
+  __device__ unsigned await_share() const {
+    wait_at(kShare, blockDim.x);
+    return share_;
+  }
+
   // Only a receive uses this, to let the workers start loading before the call headers have been checked. The control
   // warp does not wait at this barrier.
   __device__ void publish_phase(int phase) {
@@ -58,8 +68,9 @@ class ControlChannel {
   __device__ static void sync_workers() { wait_at(kWorkers, blockDim.x - kWarpSize); }
 
  private:
-  enum { kPhase, kCall, kLeave, kWorkers };
+  enum { kPhase, kCall, kLeave, kWorkers, kShare };
 
+  unsigned share_;
   int phase_;
   LowLatencyCall call_;
 };

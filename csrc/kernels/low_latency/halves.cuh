@@ -33,12 +33,12 @@ __device__ inline unsigned count_share_or_block(const Exchange& p, uint32_t* cou
 }
 
 // Returns the next share that no block has taken, whose index is `p.shares` or more if none is left. Called by the
-// whole block, which must pass a barrier before it calls this again.
-__device__ inline Share claim_share(const Exchange& p) {
-  __shared__ unsigned claimed;
-  if (threadIdx.x == 0) claimed = count_share_or_block(p, &p.context.group.own->claimed_shares);
-  __syncthreads();
-  return {claimed, p.shares};
+// whole block. The barriers of the share's send keep the next claim from replacing an index that is still being read.
+__device__ inline Share claim_share(const Exchange& p, ControlChannel& channel) {
+  if (is_worker()) return {channel.await_share(), p.shares};
+  const unsigned index = lane() == 0 ? count_share_or_block(p, &p.context.group.own->claimed_shares) : 0;
+  channel.publish_share(index);
+  return {from_lane(0, index), p.shares};
 }
 
 // Waits until all shares are done, so that the receive finds this rank's state as it would after send_kernel. The wait
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(with_control_warp(Receive::kMaxWorkers), 1)
   static_assert(Send::kMaxWorkers <= Receive::kMaxWorkers);
   __shared__ ControlChannel channel;
 #pragma unroll 1
-  for (Share share; (share = detail::claim_share(p)).index < p.shares;) {
+  for (Share share; (share = detail::claim_share(p, channel)).index < p.shares;) {
     Send::template run<false>(p, channel, share);
     if (!is_worker() && lane() == 0) detail::count_share_or_block(p, &p.context.group.own->sent_shares);
   }
