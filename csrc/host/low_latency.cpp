@@ -64,11 +64,9 @@ Grid divide_send(LowLatencyCombineParams& p, int most, int least_workers = 0) {
 LowLatencyMode::LowLatencyMode(std::shared_ptr<Window> window, Limits limits, bool shrink, bool isolated,
                                bool peer_atomics)
     : window_(std::move(window)), limits_(limits), shrink_(shrink), isolated_(isolated), peer_atomics_(peer_atomics) {
-  // Every block reads the same flags and counts. In host memory those reads cross PCIe one after another, and a few
-  // blocks are enough to use all of its bandwidth.
-  constexpr int kMostBlocksForHostMemory = 4;
-  if (window_->is_in_host_memory() && waiting_blocks(limits) > kMostBlocksForHostMemory)
-    limits_.sms = limits_.blocks = kMostBlocksForHostMemory;
+  // Every block reads the same flags and counts. In host memory those reads cross PCIe one after another.
+  if (window_->is_in_host_memory() && waiting_blocks(limits) > Window::kBlocksForHostMemory)
+    limits_.sms = limits_.blocks = Window::kBlocksForHostMemory;
 }
 
 Plan<LowLatencyDispatchParams> LowLatencyMode::plan_dispatch(const Shape& shape, const Signature& signature,

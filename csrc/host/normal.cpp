@@ -5,6 +5,10 @@
 
 namespace deep_ep {
 
+static Grid grid(int blocks, const Geometry& geometry) {
+  return {dim3(blocks), geometry.threads, geometry.shared_bytes};
+}
+
 void NormalMode::layout(cudaStream_t stream, LayoutParams params) const {
   const Group& group = window_->group();
   const int experts = group.size() * params.experts.per_rank;
@@ -100,7 +104,7 @@ void NormalMode::dispatch(const CallArguments& call, RouteArrays& arrays, Payloa
   const DispatchParams params{transfer(call, arrays, in, out, geometry, row_layout), experts, row_layout.rows,
                               zeroes_padding, !std::exchange(arrays.is_dispatched, true)};
   const auto& kernel = is_mapped ? kNormalKernels.mapped_dispatch : kNormalKernels.dispatch[is_expanded];
-  kernel.launch(grid(call, geometry), call.stream, params);
+  kernel.launch(grid(blocks(call), geometry), call.stream, params);
 }
 
 void NormalMode::combine(const CallArguments& call, const RouteArrays& arrays, const Payload& in, const Payload& out,
@@ -114,7 +118,10 @@ void NormalMode::combine(const CallArguments& call, const RouteArrays& arrays, c
   std::copy_n(biases.begin(), std::min(biases.size(), std::size(params.bias)), params.bias);
   params.factors = factors;
   const auto& kernel = kNormalKernels.combine[int(row_layout.form)].by_element[int(element)];
-  kernel.launch(grid(call, geometry), call.stream, params);
+  // Copies over PCIe get slower when many are in flight. Only adding up a rank's own rows needs more blocks there.
+  const bool is_limited_by_pcie = window_->is_in_host_memory() && row_layout.form != RowForm::kSummed;
+  const int most_blocks = is_limited_by_pcie ? Window::kBlocksForHostMemory : limits_.sms;
+  kernel.launch(grid(std::min(blocks(call), most_blocks), geometry), call.stream, params);
 }
 
 Transfer NormalMode::transfer(const CallArguments& call, const RouteArrays& arrays, const Payload& in,
@@ -132,10 +139,6 @@ Transfer NormalMode::transfer(const CallArguments& call, const RouteArrays& arra
   transfer.ring.base = window_->ring();
   transfer.links.base = window_->links();
   return transfer;
-}
-
-Grid NormalMode::grid(const CallArguments& call, const Geometry& geometry) const {
-  return {dim3(blocks(call)), geometry.threads, geometry.shared_bytes};
 }
 
 }  // namespace deep_ep

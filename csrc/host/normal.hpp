@@ -72,7 +72,6 @@ class NormalMode {
   Transfer transfer(const CallArguments& call, const RouteArrays& arrays, const Payload& in, const Payload& out,
                     const Geometry& geometry, const RowLayout& row_layout) const;
   int blocks(const CallArguments& call) const { return std::clamp(call.num_sms, 1, limits_.sms); }
-  Grid grid(const CallArguments& call, const Geometry& geometry) const;
 
   std::shared_ptr<Window> window_;
   Limits limits_;

@@ -12,6 +12,9 @@ namespace deep_ep {
 
 class Window {
  public:
+  // With the window in host memory, this many blocks are enough to use all of PCIe's bandwidth.
+  static constexpr int kBlocksForHostMemory = 4;
+
   // Zeroes the window, which would erase a peer's signals. So no rank may launch a kernel until all ranks have
   // constructed their Window.
   Window(int device, const Group& group, WindowLayout layout, double timeout_seconds, bool is_in_host_memory);

@@ -16,7 +16,7 @@ from deep_ep import DeepEPError, MismatchError
 from deep_ep._bootstrap import host_memory
 from deep_ep.errors import SetupError
 from deep_ep.tools.commands import peer_probe
-from tests.host.mock_gpu import RANKS, on_mock_gpus
+from tests.host.mock_gpu import EXPERTS, RANKS, on_mock_gpus
 from tests.pool import MIB
 
 
@@ -51,6 +51,19 @@ def test_ranks_that_are_asked_to_share_host_memory_map_the_same_files_and_leave_
     assert buffer.backend == "cuda" and buffer.uses_host_memory and not buffer._endpoint.has_nvlink
     buffer.destroy()
     assert not mapped_windows()
+
+
+@pytest.mark.parametrize(("access", "blocks"), [("1", [16, 16, 2]), ("0", [4, 16, 2])])
+@on_mock_gpus
+def test_a_combine_through_host_memory_takes_few_sms_unless_it_adds_up_a_ranks_rows(gpu, access, blocks):
+    with peer_access(access):
+        buffer = gpu.elastic_buffer(num_bytes=8 * MIB)
+    taken = []
+    for expand, sms in ((False, 16), (True, 16), (False, 2)):
+        rows, _, _, handle, _ = buffer.dispatch(*gpu.batch(), num_experts=EXPERTS, do_expand=expand)
+        buffer.combine(rows, handle, num_sms=sms)
+        taken.append(gpu.take()[-1]["blocks"])
+    assert taken == blocks
 
 
 @on_mock_gpus
