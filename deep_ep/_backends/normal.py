@@ -12,7 +12,7 @@ from deep_ep._common.buffer_id import BufferId
 from deep_ep._common.limits import round_up
 from deep_ep._common.signature import Signature
 from deep_ep._common.streams import Streams
-from deep_ep._common.tensors import allocator_for
+from deep_ep._common.tensors import Allocator, allocator_for
 
 
 class Call(NamedTuple):
@@ -52,10 +52,10 @@ class OutputOptions(NamedTuple):
     zero_padding: bool = False  # Whether to zero the expanded rows that hold no token.
     column_major_scales: bool = False
 
-    def new_outputs(self, payload: Payload, rows: int) -> Payload:
-        """Allocates the results of a call that sends `payload`."""
+    def new_outputs(self, payload: Payload, rows: int, new: Allocator | None = None) -> Payload:
+        """Allocates the results of a call that sends `payload`. Passing `new` saves looking up its allocator."""
         (values, indices, weights, scales), (expand, _, column_major) = payload, self
-        new = allocator_for(values.device)
+        new = new or allocator_for(values.device)
         if expand:
             indices, weights = None, None if weights is None else new((rows,), (1,), weights.dtype)
         elif weights is not None:

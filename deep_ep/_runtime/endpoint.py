@@ -139,15 +139,16 @@ class Endpoint:
 
         The call has run to its end either way, so no peer is left waiting. The error carries the result.
         """
-        if self._owner.backend is None:  # A deferred call may be waited for after `destroy`, which has raised for it.
+        # A deferred call may be waited for after `destroy`, which has raised for it.
+        if (backend := self._owner.backend) is None:
             return result
         try:
-            self.backend.raise_bad_input()
+            backend.raise_bad_input()
         except ValueError as error:
             if not this_thread_captures():  # An asynchronous call may find more, which is not to be raised again.
                 self._owner.await_calls()
                 with contextlib.suppress(ValueError):
-                    self.backend.raise_bad_input()
+                    backend.raise_bad_input()
             vars(error)["result"] = result
             raise
         return result

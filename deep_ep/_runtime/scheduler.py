@@ -44,13 +44,13 @@ class CallScope:
         self.event = EventOverlap()  # The event to return to the caller. It is filled in when the scope ends.
 
 
-class _OnCallersStream:
+class _OnCallersStream(CallScope):
     """The scope of a call that overlaps nothing. A generator would take three times as long."""
 
     __slots__ = ("_caller", "_comm", "_gpu", "_scheduler")
 
     def __init__(self, scheduler: Scheduler, gpu: int | None) -> None:
-        self._scheduler, self._gpu = scheduler, gpu
+        self._scheduler, self._gpu, self.event = scheduler, gpu, EventOverlap()
 
     def __enter__(self) -> CallScope:
         scheduler, gpu = self._scheduler, self._gpu
@@ -59,11 +59,13 @@ class _OnCallersStream:
             # While there is no communication stream, nothing needs ordering with it.
             self._comm = scheduler.comm_stream(gpu) if scheduler.comm_streams and gpu is not None else None
             if self._comm is None:
-                return CallScope(scheduler.streams_for(gpu, False))
+                self.streams = scheduler.streams_for(gpu, False)
+                return self
             self._caller = current_stream(gpu)
             order(self._caller, self._comm)  # In a CUDA graph, this makes the communication stream join the capture.
             order(self._comm, self._caller)
-            return CallScope(self._caller.alone)
+            self.streams = self._caller.alone
+            return self
         except BaseException:
             scheduler.lock.release()
             raise

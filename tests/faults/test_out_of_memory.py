@@ -24,10 +24,10 @@ def outputs_do_not_fit(rank):
         for name in (
             "_backends.native.low_latency.allocate",
             "_backends.collective.low_latency.allocate",
+            "_backends.normal.OutputOptions.new_outputs",
             "_plan.low_latency.allocate",
         ):
             stack.enter_context(mock.patch(f"deep_ep.{name}", ask_for_too_much(rank.device)))
-        stack.enter_context(mock.patch("deep_ep._backends.normal.allocator_for", ask_for_too_much(rank.device)))
         yield
 
 

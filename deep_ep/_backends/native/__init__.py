@@ -59,7 +59,7 @@ class NativeBackend(Backend):
         return self.window.module.key_of if self.window.has_dlpack else None
 
     def poll_failure(self) -> DeepEPError | None:
-        return self.window.failure()
+        return None if (record := self.window.native.failure()) is None else self.window.explain(record)
 
     def close(self) -> None:
         window, causes = self.window, self.window.module.Cause

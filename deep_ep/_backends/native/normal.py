@@ -26,7 +26,7 @@ from deep_ep._backends.normal import (
 )
 from deep_ep._common import limits
 from deep_ep._common.streams import Streams, current_stream
-from deep_ep._common.tensors import allocator_for, empty
+from deep_ep._common.tensors import Allocator, allocator_for, empty
 from deep_ep.errors import DeepEPError
 
 _Fields = tuple[Any, ...]  # Arguments of a launch, in the order in which csrc/bindings/normal.cpp reads them.
@@ -62,7 +62,7 @@ class NativeNormalMode(NormalMode):
         return Layout(per_rank, per_expert, membership, per_node if nodes > 1 else None)
 
     def route(self, call: Call, shape: RouteShape, inputs: RouteInputs) -> Route:
-        route, fields = self._new_route(shape, inputs)
+        route, fields = self._new_route(shape, inputs, allocator_for(self._device))
         if shape.fixed_rows is None:
             route.request_id = next(self._request_ids)
         route.arrays = self._kernels.route(call, fields, route.request_id)
@@ -81,7 +81,7 @@ class NativeNormalMode(NormalMode):
             choices = empty(tuple(route.indices.shape), torch.int64, self._device)
             self._kernels.assign_ordinals(call.streams, route.arrays, route.indices, choices)
             route.choices = choices
-        out, fields = self._new_outputs(route, payload, options, rows)
+        out, fields = self._new_outputs(route, payload, options, rows, allocator_for(self._device))
         self._kernels.dispatch(call, route.arrays, fields)
         return out
 
@@ -90,8 +90,8 @@ class NativeNormalMode(NormalMode):
     ) -> tuple[Payload, Route]:
         if shape.fixed_rows is None:
             return super().route_and_dispatch(call, shape, inputs, payload, options)
-        route, route_fields = self._new_route(shape, inputs)
-        out, fields = self._new_outputs(route, payload, options, None)
+        route, route_fields = self._new_route(shape, inputs, new := allocator_for(self._device))
+        out, fields = self._new_outputs(route, payload, options, None, new)
         route.arrays = self._kernels.route_and_dispatch(call, route_fields, fields)
         return out, route
 
@@ -104,7 +104,8 @@ class NativeNormalMode(NormalMode):
         expanded: ExpandedRows | None = None,
     ) -> Payload:
         assert isinstance(route, NativeRoute)
-        out, summed, factors, metadata = COMPACT.new_outputs(payload, route.shape.tokens), None, None, None
+        out = COMPACT.new_outputs(payload, route.shape.tokens, allocator_for(self._device))
+        summed = factors = metadata = None
         if expanded is not None:
             (summed, factors), metadata = expanded, route.metadata
             if metadata.shape[0] != route.rows:
@@ -121,17 +122,17 @@ class NativeNormalMode(NormalMode):
         self._kernels.weigh(current_stream(self._device.index).alone, element, len(rows), rows, factors, gradients, out)
         return out
 
-    def _new_route(self, shape: RouteShape, inputs: RouteInputs) -> tuple[NativeRoute, _Fields]:
+    def _new_route(self, shape: RouteShape, inputs: RouteInputs, new: Allocator) -> tuple[NativeRoute, _Fields]:
         """Allocates a route.
 
         Without `fixed_rows` its room is a guess, so that the kernel can go on while the host waits for the counts.
         Guessing too much costs only a few words for each row.
         """
-        _, device, tokens, local_experts, topk, index_dtype, rows, grouping, _ = shape
+        _, _, tokens, local_experts, topk, index_dtype, rows, grouping, _ = shape
         # The entries are this rank's tokens and those for which it is the gateway. Each of the latter takes a row on
         # some rank of this node, which bounds their number.
         room = self._guess if rows is None else (rows, min(tokens + rows * self._node_size, limits.MAX_ROWS))
-        native_shape, new = self._shape_of(shape), allocator_for(device)
+        native_shape = self._shape_of(shape)
         route = NativeRoute(shape, self._window.rank, new((native_shape.bytes(*room) // 4,), (1,), torch.int32))
         if grouping is None:
             return route, (native_shape, inputs, (), route.outbound, *room)
@@ -145,20 +146,19 @@ class NativeNormalMode(NormalMode):
         return route, (native_shape, inputs, outputs, route.outbound, *room)
 
     def _new_outputs(
-        self, route: NativeRoute, payload: Payload, options: OutputOptions, rows: int | None
+        self, route: NativeRoute, payload: Payload, options: OutputOptions, rows: int | None, new: Allocator
     ) -> tuple[Payload, _Fields]:
         """Allocates a dispatch's results, and the source metadata if it is the route's first."""
         metadata = None
         if route.shape.grouping is not None:
             if rows is None:
-                metadata = route.metadata = empty(
-                    (route.rows, 2 + route.shape.row_columns()), torch.int32, self._device
-                )
+                columns = 2 + route.shape.row_columns()
+                metadata = route.metadata = new((route.rows, columns), (columns, 1), torch.int32)
             if not options.expand:
                 payload = Payload(payload.rows, route.indices, payload.weights, payload.scales)
         if rows is None:
             rows = route.expanded_rows() if options.expand else route.rows
-        out = options.new_outputs(payload, rows)
+        out = options.new_outputs(payload, rows, new)
         return out, (payload, out, rows, options.expand, options.zero_padding, metadata)
 
     def _await_counts(self, call: Call, route: NativeRoute) -> None:

@@ -116,9 +116,5 @@ class Window:
             self.native.take_bad_input()
         raise failures.explain_bad_input(record)
 
-    def failure(self) -> errors.DeepEPError | None:
-        """Returns normal mode's failure as an exception, or None if it has not failed."""
-        return None if (record := self.native.failure()) is None else self.explain(record)
-
     def explain(self, record: Any) -> errors.DeepEPError:
         return failures.explain_failure(record, self.module.Cause, self.rank, self.timeout, any(self.node_of))
