@@ -16,7 +16,7 @@ from tests.pool import MIB, needs_overlap, on_ranks
 from tests.tracing.test_records import own_calls
 
 pytestmark = pytest.mark.platforms("native", "nvshmem_2x2")
-CALLS, JOBS, CAPACITY = 100_000, 20, 96
+JOBS, CAPACITY, CHECKS = 20, 96, 10
 
 
 def normal_job(rank, buffer, case, choose):
@@ -72,10 +72,11 @@ def elastic_job(rank, buffer, case, choose):
     return job, expected
 
 
-@needs_overlap(4)
-@on_ranks(4)
-def test_a_hundred_thousand_mixed_calls(rank):
-    """Each job is checked against the oracle once, and from then on against those results, on the GPU."""
+def soak(rank, calls):
+    """Makes mixed calls back to back, with a random delay on one rank now and then.
+
+    Each job is checked against the oracle once, and from then on against those results, on the GPU.
+    """
     together, alone = random.Random(0), random.Random(1 + rank.index)
     buffer, elastic = make_buffer(rank, CAPACITY, 2048, 8, num_nvl_bytes=MIB), make_elastic_buffer(rank, MIB)
     jobs = []
@@ -87,20 +88,34 @@ def test_a_hundred_thousand_mixed_calls(rank):
             jobs.append((job, [oracle.as_integers(each) for each in expected]))
 
     wrong, memory = torch.zeros((), dtype=torch.bool, device=rank.device), []
-    for iteration in range(CALLS // 2):
+    for iteration in range(1, calls // 2 + 1):
         job, expected = together.choice(jobs)
         if alone.random() < 0.02:
             torch.cuda._sleep(alone.randrange(400_000))
         wrong |= torch.cat(
             [(oracle.as_integers(a) != b).flatten() for a, b in zip(job()[1], expected, strict=True)]
         ).any()
-        if iteration % 5000 == 4999:
+        if iteration % (calls // 2 // CHECKS) == 0:
             buffer.check(), elastic.check()
             assert not wrong
             with open("/proc/self/statm") as pages:
                 memory.append((torch.cuda.memory_reserved(), int(pages.read().split()[1]) * 4096))
     print(f"rank {rank.index}: GPU and host bytes went from {memory[0]} to {memory[-1]}")
     assert all(last - first <= 32 * MIB for first, last in zip(memory[0], memory[-1], strict=True))
+
+
+@needs_overlap(4)
+@on_ranks(4)
+def test_a_hundred_thousand_mixed_calls(rank):
+    soak(rank, 100_000)
+
+
+@needs_overlap(4)
+@pytest.mark.platforms("strict")
+@on_ranks(4)
+def test_mixed_calls_on_the_strict_network(rank):
+    """This network sends runs and packs, and reorders them. One thread copies each put, so there are fewer calls."""
+    soak(rank, 10_000)
 
 
 @on_ranks(4)
