@@ -12,7 +12,16 @@ from deep_ep._common import checks, limits
 from deep_ep._common.nodes import position
 from deep_ep._common.torch_private import never_compiled
 from deep_ep._plan import routing_maps
-from deep_ep._plan.hybrid import MAX_EXPERTS, SIGNED_TYPES, HybridCalls, HybridHandle, Permuted, checked_probs
+from deep_ep._plan.hybrid import (
+    MAX_EXPERTS,
+    SIGNED_TYPES,
+    HybridCalls,
+    HybridHandle,
+    Permuted,
+    Sizes,
+    Tokens,
+    optional_size,
+)
 from deep_ep._runtime.endpoint import Endpoint
 from deep_ep.elastic import BufferBase, ElasticBuffer
 from deep_ep.hybrid_ep_buffer.sizes import Configurer, HybridEpConfigInstance
@@ -65,8 +74,8 @@ class HybridEPBuffer(BufferBase):
             checks.integer("max_num_of_tokens_per_rank", max_num_of_tokens_per_rank),
             self._local_experts,
         )
-        dispatch_sms = _optional("num_sms_dispatch_api", num_sms_dispatch_api) or _DEFAULT_SMS
-        combine_sms = _optional("num_sms_combine_api", num_sms_combine_api) or _DEFAULT_SMS
+        dispatch_sms = optional_size("num_sms_dispatch_api", num_sms_dispatch_api) or _DEFAULT_SMS
+        combine_sms = optional_size("num_sms_combine_api", num_sms_combine_api) or _DEFAULT_SMS
         options = Options(ElasticBuffer.get_buffer_size_hint(group, 0, 0))
         super().__init__(endpoint := Endpoint(group, options, False, backend, timeout))
         self._calls = HybridCalls(endpoint, dispatch_sms, combine_sms)
@@ -126,33 +135,20 @@ class HybridEPBuffer(BufferBase):
             The rows; each row's probability, or None; their scales, or None; each local expert's padded number of rows,
             as int64, on the CPU unless the call is non-blocking; the handle, which is a tuple.
         """
-        payload = self._calls.payload(hidden, scaling_factor)
-        rows = _optional("num_permuted_tokens", num_permuted_tokens)
+        given = Tokens(hidden, scaling_factor, routing_map, probs, topk_idx, topk_weights)
+        rows = optional_size("num_permuted_tokens", num_permuted_tokens)
         if handle is not None:
-            experts = len(_checked_handle(handle).tokens_per_expert) * self.group_size
-            probs = checked_probs(payload.rows, experts, probs, topk_idx, topk_weights)
-            return self._endpoint.finish(self._calls.cached_dispatch(payload, probs, handle, rows))
+            return self._endpoint.finish(self._calls.cached_dispatch(given, _checked_handle(handle), rows))
 
-        local = _optional("num_of_experts_per_rank", num_of_experts_per_rank, 1, limits.MAX_LOCAL_EXPERTS)
-        experts = (local := local or self._local_experts) * self.group_size
-        if _optional("num_of_experts", num_of_experts) not in (None, experts):
-            raise ValueError(
-                f"num_of_experts is {num_of_experts}; it must be {experts}, for {self.group_size} ranks with {local} "
-                "experts each. num_of_experts_per_rank changes the second number"
-            )
-        multiple = _optional("pad_multiple", pad_multiple, 0, limits.MAX_ALIGNMENT) or 1
-        if not (non_blocking if use_host_meta is None else not use_host_meta):
-            rows = None
-        elif rows is None or rows % multiple:
-            raise ValueError(
-                f"num_permuted_tokens is {rows}; a non-blocking call needs a multiple of pad_multiple, {multiple}"
-            )
-        routing = self._calls.routing(payload.rows, experts, routing_map, topk_idx)
-        probs = checked_probs(payload.rows, experts, probs, topk_idx, topk_weights)
-        self.configurer.buffer_config.grow(
-            hidden_dim=hidden.size(1), max_num_of_tokens_per_rank=len(hidden), num_of_experts_per_rank=local
+        local = self._local_experts if num_of_experts_per_rank is None else num_of_experts_per_rank
+        waits = not non_blocking if use_host_meta is None else bool(use_host_meta)
+        results = self._calls.dispatch(
+            given, Sizes(local, num_of_experts, pad_multiple, not waits, None if waits else rows)
         )
-        return self._endpoint.finish(self._calls.dispatch(payload, routing, probs, multiple, rows))
+        self.configurer.buffer_config.grow(
+            hidden_dim=hidden.size(1), max_num_of_tokens_per_rank=len(hidden), num_of_experts_per_rank=len(results[3])
+        )
+        return self._endpoint.finish(results)
 
     @never_compiled
     def combine_with_unpermute(
@@ -200,10 +196,6 @@ def indices_to_map(
         checks.tensor("topk_weights", topk_weights, topk_idx.shape, None, topk_idx.device)
     experts = checks.integer("num_of_experts", num_of_experts, 1, MAX_EXPERTS)
     return routing_maps.from_indices(topk_idx, topk_weights, experts)
-
-
-def _optional(name: str, value: object, low: int = 0, high: int = limits.MAX_ROWS) -> int | None:
-    return None if value is None else checks.integer(name, value, low, high)
 
 
 def _checked_handle(handle: object) -> HybridHandle:

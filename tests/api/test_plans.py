@@ -1,10 +1,15 @@
 """What a buffer remembers from earlier calls changes neither the results nor the errors of later ones."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from deep_ep._common import checks
+from tests.api import test_hybrid
 from tests.cases import Case
 from tests.elastic_cases import Batch, make_buffer
+from tests.hybrid_cases import HybridBatch
 from tests.oracle import assert_identical
 from tests.pool import on_ranks
 
@@ -66,6 +71,53 @@ def test_a_bad_combine_gets_the_same_error_after_a_good_one(rank, expand):
     at_first = [error_of(buffer.combine, good | change) for change in changes]
     assert_identical(buffer.combine(**good)[0], expected)
     assert [error_of(buffer.combine, good | change) for change in changes] == at_first
+
+
+@pytest.mark.parametrize("capacity", [None, 400])
+@on_ranks(2)
+def test_a_hybrid_buffer_checks_its_tensors_once_and_gives_the_same_errors_later(rank, capacity):
+    buffer, batch = test_hybrid.new_buffer(rank), HybridBatch(rank, tokens=(9,), capacity=capacity)
+    good = {"hidden": batch.x, "routing_map": batch.map, "probs": batch.probs, **batch.options()}
+    changes = [
+        {"hidden": batch.x[:, :3]},
+        {"scaling_factor": batch.probs},
+        {"routing_map": batch.map.int()},
+        {"routing_map": None},
+        {"probs": batch.probs[1:]},
+        {"probs": None, "topk_weights": batch.probs},
+        {"pad_multiple": True},
+        {"num_of_experts": 5},
+        {"num_of_experts_per_rank": float(batch.local)},
+        {"non_blocking": True, "num_permuted_tokens": None},
+    ]
+    at_first = [error_of(buffer.dispatch_with_permute, good | change) for change in changes]
+
+    def every_call():
+        handle = test_hybrid.round_trip(buffer, batch)
+        batch.check_dispatch(*buffer.dispatch_with_permute(hidden=batch.x, probs=batch.probs, handle=handle))
+        return handle
+
+    every_call()
+    with mock.patch.object(checks, "tensor", wraps=checks.tensor) as check:
+        handle = every_call()
+    assert not check.called
+    assert [error_of(buffer.dispatch_with_permute, good | change) for change in changes] == at_first
+
+    other = test_hybrid.round_trip(buffer, HybridBatch(rank, tokens=(2,), capacity=capacity and 32))
+    for call, arguments, message in [
+        (buffer.dispatch_with_permute, good | {"handle": other}, "hidden has 9 tokens; it must have 2"),
+        (
+            buffer.combine_with_unpermute,
+            {"hidden": batch.results, "probs": batch.result_probs, "handle": other},
+            "hidden has shape",
+        ),
+        (
+            buffer.combine_with_unpermute,
+            {"hidden": batch.results, "probs": batch.result_probs[1:], "handle": handle},
+            "probs has shape",
+        ),
+    ]:
+        assert message in error_of(call, arguments)[1]
 
 
 @both_layouts
