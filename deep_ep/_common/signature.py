@@ -147,6 +147,11 @@ class Signature(NamedTuple):
 def mismatch(rank: int, ours: Sequence[int], peer: int, theirs: Sequence[int]) -> MismatchError:
     """Returns the error for two ranks whose call headers differ."""
     a, b = Signature(*ours), Signature(*theirs)
+    if b.operation not in set(Operation):
+        return MismatchError(
+            f"rank {rank} called {a.name}, and got the signal of rank {peer} without a valid call header. Either the "
+            "network let the signal overtake its data, or something has overwritten the buffer"
+        )
     if a.operation != b.operation:
         shares_counts = Operation.EXPERT_COUNTS in (a.operation, b.operation)
         hint = "; max_rows, spare_slots and non_blocking, which exchange the counts, must be set on all ranks or none"

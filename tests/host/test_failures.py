@@ -8,6 +8,7 @@ import torch
 import deep_ep
 from deep_ep import DeepEPError, ExpertIdError, MismatchError, PeerTimeoutError
 from deep_ep._backends.normal import OutputOptions
+from deep_ep._common.signature import Signature
 from deep_ep._plan.layer import Batch
 from tests.host.mock_gpu import EXPERTS, on_mock_gpus
 
@@ -32,6 +33,14 @@ def test_a_failure_ends_the_wait_for_counts_and_refuses_later_calls(gpu, cause, 
             buffer.dispatch(*gpu.batch(), num_experts=EXPERTS)
         kernels = [each.kernel for each in gpu.take()]
         assert "dispatch" not in kernels and ("route" in kernels) == is_first
+
+
+@on_mock_gpus
+def test_a_signal_without_its_call_header_gets_a_clear_error(gpu):
+    buffer, peer = gpu.elastic_buffer(), 1 - gpu.rank.index
+    gpu.on_count = lambda launch: gpu.report_failure(launch, "MISMATCH", gpu.rank.index, peer, Signature(0))
+    with pytest.raises(MismatchError, match=f"signal of rank {peer} without a valid call header"):
+        buffer.dispatch(*gpu.batch(), num_experts=EXPERTS)
 
 
 @pytest.mark.parametrize("node_of", [[0, 0], [0, 1]])
