@@ -1,6 +1,7 @@
 """Calls between mock hosts, through NVSHMEM's real request channel and proxy thread."""
 
 import atexit
+import contextlib
 import os
 import random
 import statistics
@@ -28,14 +29,30 @@ def test_both_modes(rank):
     assert rank.proxy.read_counts().puts > 0
 
 
-@on_ranks(8)
-def test_a_soak_under_jitter(rank):
-    buffer, choose = make_buffer(rank, 64, 2048, num_nvl_bytes=MIB), random.Random(0)
-    with rank.proxy.settings(jitter_ns=JITTER_NS):
+def soak(rank, buffer, **settings):
+    choose = random.Random(0)
+    with rank.proxy.settings(jitter_ns=JITTER_NS, **settings):
         for seed in range(SOAK_ROUNDS):
             tokens, routing = (choose.randint(0, 64), choose.randint(0, 64), 64), choose.choice(ROUTINGS)
             round_trip(rank, buffer, Case(tuple(8 * each for each in tokens), 2048, routing=routing, seed=seed))
             Step(rank, Case(tokens, 2048, routing=routing, seed=seed), 64, choose.choice(list(FORMATS))).run(buffer)
+
+
+@on_ranks(8)
+def test_a_soak_under_jitter(rank):
+    soak(rank, make_buffer(rank, 64, 2048, num_nvl_bytes=MIB))
+
+
+@on_ranks(8)
+def test_the_soak_fails_without_fences(rank):
+    buffer = make_buffer(rank, 64, 2048, num_nvl_bytes=MIB, timeout=5)
+
+    def soak_without_fences():
+        # A time-out proves nothing: the peers of a rank that has seen a wrong result get one, but so might a slow GPU.
+        with contextlib.suppress(PeerTimeoutError):
+            soak(rank, buffer, no_fences=True)
+
+    assert goes_wrong_somewhere(rank, soak_without_fences)
 
 
 @pytest.mark.parametrize("no_fences", [False, True])
